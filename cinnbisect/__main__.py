@@ -1,0 +1,5 @@
+import sys
+
+from cinnbisect.cli.main import main
+
+sys.exit(main())

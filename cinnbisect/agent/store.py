@@ -1,0 +1,92 @@
+"""The tensors of a run: raw bytes, stored once by content, within a disk budget."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import summary
+from .sealed import write_atomically
+
+INLINE_BYTES = 128  # smaller tensors live in the call's own file
+FILE_BYTES = 4096  # what even the smallest file takes on disk
+_CHUNK = 1 << 17
+
+Entry = dict[str, Any]
+
+
+def _numbers(array: NDArray[Any], dtype: str) -> Iterator[NDArray[Any]]:
+    """Yield chunks of numbers. Paddle hands bfloat16 to NumPy as the upper halves of float32s."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _CHUNK):
+        chunk = flat[start : start + _CHUNK]
+        yield (chunk.view(np.uint16).astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else chunk
+
+
+class TensorStore:
+    def __init__(self, directory: Path, budget: float = float("inf"), sibling: Path | None = None) -> None:
+        """``sibling`` is another run's store: a tensor that it holds is linked, and costs nothing."""
+        self._directory, self._sibling = directory, sibling
+        self._left = budget
+        self._reserve = budget / 2 if budget < float("inf") else 0.0
+        self._known: dict[tuple[str, str], Entry] = {}
+        directory.mkdir(parents=True, exist_ok=True)
+
+    def put(self, array: NDArray[Any], dtype: str, wanted: bool | None = None) -> Entry:
+        """Store a tensor and return its entry in the call's file.
+
+        ``wanted`` overrides the rule of first come, first served: a second recording keeps the
+        suspects and nothing else.
+        """
+        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        digest = hashlib.sha256(raw).hexdigest()[:32]
+        entry = self._known.get((digest, dtype))
+        if entry is None or (wanted and "crc32" not in entry):
+            entry = self._known[digest, dtype] = self._describe(array, dtype, raw, digest, wanted)
+        return {"dtype": dtype, "shape": list(array.shape), "digest": digest, **entry}
+
+    def _describe(
+        self, array: NDArray[Any], dtype: str, raw: memoryview, digest: str, wanted: bool | None
+    ) -> Entry:
+        if len(raw) <= INLINE_BYTES:
+            return {"hex": raw.hex()}
+        # NumPy has no float8, so those are kept whole or by digest alone.
+        inexact = ("float" in dtype or "complex" in dtype) and "float8" not in dtype
+        entry: Entry = {}
+        if inexact:
+            entry["rms"] = summary.rms([summary.norm(chunk) for chunk in _numbers(array, dtype)])
+        # Half of the budget is held back for the summaries of what comes later.
+        allowance = self._left - self._reserve if wanted is None else (self._left if wanted else 0)
+        if self._write(digest, raw, allowance):
+            entry["crc32"] = zlib.crc32(raw)
+        elif inexact:
+            sums = np.concatenate([summary.summarize(chunk) for chunk in _numbers(array, dtype)])
+            entry["summary"] = self.put(sums, "float64", True) if sums.nbytes < len(raw) // 8 else None
+        return entry
+
+    def _write(self, digest: str, raw: memoryview, allowance: float) -> bool:
+        path = self._directory / digest
+        if path.exists() or self._link(path):
+            return True
+        cost = -(-len(raw) // FILE_BYTES) * FILE_BYTES
+        if cost > allowance:
+            return False
+        write_atomically(path, raw)
+        self._left -= cost
+        return True
+
+    def _link(self, path: Path) -> bool:
+        if self._sibling is None:
+            return False
+        try:
+            os.link(self._sibling / path.name, path)
+        except OSError:  # it is not there, or the file system has no hard links
+            return False
+        return True

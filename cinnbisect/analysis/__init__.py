@@ -1,0 +1,1 @@
+"""Align two runs, walk their groups and judge each."""

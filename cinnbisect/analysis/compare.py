@@ -1,0 +1,188 @@
+"""The one comparator. It streams both tensors, so its memory does not grow with their size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cinnbisect.agent import summary
+from cinnbisect.model.result import Comparison, Element, Tolerance
+from cinnbisect.model.tensor import CHUNK, Array, Tensor, is_inexact
+
+DEFAULT_RTOL = {
+    # A reordered float32 sum of thousands of terms moves by about 1e-5, and real miscompiles
+    # start near 1e-2. This lies between them.
+    "float32": 1e-3,
+    "complex64": 1e-3,
+    # Far above float64 rounding, and below float32's 6e-8, so a kernel that narrows is caught.
+    "float64": 1e-8,
+    "complex128": 1e-8,
+    # Ten steps of 2**-10: a fused kernel rounds once where the ops round after each.
+    "float16": 1e-2,
+    # Four steps of 2**-7; ten would hide an error of several percent.
+    "bfloat16": 3.2e-2,
+    # One step each, of 2**-3 and 2**-2: a value near a tie may round either way.
+    "float8_e4m3fn": 0.125,
+    "float8_e5m2": 0.25,
+}
+
+
+def type_name(dtype: str, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def rms_of(tensor: Tensor) -> float:
+    """Return the root mean square of the finite elements."""
+    if tensor.rms is None:
+        tensor.rms = summary.rms([summary.norm(chunk) for chunk in tensor.chunks()])
+    return tensor.rms
+
+
+def limits(base: Tensor, tolerance: Tolerance) -> tuple[float, float]:
+    """Return the ``rtol`` and ``atol`` that apply to a tensor."""
+    if not is_inexact(base.dtype):
+        return 0.0, 0.0
+    rtol = DEFAULT_RTOL[base.dtype] if tolerance.rtol is None else tolerance.rtol
+    return rtol, rtol * rms_of(base) if tolerance.atol is None else tolerance.atol
+
+
+def off_elements(base: Array, other: Array, rtol: float, atol: float | Array) -> Array:
+    """Return where two arrays disagree. NaN agrees with NaN, and an infinity with the same one."""
+    if not is_inexact(base.dtype.name):
+        return np.asarray(base != other)
+    base, other = widen(base), widen(other)
+    with np.errstate(all="ignore"):
+        near = np.isfinite(base) & np.isfinite(other) & (np.abs(other - base) <= atol + rtol * np.abs(base))
+    return np.asarray(~(near | (base == other) | (np.isnan(base) & np.isnan(other))))
+
+
+def widen(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+
+
+def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
+    """Compare ``other`` with ``base``, whose magnitudes set the scale. Shapes are never broadcast."""
+    dtype, shape = other.dtype, other.shape
+    if (base.dtype, base.shape) != (dtype, shape):
+        return Comparison(False, dtype, shape, None, type_name(base.dtype, base.shape), off=other.size)
+    if base is other or (base.digest is not None and base.digest == other.digest) or not base.size:
+        return Comparison(True, dtype, shape, 0.0, identical=True)
+    if not (base.stored and other.stored):
+        return _compare_summaries(base, other, tolerance)
+    rtol, atol = limits(base, tolerance)
+    tally = _Tally(rtol, atol, rms_of(base) if is_inexact(dtype) else 0.0, tolerance.atol is None)
+    # `strict` also runs both readers to their ends, where they check what they read.
+    for number, (left, right) in enumerate(zip(base.chunks(), other.chunks(), strict=True)):
+        tally.add(number * CHUNK, left, right)
+    return tally.result(dtype, shape)
+
+
+@dataclass
+class _Tally:
+    rtol: float
+    atol: float
+    rms: float
+    atol_follows_rtol: bool
+    off: int = 0
+    needed: float = 0.0
+    worst: tuple[float, int, str, str] = (-1.0, 0, "", "")  # badness, position, base, other
+    max_abs: float = 0.0
+    sum_abs: float = 0.0
+    finite: int = 0
+    specials: tuple[int, ...] = (0, 0, 0, 0)  # NaNs in the base and the other, then infinities
+
+    def add(self, start: int, base: Array, other: Array) -> None:
+        with np.errstate(all="ignore"):
+            if not self._add_quickly(base, other):
+                self._add_carefully(start, base, other)
+
+    def _add_quickly(self, base: Array, other: Array) -> bool:
+        """Take the usual chunk, which is finite and agrees, in its own precision."""
+        if base.dtype.name not in ("float32", "float64") or not 1e-30 < self.rms < 1e30:
+            return False
+        gap = np.subtract(other, base)
+        np.abs(gap, out=gap)
+        largest = float(gap.max())
+        if not largest < 1e30:
+            return False
+        ratios = self._ratios(gap, np.abs(base))
+        needed = float(np.fmax.reduce(ratios, initial=0.0))
+        if needed > 0.99 * self.rtol:  # near the limit, float32 arithmetic could decide wrongly
+            return False
+        self._count(needed, largest, float(gap.sum()), gap.size)
+        return True
+
+    def _ratios(self, gap: Array, sizes: Array) -> Array:
+        """Return the ``rtol`` that each element needs, overwriting ``sizes``. Zero over zero is NaN."""
+        if self.atol_follows_rtol:
+            sizes += self.rms
+            return np.divide(gap, sizes, out=sizes)  # type: ignore[no-any-return]
+        return np.divide(gap - self.atol, sizes, out=sizes)  # type: ignore[no-any-return]
+
+    def _add_carefully(self, start: int, base: Array, other: Array) -> None:
+        off = off_elements(base, other, self.rtol, self.atol)
+        left, right = widen(base), widen(other)
+        finite = np.isfinite(left) & np.isfinite(right)
+        gap = np.where(finite, np.abs(right - left), 0.0)
+        if is_inexact(base.dtype.name):
+            ratios = np.where(finite, self._ratios(gap, np.abs(left)), np.where(off, np.inf, 0.0))
+        else:
+            ratios = np.where(off, np.inf, 0.0)
+        needed = float(np.fmax.reduce(ratios, initial=0.0))
+        self._count(needed, float(gap.max()), float(gap.sum()), int(finite.sum()))
+        if not finite.all():
+            found = np.isnan(left), np.isnan(right), np.isinf(left), np.isinf(right)
+            self.specials = tuple(n + int(mask.sum()) for n, mask in zip(self.specials, found))
+        if off.any():
+            self.off += int(off.sum())
+            badness = np.where(off, np.where(finite, gap, np.inf), -1.0)
+            at = int(badness.argmax())
+            if badness[at] > self.worst[0]:
+                self.worst = float(badness[at]), start + at, str(base[at]), str(other[at])
+
+    def _count(self, needed: float, largest: float, total: float, finite: int) -> None:
+        self.needed, self.max_abs = max(self.needed, needed), max(self.max_abs, largest)
+        self.sum_abs += total
+        self.finite += finite
+
+    def result(self, dtype: str, shape: tuple[int, ...]) -> Comparison:
+        _, position, base, other = self.worst
+        index = tuple(int(i) for i in np.unravel_index(position, shape))
+        base_nan, other_nan, base_inf, other_inf = self.specials
+        return Comparison(
+            agrees=not self.off,
+            dtype=dtype,
+            shape=shape,
+            needed_rtol=self.needed if math.isfinite(self.needed) else None,
+            off=self.off,
+            worst=Element(index, base, other) if self.off else None,
+            max_abs=min(self.max_abs, 1e308),
+            mean_abs=min(self.sum_abs / max(self.finite, 1), 1e308),
+            base_rms=self.rms,
+            base_nan=base_nan,
+            other_nan=other_nan,
+            base_inf=base_inf,
+            other_inf=other_inf,
+        )
+
+
+def _summary_of(tensor: Tensor) -> Array | None:
+    if tensor.summary is not None:
+        return tensor.summary.array()
+    return np.concatenate([summary.summarize(chunk) for chunk in tensor.chunks()]) if tensor.stored else None
+
+
+def _compare_summaries(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
+    """Judge tensors whose digests differ. Any element that is off moves its block's sums past ``atol``."""
+    left, right = (_summary_of(base), _summary_of(other)) if is_inexact(base.dtype) else (None, None)
+    if left is None or right is None or left.shape != right.shape:
+        return Comparison(False, other.dtype, other.shape, None, summarized=True, off=1)
+    gaps = np.abs(right - left)
+    gap = np.where(gaps[:, 2] > 0, np.inf, gaps[:, :2].max(axis=1))
+    rms, largest = rms_of(base), float(gap.max())
+    off = int(np.count_nonzero(~(gap <= limits(base, tolerance)[1])))
+    needed = largest / rms if rms and math.isfinite(largest) else (None if off else 0.0)
+    return Comparison(not off, other.dtype, other.shape, needed, summarized=True, off=off, base_rms=rms)

@@ -1,0 +1,1 @@
+"""One module per command. Each has ``ORDER`` and ``register``, and imports its job only when run."""

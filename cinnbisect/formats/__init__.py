@@ -1,0 +1,1 @@
+"""Readers: the run directory, and one per foreign format."""

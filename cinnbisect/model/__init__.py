@@ -1,0 +1,1 @@
+"""Graphs, tensors, runs and results: types without I/O."""

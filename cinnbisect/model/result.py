@@ -1,0 +1,170 @@
+"""The one result type. The terminal text, ``report.json`` and the HTML page are all views of it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from cinnbisect.model.graph import Phase, Source
+from cinnbisect.model.run import RunInfo
+
+REPORT_FORMAT = 1
+
+Verdict = Literal["match", "mismatch", "crash", "inconclusive"]
+Status = Literal["agrees", "wrong", "inherits", "unchecked"]
+
+EXIT_CODES: dict[Verdict, int] = {"match": 0, "mismatch": 1, "crash": 1, "inconclusive": 125}
+
+
+class Tolerance(Struct, frozen=True):
+    """``None`` means the default: ``rtol`` by dtype, and ``atol = rtol * RMS(base)``."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+
+class Element(Struct, frozen=True):
+    """One position of two tensors. The values are text, because JSON has no NaN and no complex numbers."""
+
+    index: tuple[int, ...]
+    base: str
+    other: str
+
+
+class Comparison(Struct, frozen=True, omit_defaults=True):
+    """How a tensor differs from the base's."""
+
+    agrees: bool
+    dtype: str
+    shape: tuple[int, ...]
+    needed_rtol: float | None  # the smallest that would pass; None if none would
+    base_type: str = ""  # such as "float32[2,3]", set when the shapes or dtypes differ
+    identical: bool = False
+    summarized: bool = False  # judged from summaries, so `off` counts blocks of elements
+    off: int = 0
+    worst: Element | None = None  # set when they disagree
+    max_abs: float = 0.0  # this and the next two are over the finite elements
+    mean_abs: float = 0.0
+    base_rms: float = 0.0
+    base_nan: int = 0
+    other_nan: int = 0
+    base_inf: int = 0
+    other_inf: int = 0
+
+    @property
+    def error(self) -> float:
+        return float("inf") if self.needed_rtol is None else self.needed_rtol
+
+
+class Proof(Struct, frozen=True):
+    """What the group's ops gave, unfused, on the compiled run's own inputs."""
+
+    ops_error: float | None  # the largest distance from float64; None where that replay is impossible
+    kernel_error: float | None  # likewise, and None also where the kernel's output is not finite
+    favours: Literal["base", "compiled", "neither"]
+
+
+class Pair(Struct, frozen=True, array_like=True):
+    """A value of the compiled run, and the base program's value that it stands for."""
+
+    value: int
+    base_value: int | None
+
+
+class Check(Struct, omit_defaults=True):
+    """A group's outcome in one call."""
+
+    call: int  # a position in the compiled run's calls
+    base_call: int | None
+    rank: int
+    step: int
+    status: Status
+    error: float | None = 0.0  # the largest `needed_rtol` against the base run; None if infinite or unknown
+    reason: str = ""  # why it could not be judged; an inheriting group has one too, unless replay cleared it
+    summarized: bool = False
+
+
+class Group(Struct):
+    """A kernel with the ops that it replaces."""
+
+    id: int
+    program: str
+    phase: Phase
+    kernels: list[str]
+    ops: list[str]
+    sources: list[Source]
+    layer: str = ""
+    members: list[str] = []  # the compiler's own account of the kernel, where it gives one
+    status: Status = "unchecked"
+    reason: str = ""
+    parents: list[int] = []  # the groups whose outputs it reads
+    kernel_nodes: list[int] = []  # positions in the compiled run's `Program.kernels`
+    op_nodes: list[int] = []  # positions in the base run's `Program.ops`
+    inputs: list[Pair] = []
+    outputs: list[Pair] = []
+    checks: list[Check] = []
+
+
+class Finding(Struct):
+    """A group that makes an error, as opposed to inheriting one."""
+
+    group: int
+    confirmed: bool
+    rank: int
+    step: int
+    phase: Phase
+    kernels: list[str]
+    ops: list[str]
+    sources: list[Source]
+    output: Comparison | None = None  # against the replay if confirmed, else against the base run
+    proof: Proof | None = None
+    note: str = ""
+    layer: str = ""
+    groups: list[int] = []  # more than `group` where the boundary between kernels is unknown
+    op_nodes: list[int] = []
+    call: int = 0
+    base_call: int | None = None
+    value: Pair | None = None  # the wrong output
+    feeds: list[Pair] = []  # the values from which `op_nodes` compute it
+    steps: list[int] = []
+    ranks: list[int] = []
+    inherited_by: int = 0
+    workaround: str = ""
+
+
+class Unchecked(Struct, frozen=True):
+    group: int
+    reason: str
+
+
+class Coverage(Struct):
+    groups: int = 0
+    checked: int = 0
+    summarized: int = 0  # of the checked groups, those judged from summaries alone
+    unchecked: list[Unchecked] = []
+
+
+class Result(Struct, kw_only=True):
+    format: int = REPORT_FORMAT
+    verdict: Verdict
+    profile: str
+    reason: str = ""  # for `crash` and `inconclusive`
+    coverage: Coverage
+    findings: list[Finding] = []
+    stage: str | None = None
+    passes: list[str] | None = None
+    base: RunInfo
+    other: RunInfo
+    tolerance: Tolerance = Tolerance()
+    steps: list[int] = []
+    ranks: list[int] = []
+    notices: list[str] = []
+    remark: str = ""  # for the first line, such as why this profile was chosen
+    next_commands: list[str] = []
+    details: dict[str, Any] = {}  # what only one job has to say, under that job's name
+    groups: list[Group] = []
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]

@@ -1,0 +1,68 @@
+"""What one launch recorded. Every source of runs, native or foreign, produces these types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from cinnbisect.model.graph import Graph
+from cinnbisect.model.tensor import Tensor
+
+Ending = Literal[
+    "finished",  # the script ended by itself, with status 0
+    "stopped",  # the requested steps were recorded
+    "failed",
+    "timeout",
+    "incomplete",  # the recording was interrupted or killed
+]
+
+
+class RunInfo(Struct):
+    """How a run was made and how it ended."""
+
+    profile: str
+    path: str = ""
+    compiler: str = "none"  # what really ran, in words
+    paddle: str = ""
+    device: str = ""
+    python: str = ""  # for display: a path read from a run is never executed
+    command: list[str] = []
+    settings: dict[str, object] = {}  # the profile, with `extends` resolved
+    flags: dict[str, str] = {}
+    ending: Ending = "finished"
+    detail: str = ""  # the signal, error or likely cause behind the ending
+    log_tail: str = ""
+    seconds: float = 0.0
+    notices: list[str] = []
+
+
+@dataclass(eq=False)
+class Program:
+    """A program before and after compilation. Without a compiler, both graphs are the same object."""
+
+    key: str  # equal for the programs of two runs that do the same job
+    name: str
+    ops: Graph
+    kernels: Graph
+    replay: Path | None = None  # the ops in Paddle's own format
+
+
+@dataclass(eq=False)
+class Call:
+    """One execution of a program, forward and backward."""
+
+    program: Program
+    tensors: Mapping[int, Tensor]  # by value of ``program.kernels``; what did not run is absent
+    step: int = 0
+    rank: int = 0
+    process: int = 0  # counts the processes of one rank, where a script starts several in turn
+
+
+@dataclass(eq=False)
+class Run:
+    info: RunInfo
+    calls: list[Call] = field(default_factory=list)  # each process's in execution order

@@ -1,0 +1,83 @@
+"""Tensors that may be larger than memory, and are therefore read in chunks."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Elements per chunk: a few buffers of this size stay in the processor's cache.
+CHUNK = 1 << 17
+
+_PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in _PLAIN.split()},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
+}
+
+
+def is_inexact(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+class Tensor(ABC):
+    """A value as it was at run time."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str | None = None  # equal digests mean equal bytes
+    rms: float | None = None  # over finite elements, where the source knows it already
+    summary: Tensor | None = None  # stands in for elements that did not fit the disk budget
+    stored = True  # false when only the digest and the summary were kept
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Array]:
+        """Yield the elements in row-major order, ``CHUNK`` at a time. A chunk is valid until the next."""
+
+    def array(self) -> Array:
+        """Return all elements, in the tensor's shape."""
+        flat = np.empty(self.size, DTYPES[self.dtype])
+        for number, chunk in enumerate(self.chunks()):
+            flat[number * CHUNK : number * CHUNK + chunk.size] = chunk
+        return flat.reshape(self.shape)
+
+
+class ArrayTensor(Tensor):
+    """A tensor in memory, or mapped from a file."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = np.asarray(array)
+        self.dtype, self.shape = self._array.dtype.name, self._array.shape
+
+    def chunks(self) -> Iterator[Array]:
+        flat = self._array.reshape(-1)
+        for start in range(0, flat.size, CHUNK):
+            yield flat[start : start + CHUNK]
+
+    def array(self) -> Array:
+        return self._array
+
+
+class View(Tensor):
+    """Another tensor's elements in a new shape, and possibly negated."""
+
+    def __init__(self, tensor: Tensor, shape: tuple[int, ...], negated: bool = False) -> None:
+        self._tensor, self._negated = tensor, negated
+        self.dtype, self.shape, self.rms, self.stored = tensor.dtype, shape, tensor.rms, tensor.stored
+        if not negated:
+            self.digest, self.summary = tensor.digest, tensor.summary
+
+    def chunks(self) -> Iterator[Array]:
+        for chunk in self._tensor.chunks():
+            yield -chunk if self._negated else chunk

@@ -1,0 +1,1 @@
+"""Record, diff and report, joined up for the jobs above to share."""

@@ -1,0 +1,1 @@
+"""Render a result for the terminal, JSON and HTML."""
