@@ -27,7 +27,9 @@ def _numbers(array: NDArray[Any], dtype: str) -> Iterator[NDArray[Any]]:
     flat = array.reshape(-1)
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK]
-        yield (chunk.view(np.uint16).astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else chunk
+        yield (
+            (chunk.view(np.uint16).astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else chunk
+        )
 
 
 class TensorStore:

@@ -11,3 +11,7 @@ class InputError(CinnbisectError):
 
 class InconclusiveError(CinnbisectError):
     """The runs could not be compared, so they neither agree nor differ."""
+
+
+class ReplayError(CinnbisectError):
+    """Some ops could not be rerun. The group is then judged without replay."""

@@ -78,6 +78,10 @@ class Graph(Struct, dict=True):
                 readers.setdefault(value, []).append(index)
         return readers
 
+    @cached_property
+    def output_values(self) -> frozenset[int]:
+        return frozenset(self.outputs.values())
+
     def producer(self, value: int) -> Node | None:
         return self.nodes[self.producers[value]] if value in self.producers else None
 

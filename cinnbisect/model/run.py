@@ -32,6 +32,7 @@ class RunInfo(Struct):
     python: str = ""  # for display: a path read from a run is never executed
     command: list[str] = []
     settings: dict[str, object] = {}  # the profile, with `extends` resolved
+    steps: list[tuple[int, int]] = []  # the inclusive ranges that were asked for
     flags: dict[str, str] = {}
     ending: Ending = "finished"
     detail: str = ""  # the signal, error or likely cause behind the ending

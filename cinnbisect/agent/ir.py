@@ -1,0 +1,130 @@
+"""Paddle's private interface to PIR, and the traps in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+core = paddle.base.core
+pir = paddle.base.libpaddle.pir
+
+OPAQUE = "opaque"  # the dtype of all that is not a dense tensor: arrays, sparse rows, stacks
+
+# These say where an op came from, not what it computes.
+_INCIDENTAL = frozenset(
+    {"op_callstack", "struct_name", "chunk_id", "op_role", "comp_op_name", "stop_gradient", "persistable"}
+    | {"origin_id", "sym_shape_str", "name", "place", "trainable"}
+)
+_DTYPE_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+_DTYPE_NAMES |= {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
+
+def register_onednn() -> None:
+    """Without its dialect the oneDNN passes build nameless ops. This call registers it in passing."""
+    pir.translate_to_pir(core.ProgramDesc())
+
+
+@contextlib.contextmanager
+def editing(program: Any) -> Iterator[None]:
+    """Build ops into a program, whatever mode the script is in, and without automatic casts."""
+    with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
+        amp = core._get_amp_attrs()
+        level, amp._amp_level = amp._amp_level, core.AmpLevel.O0
+        try:
+            yield
+        finally:
+            amp._amp_level = level
+
+
+def blocks_of(op: Any) -> list[Any]:
+    return list(op.blocks()) if op.num_regions() else []
+
+
+def all_ops(block: Any) -> Iterator[Any]:
+    for op in block.ops:
+        for inner in blocks_of(op):
+            yield from all_ops(inner)
+        yield op
+
+
+def exists(value: Any) -> bool:
+    """Optional operands and results are present as null values."""
+    return not pir.is_fake_value(value)
+
+
+def is_dense(value: Any) -> bool:
+    return bool(value.is_dense_tensor_type())
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype.name).lower()
+    return _DTYPE_NAMES.get(name, name)
+
+
+def type_of(value: Any) -> tuple[str, list[int]]:
+    return (dtype_name(value.dtype), list(value.shape)) if is_dense(value) else (OPAQUE, [])
+
+
+def attributes(op: Any) -> dict[str, Any]:
+    """Return a Paddle op's attributes. Those of other dialects hold types that crash the reader."""
+    if not op.name().startswith(("pd_op.", "builtin.")):
+        return {}
+    try:
+        return dict(op.attrs())
+    except (NotImplementedError, ValueError, RuntimeError):
+        return {}
+
+
+def attribute_text(op: Any) -> str:
+    pairs = sorted((name, value) for name, value in attributes(op).items() if name not in _INCIDENTAL)
+    text = ", ".join(f"{name}={value}" for name, value in pairs)
+    return re.sub(r" at 0x[0-9a-f]+|backward_function_id=\d+", "", text)[:400]
+
+
+def written_operands(op: Any) -> dict[int, int]:
+    """Map each result that is written in place to the operand that it overwrites."""
+    name = op.name()
+    return dict(pir.get_op_inplace_info(op)) if name.startswith("pd_op.") and name.endswith("_") else {}
+
+
+def clone(op: Any, mapping: Any) -> Any:
+    """Append a copy of an op without regions to the program being edited."""
+    pir.reset_insertion_point_to_end()
+    return op.clone(mapping, pir.CloneOptions(False, True, True))
+
+
+def save_program(program: Any, path: os.PathLike[str]) -> None:
+    core.serialize_pir_program(program, os.fspath(path), pir_version=1)  # 3.0.0 has no default
+
+
+def load_program(path: os.PathLike[str]) -> Any:
+    program = paddle.static.Program()
+    core.deserialize_pir_program(os.fspath(path), program)
+    return program
+
+
+def read_tensor(tensor: Any) -> tuple[NDArray[Any], str] | None:
+    """Copy a ``DenseTensor`` to NumPy, with its true dtype. Return None if nothing wrote it."""
+    shape = tensor.shape()
+    if tensor._is_initialized():
+        return np.array(tensor), dtype_name(tensor._dtype())
+    return (np.empty(shape), dtype_name(tensor._dtype())) if 0 in shape and len(shape) > 1 else None
+
+
+def current_place() -> Any:
+    return paddle.base.framework._current_expected_place_()
+
+
+def flag(name: str) -> Any:
+    """Return a flag's value, or None if this build lacks it."""
+    try:
+        return paddle.get_flags(name)[name]
+    except ValueError:
+        return None

@@ -1,0 +1,41 @@
+"""What the runner asks of the agent."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+
+VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
+
+
+@dataclass
+class Settings:
+    run: str  # the run directory
+    status: str  # a scratch directory, in which each process tells the runner how it is doing
+    steps: list[list[int]]  # inclusive ranges
+    seed: int = 0
+    prim: bool = False
+    eager: bool = False
+    base: str | None = None  # the profile that this run will be compared with, where that is known
+    cinn_backend: bool = False
+    compiler: str = "none"
+    passes: list[str] = field(default_factory=list)
+    optional_passes: list[str] = field(default_factory=list)
+    skip_in_training: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    budget: float = float("inf")
+    sibling: str | None = None  # a run whose tensors this one may share
+    keep: list[str] | None = None  # "process/call/value": store these tensors and no others
+
+    @classmethod
+    def load(cls) -> Settings:
+        with open(os.environ[VARIABLE], encoding="utf-8") as file:
+            return cls(**json.load(file))
+
+    def records(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.steps)
+
+    @property
+    def last_step(self) -> int:
+        return max(last for _, last in self.steps)

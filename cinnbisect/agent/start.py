@@ -1,0 +1,78 @@
+"""The agent's entry point. A process that never imports Paddle pays for nothing but a seed."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .settings import Settings
+from .status import Status
+
+_RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(
+        self, name: str, path: Any = None, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        # Libraries look Paddle up without importing it, so this finder must outlast a search.
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            self._wrap(spec.loader)
+        return spec
+
+    def _wrap(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._action(module)
+
+        loader.exec_module = exec_module
+
+
+def current_rank() -> int | None:
+    found = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in found if value.isdigit()), None)
+
+
+def start() -> None:
+    try:
+        settings = Settings.load()
+    except FileNotFoundError:  # the variable outlived its recording
+        return
+    status = Status(settings.status)
+    status.update()
+    # Each generator is seeded before the script can reach it, so the script's own seeds win.
+    seed = settings.seed + (current_rank() or 0)
+    random.seed(seed)
+
+    def seed_numpy(module: Any) -> None:
+        module.seed(seed)
+        module.bit_generator.randbits = random.Random(seed).getrandbits  # for `default_rng()`
+
+    def attach(paddle: Any) -> None:
+        with status.own_work():
+            from .hooks import install
+
+            paddle.seed(seed)
+            install(settings, status, current_rank())
+
+    sys.meta_path[:0] = [_AfterImport("numpy.random", seed_numpy), _AfterImport("paddle", attach)]

@@ -1,0 +1,65 @@
+"""How a process tells the runner what it is doing, even if it dies a moment later."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .sealed import write_atomically
+
+
+class Refusal(Exception):
+    """The request cannot be met, through no fault of the compiler. The message says what to try."""
+
+
+class Status:
+    """The fields are those of ``cinnbisect.runner.status.ProcessStatus``."""
+
+    def __init__(self, directory: str) -> None:
+        self.pid = os.getpid()
+        self._path = Path(directory) / f"{self.pid}.json"
+        self._fields: dict[str, Any] = {"pid": self.pid, "python": sys.executable}
+
+    def update(self, **fields: Any) -> None:
+        if os.getpid() != self.pid:  # a forked worker speaks for nobody
+            return
+        self._fields.update(fields)
+        with contextlib.suppress(FileNotFoundError):  # the runner has gone
+            write_atomically(self._path, json.dumps(self._fields).encode())
+
+    def quit(self, **fields: Any) -> NoReturn:
+        """End the process at once, because the script might catch an exception and train on."""
+        try:
+            self.update(**fields)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(2)
+
+    @contextlib.contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        """Name what is running, for the report of a crash. An exception leaves the name in place."""
+        self.update(activity=activity)
+        yield
+        self.update(activity="")
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Keep the recorder's failures from passing for the script's or the compiler's."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.quit(refusal=str(refusal))
+        except OSError as error:
+            self.quit(
+                refusal=f"cannot write the recording: {error}. Free some space, or use --budget or --out."
+            )
+        except Exception as error:
+            traceback.print_exc()
+            self.quit(fault=f"{type(error).__name__}: {error}")

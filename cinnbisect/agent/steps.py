@@ -1,0 +1,97 @@
+"""Find the ends of steps in a script that knows nothing of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static import program_translator
+
+from . import ir
+from .patching import wrap
+from .recorder import Recorder
+
+_COUNT_KERNELS = "FLAGS_low_precision_op_list"  # despite its name, it counts every eager kernel
+
+
+def _eager_kernels() -> int:
+    counts = ir.core.get_low_precision_op_list().values()
+    return sum(int(number) for by_dtype in counts for number in by_dtype.split(","))
+
+
+class Steps:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._inside = False  # an optimizer or a `to_static` function, which may each call others
+        self._watched: set[type] = set()
+
+    def install(self) -> None:
+        wrap(paddle.optimizer.Optimizer, "__init__", self._new_optimizer)
+        wrap(program_translator.StaticFunction, "__call__", self._call_function)
+        # Gradients leave memory here, before the optimizer allocates its own state.
+        wrap(ir.core.eager, "run_backward", self._run_backward)
+
+    @contextlib.contextmanager
+    def _outermost(self) -> Iterator[None]:
+        self._recorder.stop_if_done()
+        self._inside = True
+        try:
+            yield
+        finally:
+            self._inside = False
+
+    def _new_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._recorder.has_optimizer = True
+        if type(optimizer) not in self._watched:
+            self._watched.add(type(optimizer))
+            for name in ("step", "minimize"):
+                wrap(type(optimizer), name, self._step)
+        original(optimizer, *args, **kwargs)
+
+    def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._inside or not paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        with self._outermost():
+            result = original(*args, **kwargs)
+        with self._recorder.status.own_work():
+            self._recorder.end_step()
+        return result
+
+    def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._running("the backward pass"):
+            result = original(*args, **kwargs)
+        with self._recorder.status.own_work():
+            self._recorder.collect()
+        return result
+
+    def _running(self, what: str) -> contextlib.AbstractContextManager[None]:
+        recorder = self._recorder
+        return recorder.status.doing(f"running {what}") if recorder.recording else contextlib.nullcontext()
+
+    def _call_function(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._inside or not paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        recorder = self._recorder
+        recorder.counts["function_calls"] += 1
+        with self._outermost(), self._counting_eager_kernels():
+            result = original(*args, **kwargs)
+        if not recorder.has_optimizer:
+            with recorder.status.own_work():
+                recorder.end_step()
+        return result
+
+    @contextlib.contextmanager
+    def _counting_eager_kernels(self) -> Iterator[None]:
+        """Measure what SOT leaves to eager mode, which no compiler sees."""
+        if not self._recorder.recording or ir.flag(_COUNT_KERNELS) != 0:
+            yield
+            return
+        before = _eager_kernels()
+        ir.core.globals()[_COUNT_KERNELS] = 1
+        try:
+            yield
+        finally:
+            ir.core.globals()[_COUNT_KERNELS] = 0
+            self._recorder.counts["eager_ops"] += max(_eager_kernels() - before, 0)

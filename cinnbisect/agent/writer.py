@@ -1,0 +1,78 @@
+"""Write one process's part of a run directory. ``docs/run-format.md`` describes the layout."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .sealed import write_sealed
+from .store import TensorStore
+
+Json = dict[str, Any]
+
+
+class ProcessWriter:
+    def __init__(self, run: Path, rank: int, store: TensorStore, keep: list[str] | None = None) -> None:
+        self._store, self._keep = store, None if keep is None else set(keep)
+        self.directory = _claim(run / "processes", rank)
+        self.facts: Json = {}  # the rest of process.json
+        self._programs = self._calls = 0
+        self.save_facts()
+
+    def save_facts(self) -> None:
+        write_sealed(self.directory / "process.json", {**self.facts, "calls": self._calls})
+
+    @property
+    def next_replay_path(self) -> Path:
+        return self.directory / f"program-{self._programs}.pir.json"
+
+    def add_program(self, program: Json) -> int:
+        """Store a program, after its replay file if it has one."""
+        if self.next_replay_path.exists():
+            program = {**program, "replay_crc32": zlib.crc32(self.next_replay_path.read_bytes())}
+        write_sealed(self.directory / f"program-{self._programs}.json", program)
+        self._programs += 1
+        return self._programs - 1
+
+    def start_call(self, program: int, step: int) -> CallWriter:
+        """The call counts from its first ``save``, which must come before the next call starts."""
+        return CallWriter(self, self._calls, {"program": program, "step": step, "tensors": {}})
+
+    def put(self, call: int, value: int, array: NDArray[Any], dtype: str) -> Json:
+        wanted = None if self._keep is None else f"{self.directory.name}/{call}/{value}" in self._keep
+        return self._store.put(array, dtype, wanted)
+
+    def save_call(self, number: int, call: Json) -> None:
+        write_sealed(self.directory / f"call-{number}.json", call)
+        if number >= self._calls:
+            self._calls = number + 1
+            self.save_facts()
+
+
+class CallWriter:
+    def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
+        self._process, self._number, self._call = process, number, call
+
+    def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
+        self._call["tensors"][str(value)] = self._process.put(self._number, value, array, dtype)
+
+    def save(self) -> None:
+        """May be repeated: the forward half is saved at once, in case the backward half crashes."""
+        self._process.save_call(self._number, self._call)
+
+
+def _claim(parent: Path, rank: int) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count():
+        directory = parent / f"rank-{rank}.{number}"
+        try:
+            os.mkdir(directory)
+        except FileExistsError:
+            continue
+        return directory
+    raise AssertionError

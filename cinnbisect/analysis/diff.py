@@ -1,0 +1,146 @@
+"""Compare two runs, whatever their source, and give the verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from cinnbisect.analysis.judge import Judge, Replayer
+from cinnbisect.analysis.ledger import Ledger
+from cinnbisect.analysis.pairing import CallPair, pair_calls
+from cinnbisect.analysis.search import Search
+from cinnbisect.analysis.tally import Tally
+from cinnbisect.model.result import Coverage, Result, Tolerance, Verdict
+from cinnbisect.model.run import Call, Run, RunInfo
+
+# With most of a program unjudged, the absence of a finding says little.
+MIN_COVERAGE = 0.5
+
+
+def diff_runs(
+    base: Run, other: Run, tolerance: Tolerance | None = None, replayer: Replayer | None = None
+) -> Result:
+    """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed."""
+    tolerance = tolerance or Tolerance()
+    pairs, missed = pair_calls(base, other)
+    tally, fed = Tally(), []
+    turns: Counter[tuple[int, int, int]] = Counter()
+    for pair in pairs:
+        programs, call = pair.programs, pair.call
+        judge = Judge(programs.base, pair.base_values, tolerance, replayer)
+        search = Search(Ledger(programs.alignment, programs.cutter, call.tensors, judge, programs.learned))
+        search.run()
+        turn = turns[call.rank, call.process, call.step]
+        turns[call.rank, call.process, call.step] += 1
+        tally.add(pair, turn, search)
+        if turn == 0 and not fed:
+            fed = _different_data(pair, judge)
+    findings = tally.findings()
+    result = Result(
+        verdict="match",
+        profile=other.info.profile,
+        findings=findings,
+        coverage=tally.coverage(),
+        base=base.info,
+        other=other.info,
+        tolerance=tolerance,
+        steps=sorted({call.step for call in other.calls}),
+        ranks=sorted({call.rank for call in other.calls}),
+        groups=tally.groups,
+    )
+    result.verdict, result.reason = _verdict(result, pairs, missed)
+    result.notices = list(dict.fromkeys([*other.info.notices, *base.info.notices]))
+    result.notices += [text for step, text in fed if not findings or findings[0].step >= step]
+    if result.verdict != "crash":
+        result.notices += _unpaired(pairs, missed)
+    return result
+
+
+def inconclusive(base: RunInfo, other: RunInfo, reason: str) -> Result:
+    """Return the result for runs that were not compared at all."""
+    coverage = Coverage()
+    return Result(
+        verdict="inconclusive",
+        profile=other.profile,
+        reason=reason,
+        coverage=coverage,
+        base=base,
+        other=other,
+    )
+
+
+def _different_data(pair: CallPair, judge: Judge) -> list[tuple[int, str]]:
+    """Look at the first call of a step, whose inputs no compiled code has touched."""
+    alignment, call = pair.programs.alignment, pair.call
+    watched = ("input:", "param:") if call.step == 0 else ("input:",)
+    for label, value in alignment.kernels.inputs.items():
+        if label.startswith(watched) and value in call.tensors and value in alignment.inputs:
+            seen = judge.against_base(alignment.inputs[value], call.tensors[value])
+            if seen is not None and not seen.agrees:
+                how = "each group was judged by replay" if judge.can_replay else "judging it needs replay"
+                what = label.replace("param:", "parameter ").replace(":", " ")
+                return [
+                    (call.step, f"the runs were fed different data ({what} at step {call.step}), so {how}")
+                ]
+    return []
+
+
+def _unpaired(pairs: list[CallPair], missed: list[Call]) -> list[str]:
+    notices = []
+    if alone := [pair.call for pair in pairs if pair.base_index is None]:
+        notices.append(f"{len(alone)} calls have no twin in the base run; the first is {_place(alone[0])}")
+    if missed:
+        notices.append(
+            f"{len(missed)} calls were made by the base run alone; the first is {_place(missed[0])}"
+        )
+    return notices
+
+
+def _place(call: Call) -> str:
+    return f"{call.program.name} at step {call.step} on rank {call.rank}"
+
+
+def why_unusable(base: RunInfo) -> str:
+    """Say why a base run cannot serve as the reference, if it cannot."""
+    return f"the base run failed: {base.detail}" if base.ending in ("failed", "timeout") else ""
+
+
+def _verdict(result: Result, pairs: list[CallPair], missed: list[Call]) -> tuple[Verdict, str]:
+    base, other, coverage = result.base, result.other, result.coverage
+    if reason := why_unusable(base):
+        return "inconclusive", reason
+    if other.ending in ("failed", "timeout"):
+        return (
+            ("crash", other.detail)
+            if base.ending != "incomplete"
+            else ("inconclusive", _incomplete("base", base))
+        )
+    if result.findings:
+        return "mismatch", ""
+    for name, info in (("base", base), ("compiled", other)):
+        if info.ending == "incomplete":
+            return "inconclusive", _incomplete(name, info)
+    if not pairs:
+        return "inconclusive", other.detail or "nothing was compiled"
+    if all(pair.base_index is None for pair in pairs):
+        return (
+            "inconclusive",
+            base.detail or "the runs have no program in common; were they made by the same script?",
+        )
+    made = {(pair.call.rank, pair.call.process, pair.call.step) for pair in pairs}
+    if lost := [call for call in missed if call.rank not in result.ranks or not _reached(call, made, other)]:
+        return "inconclusive", f"the compiled run has nothing for step {lost[0].step} of rank {lost[0].rank}"
+    if not coverage.checked or coverage.checked < MIN_COVERAGE * coverage.groups:
+        reasons = Counter(entry.reason for entry in coverage.unchecked).most_common(1)
+        why = f", mostly because {reasons[0][0]}" if reasons else ""
+        return "inconclusive", f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
+    return "match", ""
+
+
+def _reached(call: Call, made: set[tuple[int, int, int]], other: RunInfo) -> bool:
+    """A run that was asked for other steps lacks this one with good reason."""
+    asked = not other.steps or any(first <= call.step <= last for first, last in other.steps)
+    return not asked or (call.rank, call.process, call.step) in made
+
+
+def _incomplete(name: str, info: RunInfo) -> str:
+    return f"the {name} run is incomplete: {info.detail or 'its recording was killed'}"

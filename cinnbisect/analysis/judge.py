@@ -1,0 +1,192 @@
+"""Judge one output: against the base run first, and by replay where the two runs have parted."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from cinnbisect.analysis import noise
+from cinnbisect.analysis.compare import compare, rms_of, widen
+from cinnbisect.analysis.cuts import Cut
+from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
+from cinnbisect.model.run import Program
+from cinnbisect.model.tensor import CHUNK, Tensor, is_inexact
+
+# Without replay, a group is blamed only if it multiplies its inputs' error by this much. Healthy
+# normalizations and softmaxes reach about 30.
+AMPLIFICATION = 100
+# An output this many steps of its precision below its inputs is what is left of a cancellation.
+CANCELLATION_STEPS = 100
+
+
+class Replayer(Protocol):
+    def __call__(
+        self, program: Program, feeds: Mapping[int, Tensor], wanted: Sequence[int], wide: bool
+    ) -> dict[int, Tensor]:
+        """Compute values of ``program.ops``, in float64 if ``wide``. Raise ``ReplayError`` if that fails."""
+
+
+@dataclass
+class Ruling:
+    status: Status
+    reason: str = ""  # set when it could not be judged
+    comparison: Comparison | None = None
+    proof: Proof | None = None
+    confirmed: bool = False
+
+
+class Judge:
+    """Holds the base run's side of one call."""
+
+    def __init__(
+        self, program: Program, base: Mapping[int, Tensor], tolerance: Tolerance, replayer: Replayer | None
+    ) -> None:
+        self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
+        self._compared: dict[tuple[int, Tensor], Comparison] = {}
+
+    @property
+    def can_replay(self) -> bool:
+        return self._replayer is not None and self.program.replay is not None
+
+    def against_base(self, value: int, tensor: Tensor) -> Comparison | None:
+        if (value, tensor) not in self._compared and value in self.base:
+            self._compared[value, tensor] = compare(self.base[value], tensor, self.tolerance)
+        return self._compared.get((value, tensor))
+
+    def prefetch(self, pairs: Iterable[tuple[int, Tensor]]) -> None:
+        """Compare the large tensors on two threads, ahead of a walk that is serial by nature."""
+        large = [pair for pair in pairs if pair[1].size >= CHUNK]
+        if large:
+            with ThreadPoolExecutor(2) as pool:
+                list(pool.map(lambda pair: self.against_base(*pair), large))
+
+    def replay(self, cut: Cut, wanted: Collection[int], wide: bool = False) -> dict[int, Tensor] | None:
+        """Return what the cut's ops give on its feeds. On failure, ``cut.obstacle`` says why."""
+        if not cut.obstacle and not all(tensor.stored for tensor in cut.feeds.values()):
+            cut.obstacle = "its inputs did not fit the disk budget"
+        if not cut.obstacle and not self.can_replay:
+            cut.obstacle = "replay is not available"
+        if cut.obstacle:
+            return None
+        assert self._replayer is not None
+        found = {value: cut.feeds[value] for value in wanted if value in cut.feeds}
+        rest = [value for value in wanted if value not in found]
+        try:
+            return found | (self._replayer(self.program, cut.feeds, rest, wide) if rest else {})
+        except ReplayError as error:
+            cut.obstacle = f"replay failed: {error}"
+            return None
+
+    def expected(self, cut: Cut, wanted: Collection[int]) -> dict[int, Tensor] | None:
+        """Like ``replay``, but the base run has already done the work if it had the very same inputs."""
+        if not cut.obstacle and all(value in self.base for value in wanted):  # noqa: SIM102
+            if all(self._is_identical(value, tensor) for value, tensor in cut.feeds.items()):
+                return {value: self.base[value] for value in wanted}
+        return self.replay(cut, wanted)
+
+    def _is_identical(self, value: int, tensor: Tensor) -> bool:
+        base = self.base.get(value)
+        return (
+            base is not None
+            and tensor.digest is not None
+            and (base.digest, base.shape) == (tensor.digest, tensor.shape)
+        )
+
+    def rule(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
+        """Decide whether a kernel made an error in ``tensor``, which should be ``value``."""
+        if not tensor.stored:
+            cut.obstacle = cut.obstacle or "its output did not fit the disk budget"
+        native = (self.replay(cut, [value]) or {}).get(value)
+        if native is None:
+            return self._rule_without_replay(cut, value, tensor)
+        comparison = compare(native, tensor, self.tolerance)
+        if comparison.agrees:
+            return Ruling("agrees")
+        if self._reads_new_nan(cut):
+            return Ruling("inherits", "its inputs hold NaN or Inf, which kernels treat in different ways")
+        proof = None
+        if not comparison.base_type:
+            proof = noise.weigh(self._evidence(cut, value, tensor, native), self.tolerance)
+            if proof is None:
+                return Ruling("agrees")
+        if not self._replay_is_faithful(cut, value):
+            cut.obstacle = "replay does not reproduce the base run"
+            return self._rule_without_replay(cut, value, tensor)
+        return Ruling("wrong", "", comparison, proof, confirmed=True)
+
+    def _reads_new_nan(self, cut: Cut) -> bool:
+        for value, tensor in cut.feeds.items():
+            if is_inexact(tensor.dtype) and not all(
+                np.isfinite(widen(chunk)).all() for chunk in tensor.chunks()
+            ):
+                seen = self.against_base(value, tensor)
+                if seen is None or (seen.other_nan, seen.other_inf) != (seen.base_nan, seen.base_inf):
+                    return True
+        return False
+
+    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> noise.Evidence:
+        def rerun(feeds: dict[int, Tensor], wide: bool) -> Tensor | None:
+            found = (self.replay(Cut(cut.ops, feeds), [value], wide) or {}).get(value)
+            return found if found is not None and found.shape == tensor.shape else None
+
+        exact = rerun({number: noise.widened(feed) for number, feed in cut.feeds.items()}, True)
+        wide = exact is not None
+        moved = (
+            rerun({n: noise.nudged(feed, way, wide) for n, feed in cut.feeds.items()}, wide)
+            for way in (1, -1)
+        )
+        graph = self.program.ops
+        inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
+        dtypes = [tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())]
+        return noise.Evidence(
+            tensor, native, exact, [found for found in moved if found], noise.epsilon(dtypes)
+        )
+
+    def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
+        """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""
+        if not all(number in self.base and self.base[number].stored for number in (value, *cut.feeds)):
+            return True
+        again = self.replay(Cut(cut.ops, {number: self.base[number] for number in cut.feeds}), [value])
+        return again is not None and compare(self.base[value], again[value], self.tolerance).agrees
+
+    def _rule_without_replay(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
+        obstacle = cut.obstacle or "replay gave no output"
+        if value in cut.feeds:  # no op is involved, so there is nothing to replay
+            comparison = compare(cut.feeds[value], tensor, self.tolerance)
+            return Ruling("agrees") if comparison.agrees else Ruling("wrong", "", comparison)
+        output = self.against_base(value, tensor)
+        if output is None:
+            return Ruling("unchecked", f"the base run has no such tensor, and {obstacle}")
+        if output.agrees:
+            return Ruling("agrees")
+        if cut.draws:
+            return Ruling("unchecked", obstacle)
+        inputs = [
+            self.against_base(number, feed) for number, feed in cut.feeds.items() if number in self.base
+        ]
+        if not all(seen and seen.agrees for seen in inputs):
+            return Ruling("inherits", f"its inputs already differ, and {obstacle}")
+        drift = max((seen.error for seen in inputs if seen), default=0.0)
+        if output.error < AMPLIFICATION * drift or self._is_cancellation(cut, value, tensor):
+            return Ruling("unchecked", f"it differs by no more than rounding could explain, and {obstacle}")
+        return Ruling("wrong", "", output)
+
+    def _is_cancellation(self, cut: Cut, value: int, tensor: Tensor) -> bool:
+        """Both runs hold noise where the true value is zero, as in the gradient of an attention key's bias."""
+        scales = [rms_of(feed) for feed in cut.feeds.values() if is_inexact(feed.dtype) and feed.size > 1]
+        base = self.base[value]
+        if not is_inexact(tensor.dtype) or (base.dtype, base.shape) != (tensor.dtype, tensor.shape):
+            return False
+        smallest = min(filter(None, scales), default=0.0)
+        limit = min(CANCELLATION_STEPS * noise.epsilon([tensor.dtype]), 1e-2) * smallest
+        seen = self.against_base(value, tensor)
+        return (
+            seen is not None
+            and not (seen.other_nan or seen.other_inf)
+            and max(rms_of(base), rms_of(tensor)) < limit
+        )

@@ -1,0 +1,156 @@
+"""What is known, partway through a call, of the compiled run's values; and how to try a unit on that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from cinnbisect.analysis.alignment import Alignment, Unit
+from cinnbisect.analysis.compare import compare
+from cinnbisect.analysis.cuts import Cut, Cutter
+from cinnbisect.analysis.judge import Judge
+from cinnbisect.analysis.matching import Match, Meaning, best_matches
+from cinnbisect.model.tensor import Tensor
+
+Reading = dict[int, Tensor]  # the base values that one compiled value stands for
+Guess = Mapping[int, Reading]  # other readings of some compiled values, to be tried
+Learned = dict[int, set[Meaning]]  # what each unanchored value matched in earlier calls
+
+MAX_CHAIN = 64  # kernels that are checked as one because their boundaries match nothing
+
+
+@dataclass
+class Trial:
+    """A unit's outputs, held against what its ops give on its inputs."""
+
+    unit: Unit
+    chain: list[Unit]  # the producers of its unmatched inputs, recursively, which are checked with it
+    own: Reading
+    inside: dict[int, None]  # the base values that it can have computed, in order
+    matches: dict[int, list[Match]] = field(default_factory=dict)
+    failed: list[int] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(
+        self,
+        alignment: Alignment,
+        cutter: Cutter,
+        tensors: Mapping[int, Tensor],
+        judge: Judge,
+        learned: Learned,
+    ) -> None:
+        self.alignment, self.cutter, self.tensors, self.judge = alignment, cutter, tensors, judge
+        self.learned = learned
+        self.readings: dict[int, Reading] = {}
+        self.known: Reading = {}
+        self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
+        self.writers: dict[int, Unit] = {}  # of the values that only numbers have paired
+        for value, base_value in alignment.inputs.items():
+            if value in tensors:
+                self.settle(value, {base_value: tensors[value]})
+
+    def settle(self, value: int, reading: Reading) -> None:
+        self.loose.pop(value, None)
+        self.readings[value] = self.readings.get(value, {}) | reading
+        self.known.update(reading)
+
+    def recorded(self, unit: Unit) -> list[int]:
+        return [value for value in unit.outputs if value in self.tensors]
+
+    def _chain(self, unit: Unit, guess: Guess) -> list[Unit]:
+        found, stack = {}, [unit]
+        while stack and len(found) < MAX_CHAIN:
+            for value in stack.pop().inputs:
+                if value in self.loose and value not in guess and self.loose[value] not in found:
+                    found[self.loose[value]] = None
+                    stack.append(self.loose[value])
+        return sorted(found, key=self.alignment.position)
+
+    def prepare(self, unit: Unit, guess: Guess | None = None) -> Trial:
+        guess = guess or {}
+        chain = self._chain(unit, guess)
+        own: Reading = {}
+        for member in (*chain, unit):
+            for value in member.inputs:
+                own.update(guess.get(value) or self.readings.get(value, {}))
+        nodes = self.alignment.ops.nodes
+        inside = [
+            value for member in (*chain, unit) for index in member.ops for value in nodes[index].outputs
+        ]
+        if unit.survivor and nodes[unit.ops[0]].kind == "random":  # the mask is drawn, so it is an input
+            own.update({unit.anchors[value][0]: self.tensors[value] for value in self.recorded(unit)[1:]})
+        for block in dict.fromkeys(member.block for member in (*chain, unit) if member.opaque):
+            inside += self.cutter.reach({*own, *inside}, block)
+        return Trial(unit, chain, own, dict.fromkeys(inside))
+
+    def cut(self, trial: Trial, wanted: Iterable[int]) -> Cut:
+        return self.cutter.cut(wanted, trial.own, trial.inside, self.known)
+
+    def candidates(self, trial: Trial, value: int) -> list[int]:
+        tensor = self.tensors[value]
+        pool = [*trial.inside]
+        if trial.unit.opaque:
+            pool += [*trial.own, *self.cutter.constants_like(tensor, max(trial.own, default=0))]
+        return [candidate for candidate in dict.fromkeys(pool) if self.cutter.could_be(candidate, tensor)]
+
+    def expected(self, trial: Trial, wanted: list[int]) -> Reading | None:
+        return self.judge.expected(self.cut(trial, wanted), wanted)
+
+    def attempt(self, unit: Unit, guess: Guess | None = None) -> Trial:
+        """Try to account for each of a unit's outputs. A guess is tested by replay alone."""
+        trial = self.prepare(unit, guess)
+        remaining = self.recorded(unit)
+        if not guess:
+            remaining = [value for value in remaining if not self._agrees_with_base(trial, value)]
+        usual = {v: unit.anchors.get(v) or [m.value for m in self.learned.get(v, ())] for v in remaining}
+        self._match(trial, {value: list(wanted) for value, wanted in usual.items() if wanted}, bool(guess))
+        open_values = [
+            value for value in remaining if value not in trial.matches and value not in unit.anchors
+        ]
+        self._match(trial, {value: self.candidates(trial, value) for value in open_values}, bool(guess))
+        trial.failed = [value for value in remaining if value not in trial.matches]
+        return trial
+
+    def _agrees_with_base(self, trial: Trial, value: int) -> bool:
+        """The usual case, which needs no replay: the value is paired, and both runs have it alike."""
+        tensor, base = self.tensors[value], self.judge.base
+        if value in trial.unit.anchors:
+            compared = (
+                (anchor, self.judge.against_base(anchor, tensor)) for anchor in trial.unit.anchors[value]
+            )
+            matches = [
+                Match(Meaning(anchor), tensor, seen.error)
+                for anchor, seen in compared
+                if seen and seen.agrees
+            ]
+        else:
+            learned = [meaning.value for meaning in self.learned.get(value, ())]
+            # Drift between the runs is too coarse to decide between near ties.
+            if (
+                not all(known in base for known in learned)
+                or len({base[known].digest for known in learned}) != 1
+            ):
+                return False
+            matches = best_matches(tensor, {known: base[known] for known in learned}, self.judge.tolerance)
+        if matches:
+            trial.matches[value] = matches
+        return bool(matches)
+
+    def _match(self, trial: Trial, wanted: dict[int, list[int]], guessing: bool) -> None:
+        everything = list(
+            dict.fromkeys(candidate for candidates in wanted.values() for candidate in candidates)
+        )
+        expected = self.expected(trial, everything) if everything else {}
+        if expected is None:
+            expected = {} if guessing else self.judge.base  # type: ignore[assignment]
+        assert expected is not None
+        for value, candidates in wanted.items():
+            tensor, pool = self.tensors[value], {c: expected[c] for c in candidates if c in expected}
+            if value in trial.unit.anchors:
+                compared = ((c, compare(found, tensor, self.judge.tolerance)) for c, found in pool.items())
+                matches = [Match(Meaning(c), tensor, seen.error) for c, seen in compared if seen.agrees]
+            else:
+                matches = best_matches(tensor, pool, self.judge.tolerance)
+            if matches:
+                trial.matches[value] = matches

@@ -1,0 +1,87 @@
+"""Find by numbers which base value a kernel's output stands for, where structure is silent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cinnbisect.analysis.compare import compare, limits, off_elements, widen
+from cinnbisect.model.result import Tolerance
+from cinnbisect.model.tensor import Array, Tensor, View, is_inexact
+
+# Several values may agree with one output, as a variance does with itself plus epsilon. Those
+# within this factor of the closest are ties. So are all below the floor, a few float32 steps.
+TIE_FACTOR, TIE_FLOOR = 10, 1e-6
+
+
+class Meaning(NamedTuple):
+    """A compiler may pass a value between its kernels in another shape, or with the other sign."""
+
+    value: int
+    negated: bool = False
+
+
+@dataclass
+class Match:
+    meaning: Meaning
+    tensor: Tensor  # the kernel's output, as the base program would hold it
+    error: float
+
+
+def readings(tensor: Tensor, value: int, shape: tuple[int, ...]) -> Iterator[tuple[Meaning, Tensor]]:
+    yield Meaning(value), tensor if shape == tensor.shape else View(tensor, shape)
+    if is_inexact(tensor.dtype) and tensor.stored:
+        yield Meaning(value, True), View(tensor, shape, negated=True)
+
+
+def _head(tensor: Tensor) -> Array:
+    return next(tensor.chunks(), np.empty(0))
+
+
+def best_matches(tensor: Tensor, expected: Mapping[int, Tensor], tolerance: Tolerance) -> list[Match]:
+    found = []
+    for value, candidate in expected.items():
+        if (candidate.dtype, candidate.size) != (tensor.dtype, tensor.size):
+            continue
+        rtol, atol = limits(candidate, tolerance)
+        start = _head(candidate)[:64] if candidate.stored and tensor.stored else None
+        for meaning, view in readings(tensor, value, candidate.shape):
+            if start is not None and off_elements(start, _head(view)[:64], rtol, atol).any():
+                continue
+            comparison = compare(candidate, view, tolerance)
+            if comparison.agrees:
+                found.append(Match(meaning, view, comparison.error))
+                break
+    limit = max(TIE_FACTOR * min((match.error for match in found), default=0.0), TIE_FLOOR)
+    return [match for match in found if match.error <= limit]
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Zeros and NaNs match unrelated values, and they are what an unwritten output holds."""
+    if not tensor.stored:
+        return tensor.rms == 0
+    return not any(np.nan_to_num(widen(chunk), nan=0.0).any() for chunk in tensor.chunks())
+
+
+class Likeness(NamedTuple):
+    """How much a wrong tensor resembles what it might have been meant to be."""
+
+    equal_share: float  # of the elements that are not zero in both
+    cosine: float
+
+    @property
+    def distance(self) -> float:
+        return min(1 - self.equal_share, 1 - self.cosine)
+
+
+def likeness(expected: Tensor, tensor: Tensor, tolerance: Tolerance) -> Likeness:
+    left, right = _head(expected), _head(tensor)
+    equal = ~off_elements(left, right, *limits(expected, tolerance))
+    left, right = (np.nan_to_num(widen(side).real, nan=0.0, posinf=0.0, neginf=0.0) for side in (left, right))
+    telling = (left != 0) | (right != 0)
+    with np.errstate(all="ignore"):
+        cosine = float(np.nan_to_num(left @ right / (np.linalg.norm(left) * np.linalg.norm(right))))
+    return Likeness(float(equal[telling].mean()) if telling.any() else 1.0, cosine)

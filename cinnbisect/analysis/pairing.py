@@ -1,0 +1,96 @@
+"""Pair the calls of two runs by what their programs compute, not by the order in which those were built."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from cinnbisect.analysis.alignment import Alignment, align
+from cinnbisect.analysis.by_origin import align_by_origin
+from cinnbisect.analysis.cuts import Cutter
+from cinnbisect.analysis.ledger import Learned
+from cinnbisect.model.graph import Graph
+from cinnbisect.model.run import Call, Program, Run
+from cinnbisect.model.tensor import Tensor
+
+
+@dataclass(eq=False)
+class ProgramPair:
+    """What is worked out once for two programs, and serves all of their calls."""
+
+    base: Program
+    other: Program
+    alignment: Alignment
+    cutter: Cutter
+    learned: Learned = field(default_factory=dict)
+
+
+@dataclass
+class CallPair:
+    programs: ProgramPair
+    index: int
+    call: Call
+    base_index: int | None
+    base_values: Mapping[int, Tensor]  # by value of the base program's ops
+
+
+def _same_ops(left: Graph, right: Graph) -> bool:
+    return left is right or (
+        left.values == right.values
+        and len(left.nodes) == len(right.nodes)
+        and all(
+            (a.name, a.inputs, a.outputs, a.attrs) == (b.name, b.inputs, b.outputs, b.attrs)
+            for a, b in zip(left.nodes, right.nodes)
+        )
+    )
+
+
+def _pair_programs(base: Program, other: Program) -> ProgramPair:
+    same = _same_ops(base.ops, other.ops)
+    alignment = align(other.ops, other.kernels) if same else align_by_origin(base.ops, other.kernels)
+    return ProgramPair(base, other, alignment, Cutter(alignment.ops))
+
+
+def _identities(run: Run) -> Iterator[tuple[object, ...]]:
+    seen: Counter[tuple[object, ...]] = Counter()
+    for call in run.calls:
+        identity = call.rank, call.process, call.step, call.program.key
+        seen[identity] += 1
+        yield *identity, seen[identity]
+
+
+def _op_values(call: Call, aligned: dict[Program, Alignment]) -> Mapping[int, Tensor]:
+    """A base run that was itself compiled has its ops' values only where structure pairs them."""
+    program = call.program
+    if program.kernels is program.ops:
+        return call.tensors
+    if program not in aligned:
+        aligned[program] = align(program.ops, program.kernels)
+    pairs = [*aligned[program].inputs.items()]
+    pairs += [
+        (value, anchors[0]) for unit in aligned[program].units for value, anchors in unit.anchors.items()
+    ]
+    return {base_value: call.tensors[value] for value, base_value in pairs if value in call.tensors}
+
+
+def pair_calls(base: Run, other: Run) -> tuple[list[CallPair], list[Call]]:
+    """Return the other run's calls, in order of step, and the base's calls that it lacks.
+
+    A call that the base lacks is paired with its own ops, so replay can still judge it.
+    """
+    waiting = {identity: index for index, identity in enumerate(_identities(base))}
+    programs: dict[tuple[Program, Program], ProgramPair] = {}
+    aligned: dict[Program, Alignment] = {}
+    by_key = {call.program.key: call.program for call in base.calls}
+    pairs = []
+    for index, (identity, call) in enumerate(zip(_identities(other), other.calls)):
+        base_index = waiting.pop(identity, None)
+        partner = None if base_index is None else base.calls[base_index]
+        reference = partner.program if partner else by_key.get(call.program.key, call.program)
+        if (reference, call.program) not in programs:
+            programs[reference, call.program] = _pair_programs(reference, call.program)
+        values = _op_values(partner, aligned) if partner else {}
+        pairs.append(CallPair(programs[reference, call.program], index, call, base_index, values))
+    pairs.sort(key=lambda pair: (pair.call.process, pair.call.step))
+    return pairs, [base.calls[index] for index in waiting.values()]

@@ -1,0 +1,251 @@
+"""Drive the walk, and narrow each wrong output down to the kernel that made it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from cinnbisect.analysis.alignment import LoneGradient, Unit
+from cinnbisect.analysis.cuts import Cut
+from cinnbisect.analysis.guesses import Option, explain, options_for, try_options
+from cinnbisect.analysis.ledger import Ledger, Trial
+from cinnbisect.analysis.matching import TIE_FACTOR, is_blank
+from cinnbisect.analysis.walk import LOOSE, Fault, Walk
+from cinnbisect.model.result import Pair
+
+DOUBTFUL = "it reads a wrong group's output, whose counterpart is unknown"
+
+
+@dataclass
+class _Dispute:
+    """An op is missing between two kernels, and either could have been the one to compute it."""
+
+    writers_fault: Fault
+    readers: dict[Unit, Fault] = field(default_factory=dict)
+
+
+class Search(Walk):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._disputes: dict[int, _Dispute] = {}
+        self._carried: dict[int, list[Trial]] = defaultdict(list)  # the readers that vouch for a loose value
+
+    def run(self) -> None:
+        tensors, units = self.ledger.tensors, self.alignment.units
+        self.judge.prefetch(
+            (a[0], tensors[v]) for unit in units for v, a in unit.anchors.items() if v in tensors
+        )
+        lone: dict[Unit, list[LoneGradient]] = defaultdict(list)
+        for gradient in self.alignment.lone_gradients:
+            lone[gradient.feeder].append(gradient)
+        for unit in units:
+            trial = self.start(unit)
+            if trial is not None:
+                self._visit(trial)
+            for gradient in lone.get(unit, ()):
+                self.check_lone_gradient(gradient)
+        for value, dispute in self._disputes.items():
+            self._decide(value, dispute)
+        self._review_loose_values()
+
+    def _visit(self, trial: Trial) -> None:
+        unit, guessed = trial.unit, False
+        worst = self.worst_ruling(trial)
+        if worst is not None and worst[0].confirmed:
+            for member in trial.chain:
+                self._clear(self.ledger.attempt(member))
+            trial = self.ledger.attempt(unit)
+            cleared = self._clear(trial)
+            trial, guessed = cleared or trial, cleared is not None
+            worst = self.worst_ruling(trial)
+        self.commit(trial, guessed)
+        if worst is None:
+            self._carry(trial)
+            return
+        ruling, cut, pair = worst
+        if ruling.status != "wrong":
+            self.set_aside([*trial.chain, unit], ruling.status, ruling.reason)
+        else:
+            self._accuse(trial, Fault([unit], ruling, cut, pair))
+
+    def _carry(self, trial: Trial) -> None:
+        """A reader whose outputs are accounted for vouches for the loose values behind them."""
+        if trial.chain and (trial.matches or any(value in trial.unit.anchors for value in trial.failed)):
+            for value in {value for unit in (*trial.chain, trial.unit) for value in unit.inputs}:
+                if value in self.ledger.loose:
+                    self._carried[value].append(trial)
+
+    def _suspects(self, trial: Trial, cut: Cut) -> list[Unit]:
+        """Return the chain behind a wrong output, less the kernels whose zeros were due."""
+        computed = {value for index in cut.ops for value in self.alignment.ops.nodes[index].outputs}
+        found, stack = {}, [trial.unit]
+        while stack:
+            for value in stack.pop().inputs:
+                writer = self.ledger.loose.get(value)
+                if (
+                    writer in trial.chain
+                    and writer not in found
+                    and not computed.intersection(self.blanks[value])
+                ):
+                    found[writer] = None
+                    stack.append(writer)
+        return [*sorted(found, key=self.alignment.position), trial.unit]
+
+    def _accuse(self, trial: Trial, fault: Fault) -> None:
+        suspects = self._suspects(trial, fault.cut)
+        if self.reads_spoiled(trial) or any(self.outcomes[unit].status == "wrong" for unit in suspects):
+            self.set_aside(suspects, "inherits", DOUBTFUL)
+            self.spoiled.update(
+                value for unit in suspects for value in unit.outputs if value not in unit.anchors
+            )
+        else:
+            fault.units = suspects
+            self.blame(fault)
+
+    def _clear(self, trial: Trial) -> Trial | None:
+        """Try to account for a unit's failed outputs by a fault in its inputs."""
+        unit = trial.unit
+        if not trial.failed:
+            if any(value in self.ledger.loose for value in unit.outputs):
+                self.commit(trial)  # a guess further up has explained them since
+            return None
+        explanation = explain(self.ledger, unit, trial.failed) if unit.opaque else None
+        if explanation is None:
+            return None
+        for option in explanation.options:
+            self._adopt(option, trial, explanation.trial)
+        self.commit(explanation.trial, guessed=True)
+        return explanation.trial
+
+    def _adopt(self, option: Option, before: Trial, after: Trial) -> None:
+        """A reader takes a value for something that its writer did not compute."""
+        ledger, value, meant = self.ledger, option.value, option.meaning.value
+        writer = ledger.prepare(ledger.writers[value])
+        ruling, cut = self.rule(writer, value, meant, option.tensor)
+        fault = Fault([writer.unit], ruling, cut, Pair(value, meant))
+        if (
+            ruling.status == "wrong"
+            and value not in self.spoiled
+            and self._is_disputed(option, before, writer)
+        ):
+            wanted = [
+                match.meaning.value for failed in before.failed for match in after.matches.get(failed, [])[:1]
+            ]
+            readers = Fault([before.unit], ruling, ledger.cut(before, wanted), fault.value)
+            self._disputes.setdefault(value, _Dispute(fault)).readers[before.unit] = readers
+            return
+        if ruling.status == "wrong":
+            self._accuse(writer, fault)
+        if ruling.status != "agrees":
+            self.spoiled.add(value)
+        ledger.readings.pop(value, None)
+        ledger.settle(value, {meant: option.tensor})
+
+    def _is_disputed(self, option: Option, reader: Trial, writer: Trial) -> bool:
+        """The value is right for an earlier op, and the reader has all it needs to go on from there."""
+        if option.value in self.ledger.loose or option.learned:
+            return False
+        meant = option.meaning.value
+        if meant not in reader.inside and meant not in reader.own:
+            return False
+        if all(known in writer.own for known in self.ledger.readings[option.value]):
+            return False  # no compiler builds a kernel that only copies its input
+        return not self._leaves_an_input_unused(writer) and not self._yields(writer.unit, option)
+
+    def _leaves_an_input_unused(self, writer: Trial) -> bool:
+        readings = self.ledger.readings
+        wanted = [known for value in writer.unit.outputs for known in readings.get(value, ())]
+        feeds = self.ledger.cut(writer, wanted).feeds
+        return any(
+            value in readings and not feeds.keys() & readings[value].keys() for value in writer.unit.inputs
+        )
+
+    def _yields(self, writer: Unit, option: Option) -> bool | None:
+        """Say whether the compiler's own account puts the missing op in the writer."""
+        node, ops = self.alignment.kernels.nodes[writer.kernels[-1]], self.alignment.ops
+        said = (
+            dict(zip(node.outputs, node.yields))
+            .get(option.value, "")
+            .partition(".")[2]
+            .removeprefix("reduce_")
+        )
+
+        def names(values: list[int]) -> set[str]:
+            return {op.name.partition(".")[2] for value in values if (op := ops.producer(value))}
+
+        meant, matched = (
+            said in names([option.meaning.value]),
+            said in names([*self.ledger.readings[option.value]]),
+        )
+        return None if meant == matched else meant
+
+    def _decide(self, value: int, dispute: _Dispute) -> None:
+        """A value's other readers settle a dispute. Without any, both kernels are named."""
+        fault, (reader, readers_fault) = dispute.writers_fault, next(iter(dispute.readers.items()))
+        assert fault.value is not None and fault.value.base_value is not None
+        said = dict(
+            zip(fault.units[0].outputs, self.alignment.kernels.nodes[fault.units[0].kernels[-1]].yields)
+        )
+        if len(dispute.readers) > 1 and value not in self.vouched:
+            self.blame(fault)
+        elif value in self.vouched or self._names(value) & {said.get(value, "").partition(".")[2]}:
+            readers_fault.note = "it skips an op at its start"
+            self.blame(readers_fault)
+        else:
+            fault.units, fault.note = [reader, *fault.units], "an op is missing where these two kernels meet"
+            self.blame(fault)
+
+    def _names(self, value: int) -> set[str]:
+        ops = self.alignment.ops
+        return {
+            op.name.partition(".")[2] for known in self.ledger.readings[value] if (op := ops.producer(known))
+        }
+
+    def _review_loose_values(self) -> None:
+        for value, writer in list(self.ledger.loose.items()):
+            outcome = self.outcomes[writer]
+            if outcome.status != "agrees" or self.blanks[value] or value not in self.ledger.loose:
+                continue
+            if value in self.spoiled:
+                self.set_aside([writer], "inherits", DOUBTFUL)
+            elif value not in self._carried:
+                if self._was_read(value):
+                    self.set_aside([writer], "unchecked", LOOSE)
+            elif writer.opaque:
+                self._review_faded(value)
+
+    def _was_read(self, value: int) -> bool:
+        """What is saved for a backward pass that never ran has no effect."""
+        graph, tensors = self.alignment.kernels, self.ledger.tensors
+        writer = self.ledger.loose[value]
+        readers = (graph.nodes[index] for index in graph.consumers.get(value, ()))
+        alone = all(output in self.ledger.loose for output in self.ledger.recorded(writer))
+        return alone or any(output in tensors for node in readers for output in node.outputs)
+
+    def _review_faded(self, value: int) -> None:
+        """An error can fade below the tolerance, or cancel as softmax's maximum does, before an anchor."""
+        ledger, tensor = self.ledger, self.ledger.tensors[value]
+        readers = [trial for trial in self._carried[value] if value in trial.unit.inputs]
+        blank = is_blank(tensor)
+        for option in options_for(ledger, value)[: 8 if blank else 2] if readers else ():
+            if not (option.learned or blank or option.likeness.distance < 0.5):
+                continue
+            before, after = readers[0], try_options(ledger, readers[0].unit, [option])
+            wanted = [matches[0].meaning.value for matches in after.matches.values()]
+            if (
+                set(after.failed) - set(before.failed)
+                or option.meaning.value not in ledger.cut(after, wanted).feeds
+            ):
+                continue
+            damaged = option.learned or blank or option.likeness.equal_share >= 0.25
+            if damaged or TIE_FACTOR * _error(after) < _error(ledger.attempt(before.unit, {-1: {}})):
+                self._adopt(option, before, after)
+            else:
+                self.set_aside(
+                    [ledger.writers[value]], "unchecked", "its output is close to an op's, yet not equal"
+                )
+            return
+
+
+def _error(trial: Trial) -> float:
+    return max((min(match.error for match in matches) for matches in trial.matches.values()), default=0.0)

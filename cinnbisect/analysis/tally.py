@@ -1,0 +1,199 @@
+"""Gather the walks of all calls into groups and findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cinnbisect.analysis.alignment import Unit
+from cinnbisect.analysis.pairing import CallPair, ProgramPair
+from cinnbisect.analysis.walk import Fault, Outcome, Walk
+from cinnbisect.model.graph import Node, Source
+from cinnbisect.model.result import Check, Coverage, Finding, Group, Pair, Unchecked
+
+# When a check happened: process, step, backward or not, call, place in the program. Backward halves
+# run after the forward ones, and in reverse.
+Moment = tuple[int, int, bool, int, int]
+
+
+def _moment(pair: CallPair, turn: int, unit: Unit) -> Moment:
+    backward = unit.block.startswith("backward")
+    position = pair.programs.alignment.position(unit)
+    return pair.call.process, pair.call.step, backward, -turn if backward else turn, position
+
+
+def _sources(nodes: Iterable[Node]) -> list[Source]:
+    return list(dict.fromkeys(node.source for node in nodes if node.source))
+
+
+def _kernel_names(programs: ProgramPair, units: Iterable[Unit]) -> list[str]:
+    nodes = programs.alignment.kernels.nodes
+    return [name for unit in units for name in [nodes[index].name for index in unit.kernels] or [unit.name]]
+
+
+def _shown_ops(programs: ProgramPair, unit: Unit, indices: Iterable[int]) -> list[int]:
+    """Leave out constants, and the forward ops that a backward group's replay had to repeat."""
+    nodes = programs.alignment.ops.nodes
+    ours = [index for index in sorted(set(indices)) if nodes[index].block == unit.block or index in unit.ops]
+    return [index for index in ours if nodes[index].kind != "constant"] or ours
+
+
+@dataclass
+class _Dated:
+    moment: Moment
+    finding: Finding
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self._ids: dict[Unit, int] = {}
+        self._findings: list[_Dated] = []
+        self._differing: list[tuple[Moment, Group, Check]] = []
+
+    def add(self, pair: CallPair, turn: int, walk: Walk) -> None:
+        """``turn`` counts the calls of one rank within one step."""
+        for unit in pair.programs.alignment.units:
+            outcome = walk.outcomes.get(unit)
+            if outcome is None:
+                continue
+            group = self._group(pair.programs, unit, outcome, walk)
+            call = pair.call
+            check = Check(pair.index, pair.base_index, call.rank, call.step, outcome.status, outcome.error)
+            check.reason, check.summarized = outcome.reason, outcome.summarized
+            group.checks.append(check)
+            if outcome.status == "inherits" or (outcome.differs and outcome.status == "agrees"):
+                self._differing.append((_moment(pair, turn, unit), group, check))
+        for fault in walk.faults:
+            moment = min(_moment(pair, turn, unit) for unit in fault.units)
+            self._findings.append(_Dated(moment, self._finding(pair, fault, walk)))
+
+    def _group(self, programs: ProgramPair, unit: Unit, outcome: Outcome, walk: Walk) -> Group:
+        alignment = programs.alignment
+        if unit not in self._ids:
+            self._ids[unit] = len(self.groups)
+            kernels = [alignment.kernels.nodes[index] for index in unit.kernels]
+            group = Group(
+                len(self.groups), programs.other.name, unit.phase, _kernel_names(programs, [unit]), [], []
+            )
+            group.members = [name for node in kernels for name in node.members]
+            group.kernel_nodes = list(unit.kernels)
+            parents = (
+                alignment.units[index] for index in alignment.graph.predecessors(alignment.position(unit))
+            )
+            group.parents = sorted(self._ids[parent] for parent in parents if parent in self._ids)
+            group.inputs = _pairs(walk, (value for value in unit.inputs if value in walk.ledger.tensors))
+            group.outputs = _pairs(walk, walk.ledger.recorded(unit))
+            self.groups.append(group)
+        group = self.groups[self._ids[unit]]
+        if not group.ops:
+            group.op_nodes = _shown_ops(programs, unit, (*unit.ops, *outcome.ops))
+            _describe(group, [alignment.ops.nodes[index] for index in group.op_nodes])
+        return group
+
+    def _finding(self, pair: CallPair, fault: Fault, walk: Walk) -> Finding:
+        programs, unit, call = pair.programs, fault.units[-1], pair.call
+        ops = programs.alignment.ops
+        indices = [index for member in fault.units for index in (*member.ops, *walk.outcomes[member].ops)]
+        indices = _shown_ops(programs, unit, indices)
+        if not indices and fault.value and fault.value.base_value in ops.producers:
+            indices = [ops.producers[fault.value.base_value]]  # a kernel was put in behind this op
+        ordered = sorted(fault.units, key=programs.alignment.position)
+        ruling, kernels = fault.ruling, _kernel_names(programs, ordered)
+        finding = Finding(
+            self._ids[unit], ruling.confirmed, call.rank, call.step, unit.phase, kernels, [], []
+        )
+        _describe(finding, [ops.nodes[index] for index in indices])
+        finding.output, finding.proof, finding.note = ruling.comparison, ruling.proof, fault.note
+        finding.groups = [self._ids[member] for member in ordered]
+        finding.call, finding.base_call, finding.value = pair.index, pair.base_index, fault.value
+        finding.op_nodes, finding.steps, finding.ranks = fault.cut.ops, [call.step], [call.rank]
+        holders = {known: value for value, reading in walk.ledger.readings.items() for known in reading}
+        own = {
+            known: v for member in ordered for v in member.inputs for known in walk.ledger.readings.get(v, ())
+        }
+        finding.feeds = [
+            Pair((holders | own)[known], known) for known in sorted(fault.cut.feeds) if known in holders
+        ]
+        return finding
+
+    def findings(self) -> list[Finding]:
+        """Return one finding per fault, in execution order, and settle each group's status."""
+        distinct: list[_Dated] = []
+        for dated in sorted(self._findings, key=lambda dated: (dated.moment, dated.finding.rank)):
+            earlier = next(
+                (other for other in distinct if self._same_fault(other.finding, dated.finding)), None
+            )
+            if earlier is None:
+                distinct.append(dated)
+            else:
+                earlier.finding = _merged(earlier.finding, dated.finding)
+        self._attribute_differences(distinct)
+        blamed = {number for dated in distinct for number in dated.finding.groups}
+        for group in self.groups:
+            _settle(group, group.id in blamed)
+        return [dated.finding for dated in distinct]
+
+    def _same_fault(self, first: Finding, second: Finding) -> bool:
+        if set(first.groups) & set(second.groups):
+            return True
+        # A new shape or mode compiles the same code again, into groups of its own.
+        again = self.groups[first.group].checks[0].call != self.groups[second.group].checks[0].call
+        traits = [(f.phase, f.ops, f.sources, f.layer, len(f.kernels)) for f in (first, second)]
+        return again and bool(first.sources) and traits[0] == traits[1]
+
+    def _attribute_differences(self, findings: list[_Dated]) -> None:
+        """What differs from the base run inherits the latest fault before it. With none, it has drifted."""
+        heirs: dict[int, set[int]] = {}
+        for moment, group, check in self._differing:
+            before = [index for index, dated in enumerate(findings) if dated.moment < moment]
+            if before:
+                check.status = "inherits"
+                if findings[before[-1]].moment[:2] == moment[:2]:
+                    heirs.setdefault(before[-1], set()).add(group.id)
+            elif check.reason:
+                check.status = "unchecked"
+        for index, groups in heirs.items():
+            findings[index].finding.inherited_by = len(groups)
+
+    def coverage(self) -> Coverage:
+        """A group is checked when it was judged in every call that ran it, or was found wrong in one."""
+        unchecked = [Unchecked(group.id, group.reason) for group in self.groups if group.reason]
+        summarized = sum(
+            not group.reason and any(check.summarized for check in group.checks) for group in self.groups
+        )
+        return Coverage(len(self.groups), len(self.groups) - len(unchecked), summarized, unchecked)
+
+
+def _pairs(walk: Walk, values: Iterable[int]) -> list[Pair]:
+    return [Pair(value, next(iter(walk.ledger.readings.get(value, ())), None)) for value in values]
+
+
+def _describe(target: Group | Finding, ops: list[Node]) -> None:
+    target.ops, target.sources = [node.name for node in ops], _sources(ops)
+    target.layer = next((node.layer for node in ops if node.layer), "")
+
+
+def _merged(first: Finding, later: Finding) -> Finding:
+    """Keep the first sighting, unless a later one is confirmed or narrower."""
+    steps, ranks = sorted({*first.steps, *later.steps}), sorted({*first.ranks, *later.ranks})
+    better = later.confirmed >= first.confirmed and set(later.groups) < set(first.groups)
+    kept = later if better or later.confirmed > first.confirmed else first
+    kept.steps, kept.ranks = steps, ranks
+    return kept
+
+
+def _settle(group: Group, blamed: bool) -> None:
+    for check in group.checks:
+        if (
+            check.status == "wrong" and not blamed
+        ):  # named beside the culprit once, and cleared in another call
+            check.status = "inherits"
+    statuses = {check.status for check in group.checks}
+    group.status = next(
+        status for status in ("wrong", "inherits", "unchecked", "agrees") if status in statuses
+    )  # type: ignore[assignment]
+    reasons = [check for check in group.checks if check.reason]
+    if reasons and group.status != "wrong":
+        some = len(reasons) < len(group.checks)
+        group.reason = f"at step {reasons[0].step}, {reasons[0].reason}" if some else reasons[0].reason

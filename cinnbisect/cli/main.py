@@ -1,0 +1,89 @@
+"""The entry point. It imports nothing heavy, so that ``--help`` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cinnbisect import __version__
+from cinnbisect.cli import commands
+from cinnbisect.model.errors import CinnbisectError, InconclusiveError
+
+BAD_INPUT, INCONCLUSIVE = 2, 125
+
+_EPILOG = """\
+example:
+  cinnbisect run run_bert.sh
+
+exit status: 0 match, 1 mismatch or crash, 2 bad usage or input, 125 inconclusive"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cinnbisect",
+        description="Find the first wrong kernel group when a Paddle script goes wrong under a compiler.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"cinnbisect {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    names = (module.name for module in pkgutil.iter_modules(commands.__path__))
+    for module in sorted(
+        (importlib.import_module(f"{commands.__name__}.{n}") for n in names), key=lambda m: m.ORDER
+    ):
+        module.register(subparsers)
+    return parser
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM unwinds as Ctrl-C does, so the same code cleans up after both."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
+def _complain(message: str) -> None:
+    from cinnbisect.cli.shared import end_progress
+    from cinnbisect.report.words import printable
+
+    end_progress()
+    print(f"cinnbisect: {printable(message)}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    parser = build_parser()
+    args = parser.parse_args(words[:split])
+    if words[split + 1 :] and not hasattr(args, "script"):
+        parser.error("only a command that runs a script takes arguments after --")
+    args.script_args = words[split + 1 :]
+    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(
+        signal.SIGHUP, _terminate if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else signal.SIG_IGN
+    )
+    try:
+        return int(args.run(args))
+    except CinnbisectError as error:
+        _complain(str(error))
+        return INCONCLUSIVE if isinstance(error, InconclusiveError) else BAD_INPUT
+    except KeyboardInterrupt as interrupt:
+        _complain("interrupted. The script was stopped, and every finished step is kept.")
+        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception:
+        # Python's own status would be 1, which a caller would take for a mismatch.
+        import traceback
+
+        traceback.print_exc()
+        _complain("this is a bug in cinnbisect. Please report it, with the lines above.")
+        return INCONCLUSIVE

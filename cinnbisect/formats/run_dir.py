@@ -1,0 +1,155 @@
+"""Open a run directory."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cinnbisect.formats import run_files
+from cinnbisect.formats.run_files import (
+    MARKER,
+    RUN_FORMAT,
+    CallFile,
+    LaunchFile,
+    Marker,
+    ProcessFile,
+    ProgramFile,
+    damaged,
+)
+from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.run import Call, Ending, Program, Run, RunInfo
+
+_PROCESS = re.compile(r"rank-(\d{1,9})\.(\d{1,9})")
+_WORST_FIRST: tuple[Ending, ...] = ("failed", "timeout", "incomplete", "stopped", "finished")
+
+
+@dataclass(eq=False)
+class StoredRun(Run):
+    files: list[TensorFile] = field(default_factory=list)
+    call_names: list[str] = field(default_factory=list)  # "process/call", in step with `calls`
+
+
+def is_run(path: Path) -> bool:
+    return (path / MARKER).is_file()
+
+
+def verify_runs(*runs: StoredRun) -> None:
+    verify(file for run in runs for file in run.files)
+
+
+def open_run(path: Path) -> StoredRun:
+    """Read a run's graphs and indexes. Tensors are read when they are used."""
+    _check_format(path)
+    launches = [run_files.read(file, path, LaunchFile) for file in sorted(path.glob("launch*.json"))]
+    if not launches:
+        raise damaged(path / "launch.json", "it is missing")
+    info = min((launch.info for launch in launches), key=lambda info: _WORST_FIRST.index(info.ending))
+    info.path = str(path.absolute())
+    reader = _Reader(path, StoredRun(info))
+    listed = {name for launch in launches for name in launch.processes}
+    present = {entry.name for entry in path.glob("processes/rank-*")}
+    for name in sorted(listed | present, key=lambda name: _numbers(name, path)):
+        # A process that was killed as it claimed its directory has left it empty.
+        if name in listed or (path / "processes" / name / "process.json").exists():
+            reader.add_process(name)
+    if present - listed and info.ending in ("finished", "stopped") and len(launches) > 1:
+        info.ending, info.detail = "incomplete", f"no launch file accounts for {min(present - listed)}"
+    return reader.finish()
+
+
+def _check_format(path: Path) -> None:
+    if not path.is_dir():
+        raise InputError(f"{path} is not a directory. Give one that `cinnbisect record` or `run` wrote.")
+    if not is_run(path):
+        inner = ", ".join(str(marker.parent) for marker in sorted(path.glob(f"*/{MARKER}")))
+        hint = (
+            f"It holds these runs: {inner}"
+            if inner
+            else "Give a directory that `cinnbisect record` or `run` wrote."
+        )
+        raise InputError(f"{path} is not a run: it has no {MARKER}. {hint}")
+    version = run_files.decode(
+        path / MARKER, run_files.read_bytes(path / MARKER, path), Marker, False
+    ).cinnbisect_run
+    if version != RUN_FORMAT:
+        raise InputError(
+            f"{path} has run format {version}, and this release reads format {RUN_FORMAT}. Upgrade cinnbisect."
+        )
+
+
+def _numbers(name: str, root: Path) -> tuple[int, int]:
+    found = _PROCESS.fullmatch(name)
+    if found is None:
+        raise damaged(root / "processes", f"{name!r} is not the name of a process")
+    return int(found[1]), int(found[2])
+
+
+class _Reader:
+    def __init__(self, root: Path, run: StoredRun) -> None:
+        self._root, self._run = root, run
+        self._tensors = TensorFiles(run_files.inside(root / "tensors", root))
+        self._programs: dict[bytes, Program] = {}  # by content, so that ranks share their groups
+        self._processes: list[ProcessFile] = []
+
+    def add_process(self, name: str) -> None:
+        directory, (rank, number) = self._root / "processes" / name, _numbers(name, self._root)
+        process = run_files.read(directory / "process.json", self._root, ProcessFile)
+        self._processes.append(process)
+        programs: dict[int, Program] = {}
+        for index in range(process.calls):
+            path = directory / f"call-{index}.json"
+            call = run_files.read(path, self._root, CallFile)
+            if call.program not in programs:
+                programs[call.program] = self._program(directory / f"program-{call.program}.json")
+            tensors = {value: self._tensors.open(entry, path) for value, entry in call.tensors.items()}
+            self._run.calls.append(Call(programs[call.program], tensors, call.step, rank, number))
+            self._run.call_names.append(f"{name}/{index}")
+
+    def _program(self, path: Path) -> Program:
+        content = run_files.read_bytes(path, self._root)
+        stored = run_files.decode(path, content, ProgramFile)
+        replay = None if stored.replay_crc32 is None else path.with_suffix(".pir.json")
+        if replay is not None and zlib.crc32(run_files.read_bytes(replay, self._root)) != stored.replay_crc32:
+            raise damaged(replay, "its checksum does not match")
+        kernels = stored.kernels or stored.ops
+        flaw = stored.ops.flaw() or (stored.kernels and stored.kernels.flaw())
+        if not flaw and any(
+            not 0 <= (node.op or 0) < max(len(stored.ops.nodes), 1) for node in kernels.nodes
+        ):
+            flaw = "a kernel refers to an op that does not exist"
+        if flaw:
+            raise damaged(path, flaw)
+        identity = hashlib.sha256(
+            content.partition(b'"data":')[2].rpartition(b'"replay_values"')[0] or content
+        )
+        program = Program(stored.key, stored.name, stored.ops, kernels, replay and replay.absolute())
+        return self._programs.setdefault(identity.digest(), program)
+
+    def finish(self) -> StoredRun:
+        info, processes = self._run.info, self._processes
+        for first in processes[:1]:
+            info.paddle, info.device, info.python, info.flags = (
+                first.paddle,
+                first.device,
+                first.python,
+                first.flags,
+            )
+        notices = [*info.notices, *(text for process in processes for text in process.notices)]
+        eager, compiled, skipped = (
+            sum(process.counts.get(name, 0) for process in processes)
+            for name in ("eager_ops", "compiled_ops", "skipped_calls")
+        )
+        if eager and compiled:
+            share = eager / (eager + compiled)
+            notices.append(
+                f"{eager} ops ({share:.0%}) of the to_static functions ran eagerly and were never compiled"
+            )
+        if skipped:
+            notices.append(f"{skipped} calls were not recorded: a program's first three calls of a step are")
+        info.notices = list(dict.fromkeys(notices))
+        self._run.files = list(self._tensors.files.values())
+        return self._run

@@ -1,0 +1,56 @@
+"""Diff two run directories, with replay where Paddle can be had."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
+from cinnbisect.model.result import Finding, Result, Tolerance
+from cinnbisect.model.run import RunInfo
+from cinnbisect.runner.replay import PaddleReplayer
+
+# Of the variables that a run names, replay takes only these: a run from elsewhere is data.
+_NUMERIC_SETTINGS = ("NVIDIA_TF32_OVERRIDE", "FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")
+
+
+def _replay_device(info: RunInfo) -> str:
+    kind, _, number = info.device.partition(":")
+    return f"{kind}:{number}" if kind.isalnum() and number.isdigit() else "cpu"
+
+
+def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python: str | None) -> Result:
+    """``python`` replays. With None, or one that lacks Paddle, findings stay unconfirmed."""
+    if python is None:
+        result = diff_runs(base, other, tolerance)
+    else:
+        env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}
+        with PaddleReplayer(python, _replay_device(base.info), env) as replayer:
+            result = diff_runs(base, other, tolerance, replayer)
+        if replayer.unavailable:
+            result.notices.append(f"no replay: {replayer.unavailable}. Give --python to confirm findings")
+        elif replayer.paddle not in ("", "0.0.0", base.info.paddle):
+            result.notices.append(
+                f"replay used Paddle {replayer.paddle}, and the base run {base.info.paddle}"
+            )
+    verify_runs(base, other)
+    if other.info.settings.get("compiler") == "cinn":
+        for finding in result.findings:
+            finding.workaround = _cinn_workaround(result, finding)
+    return result
+
+
+def compare_directories(base: Path, other: Path, tolerance: Tolerance, python: str | None) -> Result:
+    return compare_runs(open_run(base), open_run(other), tolerance, python)
+
+
+def deniable_ops(result: Result, finding: Finding) -> list[str]:
+    """Return the names that keep a finding's ops out of CINN. It tests them before and after its conversions."""
+    members = [name for number in finding.groups for name in result.groups[number].members]
+    names = (name.partition(".")[2] for name in (*finding.ops, *members))
+    return sorted({name for name in names if name not in ("full", "full_int_array", "generate_shape", "")})
+
+
+def _cinn_workaround(result: Result, finding: Finding) -> str:
+    names = [name for name in deniable_ops(result, finding) if name.isidentifier()]
+    return f"FLAGS_deny_cinn_ops='{';'.join(names)}'" if names else ""

@@ -1,0 +1,27 @@
+"""The main job: record a script twice, and diff the recordings."""
+
+from __future__ import annotations
+
+from cinnbisect.analysis.diff import inconclusive, why_unusable
+from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.run import RunInfo
+from cinnbisect.pipeline.compare import compare_directories
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.runner.env import Env
+
+
+def record_and_diff(env: Env, out: OutDir, tolerance: Tolerance) -> Result:
+    """The runs take turns, so they never share a GPU; nor does the replay."""
+    out.own(env.base_path.name)
+    base = env.run_base()
+    base.info.path = str(env.base_path.absolute())
+    if not base.recorded or base.info.ending not in ("finished", "stopped"):
+        unrun = RunInfo(env.profile.name, compiler=env.profile.describe(), ending="incomplete")
+        result = inconclusive(base.info, unrun, why_unusable(base.info) or base.info.detail)
+    else:
+        out.own(env.other_path.name)
+        env.run_other()
+        env.progress("comparing")
+        result = compare_directories(env.base_path, env.other_path, tolerance, base.python)
+    result.remark = env.remark
+    return result

@@ -1,0 +1,122 @@
+"""The directory that a command writes into. Nothing in it is deleted that cinnbisect did not create."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from cinnbisect.formats.run_dir import is_run
+from cinnbisect.model.errors import InputError
+
+DEFAULT_PARENT = Path("cinnbisect-runs")
+OWNED = ".cinnbisect"  # lists, one a line, the entries of this directory that cinnbisect made
+_LOCK = ".cinnbisect.lock"
+
+
+class OutDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def own(self, *names: str) -> Path:
+        """Declare entries as ours before making them, so that ``--force`` may replace them. Return the last."""
+        with open(self.path / OWNED, "a", encoding="utf-8", errors="surrogateescape") as file:
+            file.writelines(f"{name}\n" for name in names)
+        return self.path / names[-1]
+
+    def owned(self) -> set[str]:
+        listing = self.path / OWNED
+        return set(listing.read_text("utf-8", "surrogateescape").splitlines()) if listing.is_file() else set()
+
+    def entries(self) -> list[Path]:
+        return sorted(path for path in self.path.iterdir() if path.name not in (OWNED, _LOCK))
+
+    def remove(self, path: Path) -> None:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+    def clear(self, force: bool) -> None:
+        entries, owned = self.entries(), self.owned()
+        if foreign := [path.name for path in entries if path.name not in owned]:
+            raise InputError(
+                f"{self.path} holds files that cinnbisect did not write, such as {foreign[0]}. "
+                "Choose a new or empty directory for --out."
+            )
+        finished = is_run(self.path) or any(path.is_file() or any(path.glob("processes")) for path in entries)
+        if entries and finished and not force:
+            raise InputError(
+                f"{self.path} holds an earlier result. Add --force to replace it, or choose another --out."
+            )
+        for path in entries:
+            self.remove(path)
+        (self.path / OWNED).unlink(missing_ok=True)
+
+
+def new_numbered(parent: Path = DEFAULT_PARENT) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    start = max((int(path.name) for path in parent.iterdir() if path.name.isdecimal()), default=0) + 1
+    for number in itertools.count(start):
+        with contextlib.suppress(FileExistsError):
+            (parent / str(number)).mkdir()
+            return parent / str(number)
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = error.filename or path
+        raise InputError(
+            f"cannot write {where}: {error.strerror}. Free some space, or choose another --out."
+        ) from error
+
+
+@contextlib.contextmanager
+def locked(path: Path, name: str = _LOCK) -> Iterator[None]:
+    lock = filelock.FileLock(path / name)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"another cinnbisect is writing to {path}. Wait for it, or choose another --out."
+        ) from error
+    try:
+        yield
+    finally:
+        (path / name).unlink(missing_ok=True)
+        lock.release()
+
+
+@contextlib.contextmanager
+def claim(
+    out: Path | None, force: bool = False, inputs: Sequence[Path] = (), keep: bool = False
+) -> Iterator[OutDir]:
+    """Take a directory for one command, which must not lie in its ``inputs`` or hold them.
+
+    With ``keep``, an earlier result stays, for a command that adds to it or resumes it.
+    """
+    target = (out or DEFAULT_PARENT).resolve()
+    for path in inputs:
+        if target.is_relative_to(path.resolve()) or (
+            out is not None and path.resolve().is_relative_to(target)
+        ):
+            raise InputError(f"the output would go into, or replace, the input {path}. Choose another --out.")
+    with writing(target):
+        if out is not None and out.exists() and not out.is_dir():
+            raise InputError(f"--out {out} is a file. Choose a new or empty directory.")
+        created = out is None or not out.exists()
+        directory = OutDir(out or new_numbered())
+        directory.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with locked(directory.path):
+                if not keep:
+                    directory.clear(force)
+                yield directory
+        finally:
+            if created and not any(path.is_file() or any(path.iterdir()) for path in directory.entries()):
+                shutil.rmtree(directory.path, ignore_errors=True)

@@ -1,0 +1,188 @@
+"""A result in words. The terminal and the HTML page both use these."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+from cinnbisect.model.graph import Source
+from cinnbisect.model.result import Comparison, Finding, Proof, Result
+
+MAX_NAMES = 12
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Show control characters, so that a file name or a log cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    runs = [
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0])
+    ]
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def counted(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'' if len(numbers) == 1 else 's'} {ranges(numbers)}"
+
+
+def listed(names: Sequence[str], separator: str = ", ") -> str:
+    rest = len(names) - MAX_NAMES
+    return separator.join(names[:MAX_NAMES]) + (f" … and {rest} more" if rest > 0 else "")
+
+
+def op_chain(ops: Sequence[str]) -> str:
+    return listed([name.removeprefix("pd_op.") for name in ops], " → ")
+
+
+def places(sources: Sequence[Source]) -> str:
+    """Return, for instance, ``model.py:28-30``."""
+    files = dict.fromkeys(source.file for source in sources)
+    return listed(
+        [f"{PurePath(file).name}:{ranges(s.line for s in sources if s.file == file)}" for file in files]
+    )
+
+
+def headline(result: Result) -> str:
+    """What follows the verdict on the first line."""
+    remark = f" ({result.remark})" if result.remark else ""
+    parts = [f"{result.profile} vs {result.base.profile}{remark}"]
+    if version := result.other.paddle or result.base.paddle:
+        parts.append(f"Paddle {version}")
+    if result.steps:
+        parts.append(counted("step", result.steps))
+    if len(result.ranks) > 1:
+        parts.append(counted("rank", result.ranks))
+    if result.coverage.groups:
+        parts.append(f"{result.coverage.checked:,} of {plural(result.coverage.groups, 'group')} checked")
+    return " · ".join(parts)
+
+
+def when(finding: Finding, result: Result) -> str:
+    rank = f"rank {finding.rank}, " if len(result.ranks) > 1 else ""
+    return f"{rank}step {finding.step}, {finding.phase}{'' if finding.confirmed else ', unconfirmed'}"
+
+
+def _number(text: str) -> str:
+    try:
+        return text if re.fullmatch(r"-?\d+", text) else f"{float(text):.4g}"
+    except ValueError:
+        return text
+
+
+def difference(comparison: Comparison) -> str:
+    kind = f"{comparison.dtype}[{','.join(map(str, comparison.shape))}]"
+    if comparison.base_type:
+        return f"{comparison.base_type} became {kind}"
+    if comparison.summarized:
+        return f"{kind}: {plural(comparison.off, 'block')} of elements off, judged from summaries alone"
+    text = f"{kind}: {comparison.off:,} of {plural(math.prod(comparison.shape), 'element')} off"
+    if worst := comparison.worst:
+        before, after = _number(worst.base), _number(worst.other)
+        before, after = (worst.base, worst.other) if before == after else (before, after)
+        text += f"; worst at [{','.join(map(str, worst.index))}], {before} became {after}"
+    for name, before_count, count in (
+        ("NaN", comparison.base_nan, comparison.other_nan),
+        ("Inf", comparison.base_inf, comparison.other_inf),
+    ):
+        text += f"; {count - before_count:,} more {name}" if count > before_count else ""
+    return text
+
+
+def tolerance_needed(comparison: Comparison) -> str:
+    needed = comparison.needed_rtol
+    if needed is None:
+        return "none would pass"
+    step = 10.0 ** (math.floor(math.log10(needed)) - 1) if needed else 1.0
+    return f"--rtol {math.ceil(needed / step) * step:.2g} would pass"
+
+
+def proof_text(proof: Proof) -> str:
+    if proof.ops_error is None:
+        return "on the same inputs the unfused ops give another result; float64 cannot say which is right"
+    kernel = "is not finite" if proof.kernel_error is None else f"{proof.kernel_error:.2g}"
+    text = f"on the same inputs the unfused ops are {proof.ops_error:.2g} from float64, the kernel {kernel}"
+    sides = {
+        "base": "",
+        "compiled": ": float64 favours the compiled run",
+        "neither": ": float64 favours neither",
+    }
+    return text + sides[proof.favours]
+
+
+def finding_rows(finding: Finding) -> list[tuple[str, str]]:
+    """Return the labelled lines that describe a finding."""
+    quoted = finding.sources[-1].text if finding.sources else ""
+    confirmed = "on the same inputs the unfused ops give another result"
+    unconfirmed = (
+        "" if finding.output is None else "no replay: its inputs agree with the base run, its output does not"
+    )
+    rows = [
+        ("kernel" if len(finding.kernels) == 1 else "kernels", listed(finding.kernels)),
+        (
+            "fuses" if len(finding.ops) > 1 else "op",
+            op_chain(finding.ops) if finding.ops != finding.kernels else "",
+        ),
+        ("source", f"{places(finding.sources)}   {quoted}".strip()),
+        ("layer", finding.layer),
+        ("output", difference(finding.output) if finding.output else ""),
+        (
+            "limit",
+            tolerance_needed(finding.output) if finding.output and not finding.output.base_type else "",
+        ),
+        (
+            "proof",
+            proof_text(finding.proof) if finding.proof else confirmed if finding.confirmed else unconfirmed,
+        ),
+        ("note", finding.note),
+        ("seen at", counted("step", finding.steps) if len(finding.steps) > 1 else ""),
+        ("seen on", counted("rank", finding.ranks) if len(finding.ranks) > 1 else ""),
+        ("then", _heirs(finding.inherited_by)),
+        ("avoid", finding.workaround),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def _heirs(count: int) -> str:
+    return f"{plural(count, 'group')} inherit{'s' if count == 1 else ''} the error" if count else ""
+
+
+def finding_line(finding: Finding, result: Result) -> str:
+    what = op_chain(finding.ops) or listed(finding.kernels)
+    return f"{finding.group} ({when(finding, result)})  {what}  {places(finding.sources) or finding.layer}".rstrip()
+
+
+def explanation(result: Result) -> str:
+    """Return the sentence that stands for a verdict without a finding."""
+    if result.verdict == "crash":
+        return f"Only the {result.profile} run fails: {result.reason}"
+    if result.verdict == "inconclusive":
+        return f"Cannot tell: {result.reason}"
+    return "No group makes an error." if result.verdict == "match" else result.reason
+
+
+def notices(result: Result) -> list[str]:
+    """Return what limits the verdict."""
+    coverage, lines = result.coverage, []
+    reasons: dict[str, list[int]] = {}
+    for entry in coverage.unchecked:
+        reasons.setdefault(entry.reason, []).append(entry.group)
+    for reason, groups in sorted(reasons.items(), key=lambda item: -len(item[1]))[:3]:
+        lines.append(f"{plural(len(groups), 'group')} unchecked, such as {groups[0]}: {reason}")
+    if len(reasons) > 3:
+        lines.append("report.json lists every unchecked group")
+    if coverage.summarized:
+        lines.append(
+            f"{plural(coverage.summarized, 'group')} judged from summaries alone, to fit the disk budget"
+        )
+    return [*lines, *result.notices]

@@ -1,0 +1,129 @@
+"""``Env`` launches one script under two profiles."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from cinnbisect.formats.run_files import MARKER
+from cinnbisect.runner.options import DEFAULT_STEPS, Steps
+from cinnbisect.runner.profiles import Profile, load_profile
+from cinnbisect.runner.recording import CinnUnavailable, Launch, Progress, Recording, record
+from cinnbisect.runner.script import command_for, find_python
+
+MAX_DEFAULT_BUDGET = 10 * 10**9
+# Each recording's share of the budget. The rest is for graphs, logs and the suspects' tensors.
+RECORDING_SHARE = 0.4
+# The compiled run may take ten times as long as the base, and ten minutes more to compile.
+SLOWDOWN, COMPILE_SECONDS = 10, 600
+
+
+def default_budget(directory: Path) -> int:
+    return min(MAX_DEFAULT_BUDGET, shutil.disk_usage(directory).free // 2)
+
+
+class Env:
+    def __init__(
+        self,
+        script: Path,
+        out: Path,
+        args: Sequence[str] = (),
+        *,
+        profile: Profile | None = None,
+        base: Profile | None = None,
+        steps: Steps = DEFAULT_STEPS,
+        python: str | None = None,
+        timeout: float | None = None,
+        budget: int | None = None,
+        base_env: Mapping[str, str] | None = None,
+        other_env: Mapping[str, str] | None = None,
+        progress: Progress = lambda _: None,
+    ) -> None:
+        """Without a ``profile``, the first launch tries ``cinn`` and falls back to ``onednn``."""
+        self.script, self.args, self.python, self.out = script, list(args), python, out
+        self.command = command_for(script, args, python)
+        self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
+        self.profile = profile or load_profile("cinn")
+        self.remark = "" if profile else "chosen because this Paddle can run CINN"
+        self.given_base = base
+        self.other_name: str | None = None  # for a directory that must be known before the profile is
+        self._open_choice = profile is None
+        self._base_env, self._other_env = dict(base_env or {}), dict(other_env or {})
+        self.base_recording: Recording | None = None
+        self.other_recording: Recording | None = None
+
+    @property
+    def base_profile(self) -> Profile:
+        return self.given_base or self.profile.default_base()
+
+    @property
+    def base_path(self) -> Path:
+        return self.out / "base"
+
+    @property
+    def other_path(self) -> Path:
+        return self.out / (
+            self.other_name or ("compiled" if self.profile.name == "base" else self.profile.name)
+        )
+
+    def total_budget(self) -> int:
+        self.budget = self.budget or default_budget(self.out)
+        return self.budget
+
+    def launch(self, profile: Profile, directory: Path) -> Launch:
+        """Describe a launch of this script under any profile."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
+        launch.budget = self.total_budget() * RECORDING_SHARE
+        launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
+        if self.base_recording is not None and directory != self.base_path:
+            launch.sibling = self.base_path
+            launch.timeout = self.timeout or round(
+                SLOWDOWN * self.base_recording.info.seconds + COMPILE_SECONDS
+            )
+        return launch
+
+    def other_launch(self) -> Launch:
+        base = self.given_base.reference if self.given_base else self.profile.base
+        return self.launch(
+            self.profile.replace(env=self.profile.env | self._other_env, base=base), self.other_path
+        )
+
+    def run_base(self) -> Recording:
+        def launch() -> Launch:
+            return self.launch(
+                self.base_profile.replace(env=self.base_profile.env | self._base_env), self.base_path
+            )
+
+        self.base_recording = self.record(launch)
+        return self.base_recording
+
+    def run_other(self) -> Recording:
+        self.other_recording = self.record(self.other_launch)
+        return self.other_recording
+
+    def record(self, describe: Callable[[], Launch]) -> Recording:
+        """Only the script's own Paddle knows whether CINN can run, and it says so as it is imported."""
+        launch = describe()
+        try:
+            recording = record(launch)
+        except CinnUnavailable as refusal:
+            _discard(launch)
+            if not self._open_choice:
+                raise
+            self.profile, self.remark = load_profile("onednn"), "chosen because CINN cannot run here"
+            self.progress(f"using the onednn profile: {refusal.reason}\n")
+            launch = describe()
+            recording = record(launch)
+        self._open_choice &= not launch.profile.cinn_backend
+        return recording
+
+
+def _discard(launch: Launch) -> None:
+    """Remove what a launch wrote before it was refused. Other machines may share the directory."""
+    for stem, suffix in (("launch", ".json"), ("log", ".txt")):
+        launch.file(stem, suffix).unlink(missing_ok=True)
+    if not launch.node and [path.name for path in launch.directory.iterdir()] == [MARKER]:
+        (launch.directory / MARKER).unlink()

@@ -1,0 +1,57 @@
+"""Keep a script's output, however much of it there is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import deque
+from pathlib import Path
+from typing import IO
+
+KEPT_BYTES = 4 << 20  # of the start, and as much of the end
+TAIL_LINES = 15
+
+
+class Log:
+    """Copies a pipe to a file on a thread of its own, and leaves out the middle of a flood."""
+
+    def __init__(self, pipe: IO[bytes], path: Path) -> None:
+        self._pipe, self._path = pipe, path
+        self._last = b""
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def _copy(self) -> None:
+        total, held = 0, 0
+        ending: deque[bytes] = deque()
+        while piece := os.read(self._pipe.fileno(), 1 << 16):
+            self._last = (self._last + piece)[-16384:]
+            if total < KEPT_BYTES:
+                self._append(piece)
+                start = total + len(piece)
+            else:
+                ending.append(piece)
+                held += len(piece)
+                while held > KEPT_BYTES:
+                    held -= len(ending.popleft())
+            total += len(piece)
+        if ending:
+            left_out = total - start - held
+            self._append(
+                (b"\n[cinnbisect left out %d bytes here]\n" % left_out if left_out else b"")
+                + b"".join(ending)
+            )
+
+    def _append(self, data: bytes) -> None:
+        # On a full disk the pipe must still be emptied, or the script would hang.
+        with contextlib.suppress(OSError), open(self._path, "ab") as file:
+            file.write(data)
+
+    def close(self) -> str:
+        """Wait for the end of the output, and return its last lines."""
+        self._thread.join(timeout=5)
+        if not self._thread.is_alive():
+            self._pipe.close()
+        lines = [line[:300] for line in self._last.decode(errors="replace").splitlines() if line.strip()]
+        return "\n".join(lines[-TAIL_LINES:])

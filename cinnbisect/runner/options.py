@@ -1,0 +1,46 @@
+"""Parse the quantities that users type: steps and sizes."""
+
+from __future__ import annotations
+
+import re
+
+from cinnbisect.model.errors import InputError
+
+Steps = tuple[tuple[int, int], ...]  # inclusive ranges, sorted and apart
+
+DEFAULT_STEPS: Steps = ((0, 2),)
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_steps(text: str) -> Steps:
+    """Read ``500`` or ``0-2,100``. Steps count from 0."""
+    ranges = []
+    for part in text.replace("，", ",").split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,12})\s*(?:-\s*([0-9]{1,12})\s*)?", part)
+        if found is None or int(found[1]) > int(found[2] or found[1]):
+            raise InputError(
+                f"cannot read the steps {text!r}. Write step numbers and rising ranges, as in 0-2,100."
+            )
+        ranges.append((int(found[1]), int(found[2] or found[1])))
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(merged[-1][1], last)
+        else:
+            merged.append((first, last))
+    return tuple(merged)
+
+
+def format_steps(steps: Steps) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in steps)
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([kmgt]i?|)b?\s*", text.lower())
+    if found is None or not float(found[1]):
+        raise InputError(
+            f"cannot read the size {text!r}. Write a number above zero and a unit, as in 300MB or 2GB."
+        )
+    return int(float(found[1]) * _UNITS[found[2]])

@@ -1,0 +1,100 @@
+"""Start a process tree, and make sure that none of it outlives the command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+import psutil
+
+from cinnbisect.model.errors import InputError
+
+_MARK = "CINNBISECT_TREE"  # inherited, so it finds the descendants that left the process group
+GRACE_SECONDS = 2
+
+# If this process is killed outright, its end of a pipe closes, and the guard ends the group.
+_GUARD = 'trap "" INT TERM HUP; read -r line || kill -s KILL -- "-$0"'
+
+
+class ProcessTree:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> None:
+        self._mark = uuid.uuid4().hex
+        options.setdefault("stdin", subprocess.DEVNULL)
+        try:
+            self.root = subprocess.Popen(
+                command, env={**env, _MARK: self._mark}, start_new_session=True, **options
+            )
+        except OSError as error:
+            raise InputError(
+                f"cannot start {command[0]}: {error.strerror}. Check the script's first line."
+            ) from error
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(self.root.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> ProcessTree:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.stop()
+
+    def members(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if (
+                    process.pid != os.getpid()
+                    and process.status() != psutil.STATUS_ZOMBIE
+                    and self._owns(process)
+                ):
+                    found += [process, *process.children(recursive=True)]
+        return list(dict.fromkeys(found))
+
+    def member_ids(self) -> set[int]:
+        return {process.pid for process in self.members()}
+
+    def _owns(self, process: psutil.Process) -> bool:
+        return os.getsid(process.pid) == self.root.pid or process.environ().get(_MARK) == self._mark
+
+    def stop(self) -> None:
+        """Ask politely, then kill. A second Ctrl-C must not cut this short."""
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+                members = self.members()
+                if not members:
+                    break
+                for process in members:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(number)
+                self._wait(members)
+            self.root.wait()
+            if self._guard.poll() is None:
+                self._guard.communicate(b"\n")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def _wait(self, members: list[psutil.Process]) -> None:
+        for _ in range(GRACE_SECONDS * 50):
+            self.root.poll()
+            if not any(is_alive(process.pid) for process in members):
+                return
+            time.sleep(0.02)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

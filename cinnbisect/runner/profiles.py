@@ -1,0 +1,162 @@
+"""Profiles say how to run a script. The built-in ones are the files in ``envs/``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cinnbisect.formats.yaml_file import read_mapping, suggestion
+from cinnbisect.model.errors import InputError
+
+MAX_EXTENDS = 16
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+BUILT_IN = (
+    _PACKAGE / "envs" if (_PACKAGE / "envs").is_dir() else _PACKAGE.parent / "envs"
+)  # a wheel, or a checkout
+
+
+class Profile(Struct, frozen=True):
+    name: str
+    reference: str  # what `--profile` takes to mean this one
+    prim: bool = False
+    eager: bool = False
+    compiler: str = "none"
+    cinn_backend: bool = False  # stays on in the base of a CINN run, so that both hand over the same program
+    passes: tuple[str, ...] = ()
+    optional_passes: tuple[str, ...] = ()
+    skip_in_training: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    base: str | None = None
+
+    def replace(self, **changes: Any) -> Profile:
+        return msgspec.structs.replace(self, **changes)
+
+    def default_base(self) -> Profile:
+        if self.base is not None:
+            return load_profile(self.base)
+        return self.replace(name="base", compiler="none")
+
+    def describe(self) -> str:
+        """Name the compiler that really runs."""
+        if self.eager:
+            return "none (eager)"
+        path, _, function = self.compiler.rpartition(":")
+        unfused = self.env.get("FLAGS_enable_fusion_fallback", "0").lower() in ("1", "true")
+        names = {
+            "cinn": "CINN's rewrites, without its kernels" if unfused else "CINN",
+            "passes": f"{len(self.passes)} Paddle pass{'' if len(self.passes) == 1 else 'es'}",
+            "none": "none",
+        }
+        name = names.get(self.compiler) or f"{Path(path).name}:{function}"
+        return (
+            ("decomposition only" if name == "none" else f"decomposition, then {name}") if self.prim else name
+        )
+
+
+_KEYS = [name for name in Profile.__struct_fields__ if name not in ("name", "reference")]
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def _locate(reference: str, directory: Path) -> Path:
+    if reference in built_in_names():
+        return BUILT_IN / f"{reference}.yaml"
+    path = directory / Path(reference).expanduser()
+    if path.is_file():
+        return path.resolve()
+    if Path(reference).suffix or "/" in reference:
+        raise InputError(f"the profile {path} does not exist. Check the path.")
+    raise InputError(f"there is no profile {reference!r}. {suggestion(reference, built_in_names())}")
+
+
+def _reference(path: Path) -> str:
+    return path.stem if path.parent == BUILT_IN else str(path)
+
+
+def load_profile(reference: str | Path) -> Profile:
+    """Load a built-in profile by its name, or the user's own by its path."""
+    path = _locate(str(reference), Path())
+    profile = _convert(path, _resolve(path, ()))
+    if profile.compiler == "passes" and not profile.passes:
+        raise InputError(f"{path}: `compiler: passes` needs a list under `passes:`.")
+    return profile.replace(cinn_backend=profile.cinn_backend or profile.compiler == "cinn")
+
+
+def _convert(path: Path, fields: dict[str, Any]) -> Profile:
+    try:
+        return msgspec.convert(
+            {**fields, "name": path.stem, "reference": _reference(path)}, Profile, strict=False
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {str(error).replace('$.', '')}. Correct that key's value.") from error
+
+
+def _resolve(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children or len(children) >= MAX_EXTENDS:
+        raise InputError(
+            f"{children[-1]}: `extends` goes in a circle, or through more than {MAX_EXTENDS} profiles."
+        )
+    fields = read_mapping(path)
+    for key in fields.keys() - {*_KEYS, "extends"}:
+        raise InputError(f"{path}: unknown key {key!r}. {suggestion(key, [*_KEYS, 'extends'])}")
+    parent = fields.pop("extends", None)
+    if fields.get("compiler", "") is None:  # YAML reads a bare `null` or `~` so
+        fields["compiler"] = "none"
+    fields = {key: value for key, value in fields.items() if value is not None or key == "base"}
+    fields["env"] = _variables(path, fields.get("env", {}))
+    _convert(path, fields)
+    if "compiler" in fields:
+        fields["compiler"] = _compiler(path, fields["compiler"])
+    if fields.get("base") is not None:
+        fields["base"] = _reference(_located_from(path, "base", fields["base"]))
+    inherited = (
+        {} if parent is None else _resolve(_located_from(path, "extends", str(parent)), (*children, path))
+    )
+    merged = {**inherited, **fields, "env": {**inherited.get("env", {}), **fields["env"]}}
+    if fields.get("passes") and "compiler" not in fields and merged.get("compiler") != "passes":
+        raise InputError(f"{path}: `passes:` has no effect without `compiler: passes`. Add that line.")
+    return merged
+
+
+def _located_from(path: Path, key: str, reference: str) -> Path:
+    try:
+        return _locate(reference, path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: in `{key}`, {error}") from error
+
+
+def _variables(path: Path, env: object) -> dict[str, str]:
+    if not isinstance(env, dict):
+        raise InputError(
+            f"{path}: `env` must map names to values, as in `env: {{FLAGS_cudnn_deterministic: 1}}`."
+        )
+    variables = {
+        str(name): str(int(value) if isinstance(value, bool) else value) for name, value in env.items()
+    }
+    for name, value in env.items():
+        if not str(name).isidentifier() or isinstance(value, (dict, list, type(None))) or "\0" in str(value):
+            raise InputError(
+                f"{path}: in `env`, write {name!r} as `NAME: value`, with text or a number as the value."
+            )
+    return variables
+
+
+def _compiler(path: Path, compiler: str) -> str:
+    if compiler.lower() in ("cinn", "passes", "none"):
+        return compiler.lower()
+    file, _, function = compiler.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        hint = suggestion(compiler, ["cinn", "passes", "none", "FILE.py:FUNCTION"])
+        raise InputError(f"{path}: unknown compiler {compiler!r}. {hint}")
+    plugin = path.parent / Path(file).expanduser()
+    if not plugin.is_file():
+        raise InputError(
+            f"{path}: the compiler {plugin} does not exist. Its path is relative to the profile."
+        )
+    return f"{plugin.resolve()}:{function}"

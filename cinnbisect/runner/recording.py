@@ -1,0 +1,201 @@
+"""Launch a script once, under the agent, and see it to its end."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from cinnbisect import agent
+from cinnbisect.agent.sealed import write_atomically
+from cinnbisect.agent.settings import VARIABLE, Settings
+from cinnbisect.formats import run_files
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.run import RunInfo
+from cinnbisect.runner import status as statuses
+from cinnbisect.runner.log import Log
+from cinnbisect.runner.options import DEFAULT_STEPS, Steps
+from cinnbisect.runner.processes import ProcessTree
+from cinnbisect.runner.profiles import Profile
+from cinnbisect.runner.status import ProcessStatus
+
+BOOT = Path(agent.__file__).parent / "boot"
+Progress = Callable[[str], None]
+
+
+class CinnUnavailable(InputError):
+    def __init__(self, profile: Profile, reason: str) -> None:
+        super().__init__(
+            f"the {profile.name} profile cannot run: {reason}. "
+            "Use a paddlepaddle-gpu 3 build that has CINN, or try --profile onednn."
+        )
+        self.reason = reason
+
+
+@dataclass
+class Launch:
+    """One recording to be made."""
+
+    command: Sequence[str]
+    profile: Profile
+    directory: Path
+    steps: Steps = DEFAULT_STEPS
+    timeout: float | None = None
+    budget: float = float("inf")
+    sibling: Path | None = None
+    keep: list[str] | None = None
+    node: str = ""  # names this machine's files, where several record into one directory
+    path_first: str | None = None  # a directory to put at the front of PATH
+    progress: Progress = field(default=lambda _: None)
+
+    def file(self, stem: str, suffix: str) -> Path:
+        return self.directory / (f"{stem}-{self.node}{suffix}" if self.node else stem + suffix)
+
+
+@dataclass
+class Recording:
+    info: RunInfo
+    python: str | None  # the interpreter that was seen to run Paddle
+    recorded: bool
+
+
+def environment(profile: Profile) -> dict[str, str]:
+    """Return the ambient variables with a profile's on top."""
+    env = {"PYTHONHASHSEED": "0", **os.environ}
+    if not profile.cinn_backend:  # a CINN build would otherwise compile under every profile
+        env.update(ENABLE_CINN_IN_DY2ST="0", FLAGS_use_cinn="0")
+    env.pop(VARIABLE, None)
+    return env | profile.env
+
+
+def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
+    profile = launch.profile
+    shared = {
+        name: value
+        for name, value in msgspec.structs.asdict(profile).items()
+        if name in Settings.__annotations__
+    }
+    settings = Settings(
+        str(launch.directory.absolute()), str(scratch), [list(r) for r in launch.steps], **shared
+    )
+    settings.budget, settings.keep = launch.budget, launch.keep
+    settings.sibling = str(launch.sibling.absolute()) if launch.sibling else None
+    (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
+    env = environment(profile) | {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), env.get("PYTHONPATH")]))
+    if launch.path_first:
+        env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
+    if profile.compiler == "cinn":
+        env.setdefault("FLAGS_cinn_source_code_save_path", str(launch.file("kernels", ".cu").absolute()))
+    return env
+
+
+def record(launch: Launch) -> Recording:
+    """Record into ``launch.directory``. If this is interrupted, the run there is marked incomplete."""
+    profile = launch.profile
+    settings = {key: value for key, value in msgspec.to_builtins(profile).items() if value}
+    command = [word.encode(errors="replace").decode() for word in launch.command]
+    info = RunInfo(profile.name, compiler=profile.describe(), command=command, settings=settings)
+    info.steps, info.ending = list(launch.steps), "incomplete"
+    launch.directory.mkdir(parents=True, exist_ok=True)
+    marker = msgspec.json.encode(run_files.Marker(run_files.RUN_FORMAT))
+    write_atomically(launch.directory / run_files.MARKER, marker)
+    run_files.write(launch.file("launch", ".json"), run_files.LaunchFile(info))
+    scratch, started = Path(tempfile.mkdtemp(prefix="cinnbisect-")), time.monotonic()
+    try:
+        _supervise(launch, scratch, info)
+    except KeyboardInterrupt:
+        info.detail = "it was interrupted"
+        raise
+    finally:
+        seen = statuses.read_statuses(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
+        info.seconds = round(time.monotonic() - started, 2)
+        processes = sorted(status.directory for status in seen if status.directory)
+        if not any(status.refusal for status in seen):  # the disk may be full, and the first file still holds
+            run_files.write(launch.file("launch", ".json"), run_files.LaunchFile(info, processes))
+    for status in seen:
+        if status.no_cinn:
+            raise CinnUnavailable(profile, status.no_cinn)
+        if status.refusal:
+            raise InputError(status.refusal)
+    python = next((status.python for status in seen if status.directory), None)
+    return Recording(info, python, bool(processes))
+
+
+def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
+    env = _agent_environment(launch, scratch)
+    log = None
+    try:
+        with ProcessTree(launch.command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
+            assert tree.root.stdout is not None
+            launch.file("log", ".txt").touch()
+            log = Log(tree.root.stdout, launch.file("log", ".txt"))
+            code, timed_out, seen = _watch(launch, tree, scratch)
+    finally:
+        tail = log.close() if log else ""
+    info.paddle = next((status.paddle for status in seen if status.paddle), "")
+    if timed_out:
+        busy = max((status for status in seen if status.paddle), key=lambda s: bool(s.activity), default=None)
+        info.ending, info.detail = (
+            "timeout",
+            f"still running after {launch.timeout:g} s{statuses.whereabouts(busy)}",
+        )
+    else:
+        info.ending, info.detail = statuses.ending_of(code, seen, tail)
+    if info.ending not in ("finished", "stopped"):
+        info.log_tail = tail
+    elif not any(status.directory for status in seen):
+        info.detail = statuses.why_nothing_recorded(seen, launch.steps[0][0])
+    elif code:
+        info.notices.append(
+            f"the {launch.profile.name} run exited with status {code} after its last recorded step"
+        )
+    elif (
+        launch.steps != DEFAULT_STEPS and (made := max(status.step for status in seen)) <= launch.steps[-1][1]
+    ):
+        info.notices.append(f"the script ended after {made} steps, before step {launch.steps[-1][1]}")
+
+
+# After its last step a script gets this long to end by itself, which keeps its log whole.
+_WIND_DOWN_SECONDS = 10
+_START_UP_SECONDS = 30  # for what a script left in the background to import Paddle
+
+
+def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None, bool, list[ProcessStatus]]:
+    """Return the exit status, whether time ran out, and the statuses from before anything was stopped."""
+    started, step, done_at = time.monotonic(), -1, None
+    while True:
+        code, seen, now = tree.root.poll(), statuses.read_statuses(scratch), time.monotonic()
+        recorders = [status for status in seen if status.directory]
+        done = bool(recorders) and all(status.done for status in recorders)
+        done_at = (done_at or now) if done else None
+        if any(status.refusal or status.no_cinn or status.fault for status in seen):
+            return code, False, seen
+        if code or (code == 0 and not _left_in_background(tree, seen, now - started)):
+            return code, False, statuses.read_statuses(scratch)
+        if statuses.all_waiting(seen) or (done_at and now - done_at > _WIND_DOWN_SECONDS):
+            time.sleep(1 if launch.node else 0)  # other machines may be writing their last step
+            return None, False, seen
+        if launch.timeout is not None and now - started > launch.timeout:
+            return None, not done, seen
+        if (reached := max((status.step for status in seen), default=0)) != step:
+            step = reached
+            launch.progress(f"{launch.profile.name}: " + (f"{step} steps done" if step else "starting"))
+        time.sleep(0.03)
+
+
+def _left_in_background(tree: ProcessTree, seen: list[ProcessStatus], age: float) -> bool:
+    """`nohup python train.py &` ends the script at once, and the training goes on."""
+    alive = tree.member_ids()
+    training = any(status.pid in alive and status.paddle and not status.exited for status in seen)
+    return training or (bool(alive) and not any(status.paddle for status in seen) and age < _START_UP_SECONDS)

@@ -1,0 +1,3 @@
+# to_static does nothing.
+eager: true
+compiler: none

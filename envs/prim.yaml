@@ -1,0 +1,4 @@
+# Decomposition into primitive ops, which is the front end of CINN.
+prim: true
+compiler: none
+base: static

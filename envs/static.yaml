@@ -1,0 +1,3 @@
+# to_static, and no compiler.
+compiler: none
+base: eager

@@ -1,0 +1,51 @@
+"""Run the command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+BIN = Path(sys.executable).parent
+ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+
+
+def run(*command, cwd=None, env=None, timeout=600):
+    words = [str(word) for word in command]
+    return subprocess.run(
+        words,
+        cwd=cwd,
+        env=ENV | (env or {}),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout,
+    )
+
+
+def cinnbisect(*args, **options):
+    done = run(BIN / "cinnbisect", *args, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def report(out):
+    return json.loads((out / "report.json").read_text("utf-8"))
+
+
+def shared(relative):
+    """Return a path in the material that lies beside the checkout, or skip the test."""
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"needs shared/{relative} beside the checkout")
+    return path
+
+
+def line_of(path, text):
+    """Return the number of the only line that holds some text."""
+    (number,) = [n for n, line in enumerate(Path(path).read_text("utf-8").splitlines(), 1) if text in line]
+    return number
