@@ -1,0 +1,154 @@
+"""Paddle's binary tensors, read without Paddle.
+
+A record is a version, the levels of detail, a second version, a protobuf that gives the dtype and
+the shape, and the elements. It has no magic number and no checksum, so every size is checked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
+
+DTYPE_CODES = {
+    0: "bool",
+    1: "int16",
+    2: "int32",
+    3: "int64",
+    4: "float16",
+    5: "float32",
+    6: "float64",
+    19: "uint64",  # size_t
+    20: "uint8",
+    21: "int8",
+    22: "bfloat16",
+    23: "complex64",
+    24: "complex128",
+    32: "float8_e4m3fn",
+    33: "float8_e5m2",
+    36: "uint16",
+    37: "uint32",
+    38: "uint64",
+}
+MAX_LOD_LEVELS = 32
+MAX_DIMENSIONS = 32
+MAX_DESCRIPTOR_BYTES = 1024
+
+
+class MappedTensor(Tensor):
+    """Elements inside a file. It is mapped only while in use, since each mapping holds a descriptor."""
+
+    def __init__(self, path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> None:
+        self.path, self.offset, self.dtype, self.shape = path, offset, dtype, shape
+
+    def array(self) -> Array:
+        if not self.size:
+            return np.empty(self.shape, DTYPES[self.dtype])
+        try:
+            raw = np.memmap(self.path, np.uint8, "r", self.offset, self.size * DTYPES[self.dtype].itemsize)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.path}: {error}. Was it changed while being read?") from error
+        return np.asarray(raw).view(DTYPES[self.dtype]).reshape(self.shape)
+
+    def chunks(self) -> Iterator[Array]:
+        # A record's elements are often unaligned, which NumPy handles slowly.
+        return (np.require(chunk, requirements="A") for chunk in ArrayTensor(self.array()).chunks())
+
+
+def read_tensor(path: Path) -> Tensor:
+    """Read a file that holds exactly one tensor."""
+    with _opened(path) as (file, size):
+        tensor = _record(path, file, size)
+        if extra := size - file.tell():
+            raise ValueError(f"{extra} bytes follow its elements")
+        return tensor
+
+
+def read_tensors(path: Path) -> list[Tensor]:
+    """Read a file of concatenated tensors, such as a ``.pdiparams``."""
+    tensors = []
+    with _opened(path) as (file, size):
+        while file.tell() < size:
+            tensors.append(_record(path, file, size))
+    return tensors
+
+
+def looks_like_tensor(path: Path) -> bool:
+    """Say whether a file begins as a tensor does. It may still be cut short."""
+    try:
+        with _opened(path) as (file, size):
+            _header(file, size)
+    except InputError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ValueError("it is not a plain file")
+        with open(path, "rb") as file:
+            yield file, os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check its name and permissions.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not a whole Paddle tensor: {error}. Copy it again, or save it again."
+        ) from error
+
+
+def _record(path: Path, file: BinaryIO, size: int) -> Tensor:
+    dtype, shape = _header(file, size)
+    start, needed = file.tell(), math.prod(shape) * DTYPES[dtype].itemsize
+    if needed > size - start:
+        raise ValueError(f"it is truncated, with {size - start} of the {needed} bytes that its shape needs")
+    file.seek(start + needed)
+    return MappedTensor(Path(path), start, dtype, shape)
+
+
+def _header(file: BinaryIO, size: int) -> tuple[str, tuple[int, ...]]:
+    version, levels = _unpack(file, "<IQ")
+    if version or levels > MAX_LOD_LEVELS:
+        raise ValueError("it does not begin as one")
+    for _ in range(levels):
+        (length,) = _unpack(file, "<Q")
+        file.seek(min(file.tell() + length, size))
+    version, length = _unpack(file, "<Ii")
+    if version or not 0 < length <= MAX_DESCRIPTOR_BYTES:
+        raise ValueError("its header is damaged")
+    return _descriptor(bytes(_unpack(file, f"{length}B")))
+
+
+def _unpack(file: BinaryIO, layout: str) -> tuple[int, ...]:
+    data = file.read(struct.calcsize(layout))
+    if len(data) < struct.calcsize(layout):
+        raise ValueError("it is truncated within its header")
+    return struct.unpack(layout, data)
+
+
+def _descriptor(data: bytes) -> tuple[str, tuple[int, ...]]:
+    """Decode ``TensorDesc``. All of it is varints: tag 8 and the dtype, then tag 16 before each size."""
+    numbers, number, shift = [], 0, 0
+    for byte in data:
+        number, shift = number | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            numbers.append(number)
+            number = shift = 0
+    if shift or len(numbers) % 2 or numbers[::2] != [8] + [16] * (len(numbers) // 2 - 1):
+        raise ValueError("its description of dtype and shape is damaged")
+    code, *shape = numbers[1::2]
+    if code not in DTYPE_CODES:
+        raise ValueError(f"it has the unknown dtype code {code}")
+    if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >> 58:
+        raise ValueError("its shape is impossible")
+    return DTYPE_CODES[code], tuple(shape)
