@@ -1,0 +1,70 @@
+"""A model with its inputs, and the script that runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cinnbisect.agent import wire
+from cinnbisect.agent.probe_plan import FEEDS, PLAN, PROGRAM, Plan
+from cinnbisect.pipeline.out_dir import OutDir, writing
+from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
+from cinnbisect.probe.model_files import SavedModel, open_model
+from cinnbisect.runner.options import Steps
+from cinnbisect.runner.workers import agent_command
+
+# One call. Outside the Predictor, Paddle 3.3's fused oneDNN convolution goes wrong on its second
+# call in every model tried, which would drown the fault that the user came with.
+DEFAULT_STEPS: Steps = ((0, 0),)
+
+DIRECTORY = "model"
+
+
+@dataclass
+class Subject:
+    model: SavedModel
+    inputs: Inputs
+
+    def write(self, out: OutDir, devices: Sequence[str] = ()) -> Path:
+        """Write all that Paddle will read, but for the parameters, and return its directory."""
+        model, program, arrays = self.model, self.model.program, self.inputs.arrays
+        plan = Plan(
+            origin=str(model.path).encode(errors="replace").decode(),
+            parameter_file=str(model.parameters.absolute()) if model.parameters else "",
+            parameters=sorted(program.parameters),
+            inputs=list(arrays),
+            outputs=list(program.outputs),
+            values={str(n): [*value.route, value.index] for n, value in program.values.items() if value.type},
+            devices=list(devices),
+        )
+        with writing(out.path):
+            directory = out.own(DIRECTORY).absolute()
+            directory.mkdir(exist_ok=True)
+            (directory / PROGRAM).write_bytes(program.text)
+            (directory / PLAN).write_text(json.dumps(dataclasses.asdict(plan)), "utf-8")
+            write_inputs(arrays, directory / "inputs.npz")
+            with open(directory / FEEDS, "wb") as file:
+                wire.send(file, {}, {n: (a, a.dtype.name) for n, a in enumerate(arrays.values())})
+        return directory
+
+
+def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[str]) -> Subject:
+    """Check everything that can be checked without Paddle. Nothing is written."""
+    saved = open_model(model)
+    return Subject(saved, get_inputs(saved.program, inputs, seed, shapes))
+
+
+def driver(directory: Path, *args: object) -> tuple[Path, list[str]]:
+    """Return the script that runs the model in ``directory`` once a step, and its arguments."""
+    _, script, *words = agent_command("", "probe", "drive", str(directory), *args)
+    return Path(script), words
+
+
+def prepare(
+    model: Path, out: OutDir, inputs: Path | None = None, seed: int = 0, shapes: Sequence[str] = ()
+) -> tuple[Path, list[str]]:
+    """Check a model and its inputs, and return a script and arguments for ``Env``. Use ``DEFAULT_STEPS``."""
+    return driver(open_subject(model, inputs, seed, shapes).write(out))
