@@ -120,7 +120,7 @@ class Dy2Static:
         with recorder.status.own_work():
             recorder.collect()
             writer = recorder.begin(captured, read)
-        with recorder.status.doing(f"running {captured.name}"):
+        with recorder.status.doing(f"running {captured.name}"), ir.counting_kernels(False):
             result = original(layer, inputs)
         with recorder.status.own_work():
             recorder.forward_done(OpenCall(captured, self._scope, writer), read)

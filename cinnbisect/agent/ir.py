@@ -128,3 +128,19 @@ def flag(name: str) -> Any:
         return paddle.get_flags(name)[name]
     except ValueError:
         return None
+
+
+@contextlib.contextmanager
+def counting_kernels(on: bool) -> Iterator[None]:
+    """Despite its name, this flag makes Paddle count every kernel that it runs."""
+    name, flags = "FLAGS_low_precision_op_list", core.globals()
+    before, flags[name] = flags[name], int(on)
+    try:
+        yield
+    finally:
+        flags[name] = before
+
+
+def kernels_counted() -> int:
+    counts = core.get_low_precision_op_list().values()
+    return sum(int(number) for by_dtype in counts for number in by_dtype.split(","))

@@ -21,7 +21,8 @@ def _frames() -> list[str]:
         code = getattr(executor, "vframe", executor).__dict__.get("code") or getattr(executor, "_code", None)
         if code is not None:
             line = executor._current_line if executor._current_line > 0 else code.co_firstlineno
-            frames.append(f'  File "{code.co_filename}", line {line}, in {code.co_name}')
+            # Paddle wants two entries a frame: the place, and the line's text.
+            frames += [f'  File "{code.co_filename}", line {line}, in {code.co_name}', "    ..."]
     return frames
 
 

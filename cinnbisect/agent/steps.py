@@ -13,13 +13,6 @@ from . import ir
 from .patching import wrap
 from .recorder import Recorder
 
-_COUNT_KERNELS = "FLAGS_low_precision_op_list"  # despite its name, it counts every eager kernel
-
-
-def _eager_kernels() -> int:
-    counts = ir.core.get_low_precision_op_list().values()
-    return sum(int(number) for by_dtype in counts for number in by_dtype.split(","))
-
 
 class Steps:
     def __init__(self, recorder: Recorder) -> None:
@@ -85,13 +78,7 @@ class Steps:
     @contextlib.contextmanager
     def _counting_eager_kernels(self) -> Iterator[None]:
         """Measure what SOT leaves to eager mode, which no compiler sees."""
-        if not self._recorder.recording or ir.flag(_COUNT_KERNELS) != 0:
+        before = ir.kernels_counted()
+        with ir.counting_kernels(self._recorder.recording):
             yield
-            return
-        before = _eager_kernels()
-        ir.core.globals()[_COUNT_KERNELS] = 1
-        try:
-            yield
-        finally:
-            ir.core.globals()[_COUNT_KERNELS] = 0
-            self._recorder.counts["eager_ops"] += max(_eager_kernels() - before, 0)
+        self._recorder.counts["eager_ops"] += max(ir.kernels_counted() - before, 0)

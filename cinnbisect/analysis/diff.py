@@ -48,7 +48,7 @@ def diff_runs(
         groups=tally.groups,
     )
     result.verdict, result.reason = _verdict(result, pairs, missed)
-    result.notices = list(dict.fromkeys([*other.info.notices, *base.info.notices]))
+    result.notices = list(other.info.notices)
     result.notices += [text for step, text in fed if not findings or findings[0].step >= step]
     if result.verdict != "crash":
         result.notices += _unpaired(pairs, missed)

@@ -17,6 +17,7 @@ from cinnbisect.analysis.matching import Likeness, Meaning, likeness, readings
 from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second
+MAX_MISSHAPEN = 4
 
 
 @dataclass
@@ -59,6 +60,17 @@ def options_for(ledger: Ledger, value: int) -> list[Option]:
     ]
 
 
+def misshapen(ledger: Ledger, value: int) -> list[Option]:
+    """Return the readings under which a value's shape is the fault, and its reader took it as it came."""
+    trial, tensor, graph = ledger.prepare(ledger.writers[value]), ledger.tensors[value], ledger.alignment.ops
+    declared = ((known, graph.values[known]) for known in reversed(trial.inside))
+    return [
+        Option(value, Meaning(known), tensor, Likeness(0.0, 0.0), learned=False)
+        for known, kind in declared
+        if kind.dtype == tensor.dtype and len(kind.shape) == len(tensor.shape) and kind.shape != tensor.shape
+    ][:MAX_MISSHAPEN]
+
+
 def _combinations(lists: list[list[Option | None]]) -> Iterator[list[Option]]:
     """Yield one choice from each list, by the sum of their ranks."""
     start = (0,) * len(lists)
@@ -81,6 +93,7 @@ def _guesses(ledger: Ledger, unit: Unit) -> Iterator[list[Option]]:
     # None leaves a value alone, for it may have no counterpart at all.
     joint = _combinations([[*options[:3], None, *options[3:]] for options in loose])
     yield from (guess for guess, _ in zip(joint, range(MAX_GUESSES // 2)))
+    yield from ([option] for value in doubtful for option in misshapen(ledger, value))
     # An op dropped at a kernel's end leaves an output that matches an earlier value.
     matched = [options_for(ledger, value) for value in doubtful if value not in ledger.loose]
     ranked = sorted((rank, at) for at, options in enumerate(matched) for rank in range(len(options)))

@@ -60,7 +60,7 @@ def _identities(run: Run) -> Iterator[tuple[object, ...]]:
         yield *identity, seen[identity]
 
 
-def _op_values(call: Call, aligned: dict[Program, Alignment]) -> Mapping[int, Tensor]:
+def op_values(call: Call, aligned: dict[Program, Alignment]) -> Mapping[int, Tensor]:
     """A base run that was itself compiled has its ops' values only where structure pairs them."""
     program = call.program
     if program.kernels is program.ops:
@@ -90,7 +90,7 @@ def pair_calls(base: Run, other: Run) -> tuple[list[CallPair], list[Call]]:
         reference = partner.program if partner else by_key.get(call.program.key, call.program)
         if (reference, call.program) not in programs:
             programs[reference, call.program] = _pair_programs(reference, call.program)
-        values = _op_values(partner, aligned) if partner else {}
+        values = op_values(partner, aligned) if partner else {}
         pairs.append(CallPair(programs[reference, call.program], index, call, base_index, values))
     pairs.sort(key=lambda pair: (pair.call.process, pair.call.step))
     return pairs, [base.calls[index] for index in waiting.values()]

@@ -123,11 +123,8 @@ class Search(Walk):
         writer = ledger.prepare(ledger.writers[value])
         ruling, cut = self.rule(writer, value, meant, option.tensor)
         fault = Fault([writer.unit], ruling, cut, Pair(value, meant))
-        if (
-            ruling.status == "wrong"
-            and value not in self.spoiled
-            and self._is_disputed(option, before, writer)
-        ):
+        right_type = ruling.status == "wrong" and not (ruling.comparison and ruling.comparison.base_type)
+        if right_type and value not in self.spoiled and self._is_disputed(option, before, writer):
             wanted = [
                 match.meaning.value for failed in before.failed for match in after.matches.get(failed, [])[:1]
             ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -132,15 +134,20 @@ def progress(text: str) -> None:
     from cinnbisect.report.words import printable
 
     global _last_progress
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{printable(text)}", end="", file=sys.stderr, flush=True)
+    if _can_redraw():
+        shown = printable(text) if text.endswith("\n") else printable(text)[: shutil.get_terminal_size().columns - 1]
+        print(f"\r\x1b[K{shown}", end="", file=sys.stderr, flush=True)
     elif text.endswith("\n") or time.monotonic() - _last_progress > 5:
         _last_progress = time.monotonic()
         print(printable(text).rstrip("\n"), file=sys.stderr, flush=True)
 
 
+def _can_redraw() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
 def end_progress() -> None:
-    if sys.stderr.isatty():
+    if _can_redraw():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
@@ -153,5 +160,5 @@ def finish(result: Result, out: OutDir, runs: Any = None, rows: Any = ()) -> int
     end_progress()
     print_result(result, rows=rows)
     sys.stdout.flush()
-    progress(f"The reports are in {out.path}\n")
+    progress(f"The report is {out.path / 'report.html'}\n")
     return result.exit_code

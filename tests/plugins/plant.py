@@ -1,0 +1,45 @@
+"""A compiler plugin that spoils the result of one op.
+
+``PLANT=OP[:N],...`` names the N-th such op of each program that has one; without it nothing changes.
+``PLANT_KIND`` is ``scale`` (the default), ``nan`` or ``zero``. ``PLANT_RANK`` limits it to one rank.
+"""
+
+import os
+
+import paddle
+
+
+def all_ops(block):
+    for op in block.ops:
+        for inner in op.blocks() if op.num_regions() else ():
+            yield from all_ops(inner)
+        yield op
+
+
+def spoil(value):
+    kind = os.environ.get("PLANT_KIND", "scale")
+    if value.dtype == paddle.bool:
+        return paddle._C_ops.logical_not(value)
+    if value.dtype in (paddle.float16, paddle.bfloat16):  # the CPU has no half-precision arithmetic
+        return paddle._C_ops.cast(spoil(paddle._C_ops.cast(value, paddle.float32)), value.dtype)
+    factor, bias = {"scale": (2.0, 0.0), "nan": (1.0, float("nan")), "zero": (0.0, 0.0)}[kind]
+    return paddle._C_ops.scale(value, factor, bias, True)
+
+
+def compile_program(program):
+    if os.environ.get("PLANT_RANK", "") in ("", os.environ.get("PADDLE_TRAINER_ID")):
+        for request in os.environ.get("PLANT", "").split(","):
+            plant(program, *request.split(":"))
+
+
+def plant(program, name, number=0):
+    ops = [op for op in all_ops(program.global_block()) if op.name() == f"pd_op.{name}"]
+    for op in ops[int(number) :][:1]:
+        value = next(result for result in op.results() if not result.use_empty())
+        readers = value.all_used_ops()
+        paddle.pir.set_insertion_point_after(op)
+        spoiled = spoil(value)
+        for reader in readers:
+            for operand in reader.operands():
+                if operand.source().is_same(value):
+                    operand.set_source(spoiled)

@@ -1,0 +1,1 @@
+compiler: plant.py:compile_program
