@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 
 from cinnbisect.analysis.judge import Judge, Replayer
 from cinnbisect.analysis.ledger import Ledger
 from cinnbisect.analysis.pairing import CallPair, pair_calls
 from cinnbisect.analysis.search import Search
 from cinnbisect.analysis.tally import Tally
+from cinnbisect.analysis.walk import Walk
 from cinnbisect.model.result import Coverage, Result, Tolerance, Verdict
 from cinnbisect.model.run import Call, Run, RunInfo
 
@@ -16,8 +18,18 @@ from cinnbisect.model.run import Call, Run, RunInfo
 MIN_COVERAGE = 0.5
 
 
+def _search(_: CallPair, ledger: Ledger) -> Walk:
+    search = Search(ledger)
+    search.run()
+    return search
+
+
 def diff_runs(
-    base: Run, other: Run, tolerance: Tolerance | None = None, replayer: Replayer | None = None
+    base: Run,
+    other: Run,
+    tolerance: Tolerance | None = None,
+    replayer: Replayer | None = None,
+    walker: Callable[[CallPair, Ledger], Walk] = _search,
 ) -> Result:
     """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed."""
     tolerance = tolerance or Tolerance()
@@ -27,11 +39,12 @@ def diff_runs(
     for pair in pairs:
         programs, call = pair.programs, pair.call
         judge = Judge(programs.base, pair.base_values, tolerance, replayer)
-        search = Search(Ledger(programs.alignment, programs.cutter, call.tensors, judge, programs.learned))
-        search.run()
+        walk = walker(
+            pair, Ledger(programs.alignment, programs.cutter, call.tensors, judge, programs.learned)
+        )
         turn = turns[call.rank, call.process, call.step]
         turns[call.rank, call.process, call.step] += 1
-        tally.add(pair, turn, search)
+        tally.add(pair, turn, walk)
         if turn == 0 and not fed:
             fed = _different_data(pair, judge)
     findings = tally.findings()

@@ -94,7 +94,8 @@ class Env:
     def run_base(self) -> Recording:
         def launch() -> Launch:
             return self.launch(
-                self.base_profile.replace(env=self.base_profile.env | self._base_env), self.base_path
+                self.base_profile.replace(env=self.base_profile.env | self._base_env, base=None),
+                self.base_path,
             )
 
         self.base_recording = self.record(launch)
