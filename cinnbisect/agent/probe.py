@@ -26,13 +26,13 @@ def place_of(device: str) -> Any:
         paddle.to_tensor([0.0], place=place)  # a missing card shows only when it is used
     except (ValueError, RuntimeError, OSError) as error:
         raise Refusal(
-            f"this Paddle cannot use the device {device}: {_gist(error)}. "
+            f"this Paddle cannot use the device {device}: {gist(error)}. "
             "Name another in --devices, or give --python a build that has it."
         ) from error
     return place
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return next((line for line in lines if line.startswith("(") or "Error:" in line), lines[0])[:300].rstrip(
         "."
@@ -59,7 +59,7 @@ def _load(directory: Path, plan: Plan, place: Any) -> Any:
             ir.core.load_combine_func(plan.parameter_file, plan.parameters, tensors, False, where)
     except Exception as error:
         raise Refusal(
-            f"Paddle {paddle.__version__} cannot load {plan.origin}: {_gist(error)}. "
+            f"Paddle {paddle.__version__} cannot load {plan.origin}: {gist(error)}. "
             "Give --python the Paddle that exported it, or export it again."
         ) from error
     return program
@@ -69,13 +69,14 @@ class _Finder:
     """Finds a value by its route. Paddle builds a block's list of ops anew whenever it is asked."""
 
     def __init__(self, program: Any) -> None:
-        self._blocks = {(): (program.global_block(), program.global_block().ops)}  # type: dict[Any, Any]
+        top = program.global_block()
+        self._blocks: dict[tuple[int, ...], tuple[Any, list[Any]]] = {(): (top, top.ops)}
 
     def _block(self, route: tuple[int, ...]) -> tuple[Any, list[Any]]:
         if route not in self._blocks:
             block = ir.blocks_of(self._block(route[:-2])[1][route[-2]])[route[-1]]
             self._blocks[route] = block, block.ops
-        return self._blocks[route]  # type: ignore[no-any-return]
+        return self._blocks[route]
 
     def __call__(self, address: list[int]) -> Point:
         *route, index = address
@@ -94,14 +95,14 @@ def _write_numbers(program: Any, points: dict[int, Point], path: Path) -> None:
     write_atomically(path, json.dumps(numbers).encode())
 
 
-def tensor_of(array: Any, dtype: str, place: Any) -> Any:
+def _tensor_of(array: Any, place: Any) -> Any:
     tensor = ir.core.DenseTensor()
     tensor.set(array, place)
     return tensor
 
 
-def drive(directory: str, copied: list[int] | None = None, target: str = "") -> None:
-    """Call the model once a step. The last call's values with the ids ``copied`` are written to ``target``."""
+def drive(directory: str, request: str = "", target: str = "") -> None:
+    """Call the model once a step. The ids that ``request`` lists have their last values put in ``target``."""
     home, settings = Path(directory), Settings.load()
     with Status(settings.status).own_work():
         plan = Plan.load(home)
@@ -111,12 +112,13 @@ def drive(directory: str, copied: list[int] | None = None, target: str = "") -> 
         find = _Finder(program)
         points = {int(number): find(address) for number, address in plan.values.items()}
         _write_numbers(program, points, home / NUMBERS)
-        taps = Taps(program, {number: points[number] for number in copied or ()}, place)
+        copied = json.loads(Path(request).read_bytes()) if request else []
+        taps = Taps(program, {number: points[number] for number in copied}, place)
         feeds = read_arrays(home / FEEDS)
     executor, found = paddle.static.Executor(place), {}
     for _ in range(settings.last_step + 1):
         # New tensors each time, because an op may write its input in place.
-        feed = {name: tensor_of(*feeds[number], place) for number, name in enumerate(plan.inputs)}
+        feed = {name: _tensor_of(feeds[number][0], place) for number, name in enumerate(plan.inputs)}
         executor.run(program, feed, return_numpy=False)
         found = {number: (array, dtype) for number, array, dtype in taps.drain(paddle.static.global_scope())}
     if target:

@@ -24,9 +24,14 @@ MAX_NESTING = 200  # each level of control flow takes six
 
 _DTYPES = {
     **{f"0.t_{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "float") for bits in (16, 32, 64)},
-    **{"0.t_bool": "bool", "0.t_i8": "int8", "0.t_ui8": "uint8", "0.t_bf16": "bfloat16"},
-    **{"0.t_c64": "complex64", "0.t_c128": "complex128"},
-    **{"0.t_f8e4m3fn": "float8_e4m3fn", "0.t_f8e5m2": "float8_e5m2"},
+    "0.t_bool": "bool",
+    "0.t_i8": "int8",
+    "0.t_ui8": "uint8",
+    "0.t_bf16": "bfloat16",
+    "0.t_c64": "complex64",
+    "0.t_c128": "complex128",
+    "0.t_f8e4m3fn": "float8_e4m3fn",
+    "0.t_f8e5m2": "float8_e5m2",
 }
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf"}
 _BUILTIN = ("combine", "split", "slice", "constant", "shadow_output", "parameter")
@@ -212,7 +217,7 @@ def _full_name(short: str) -> str:
     if dialect not in _DIALECTS or not re.fullmatch(r"[a-z0-9_]+", name):
         raise _Refused(
             f"holds the op {short[:80]!r}, which is not one of Paddle's plain ops. Give the model as it was "
-            "exported, before any optimisation; for custom ops, use `cinnbisect run` on a script that loads them."
+            "exported, before any optimisation. For custom ops, use `cinnbisect run` on your own script."
         )
     full = f"{_DIALECTS[dialect]}.{name}"
     reasons = [why for why, names in _REACHES_OUT.items() if re.fullmatch(names, name.rstrip("_"))]

@@ -33,6 +33,7 @@ class Inputs:
     arrays: dict[str, Array]
     origin: str  # in words
     notices: list[str]
+    generated: bool = False
 
 
 def signature(inputs: Mapping[str, Value | Array]) -> str:
@@ -55,11 +56,17 @@ def get_inputs(model: PirModel, file: Path | None, seed: int, shapes: Sequence[s
         ) from error
 
 
+def _input_named(name: str, declared: Mapping[str, Value]) -> str:
+    """Exported without an ``InputSpec``, the argument ``x`` is called ``_jst.0.x.0``. Take either name."""
+    traced = [known for known in declared if re.fullmatch(rf"_jst\.\d+\.{re.escape(name)}\.\d+", known)]
+    return traced[0] if name not in declared and len(traced) == 1 else name
+
+
 def _read(file: Path, declared: dict[str, Value]) -> Inputs:
     if file.exists() and not file.is_file():
         raise ValueError("it is not a plain file")
     with zipfile.ZipFile(file) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        members = {_input_named(name.removesuffix(".npy"), declared): name for name in archive.namelist()}
         if missing := [name for name in declared if name not in members]:
             raise InputError(
                 f"{file} has no array named {missing[0]!r}: it holds {listed(list(members)) or 'nothing'}, "
@@ -126,8 +133,9 @@ def _parse_shapes(texts: Sequence[str], declared: dict[str, Value]) -> dict[str,
         sizes = re.split(r"\s*[,，x×]\s*|\s+", found[2].strip(" ,")) if found else [""]
         if found is None or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", size) for size in sizes):
             raise InputError(f"cannot read --shape {text!r}. Write sizes above zero, as in x=2,3,48,320.")
-        name = found[1].strip() if found[1] else next(iter(declared)) if len(declared) == 1 else None
-        if name is None or name not in declared:
+        only = next(iter(declared)) if len(declared) == 1 else ""
+        name = _input_named(found[1].strip(), declared) if found[1] else only
+        if name not in declared:
             raise InputError(
                 f"--shape {text} names no input of the model, which takes {signature(declared)}. "
                 "Write NAME=SIZES with one of these names."
@@ -149,10 +157,10 @@ def _generate(model: PirModel, seed: int, given: dict[str, Shape]) -> Inputs:
     for name, value in model.inputs.items():
         if is_inexact(value.dtype):
             drawn: Array = generator.standard_normal(shapes[name], np.float32)
-        else:
+        else:  # 0 and 1 are safe as indices and as masks
             drawn = generator.integers(0, _table_rows(model, name) or 2, shapes[name], dtype=np.int64)
         arrays[name] = np.asarray(drawn).astype(DTYPES[value.dtype], copy=False)
-    return Inputs(arrays, f"generated with seed {seed}", [])
+    return Inputs(arrays, f"generated with seed {seed}", [], generated=True)
 
 
 def _closed(shape: Shape) -> Shape:
@@ -160,7 +168,7 @@ def _closed(shape: Shape) -> Shape:
 
 
 def _table_rows(model: PirModel, name: str) -> int:
-    """Return the rows of the smallest embedding that an input indexes, or 0. Otherwise only 0 and 1 are safe."""
+    """Return the rows of the smallest embedding that an input indexes, or 0 if it indexes none."""
     rows = []
     for value in model.values.values():
         if value.op == "pd_op.embedding" and len(value.operands) == 2 and all(value.operands):

@@ -1,0 +1,66 @@
+"""Run a saved model in Paddle Inference's Predictor, without and then with its optimisations."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import inference
+
+from . import ir, wire
+from .probe import gist
+from .probe_plan import FEEDS, PROGRAM, Plan, read_arrays
+
+
+def _config(home: Path, plan: Plan, device: str, optimised: bool, cinn: bool) -> Any:
+    config = inference.Config(str(home / PROGRAM), plan.parameter_file)
+    kind, _, number = device.partition(":")
+    if kind == "gpu":
+        config.enable_use_gpu(100, int(number or 0))  # megabytes to start with
+    elif kind != "cpu":
+        raise ValueError(f"the check knows cpu and gpu, not {kind}")
+    if not optimised:
+        # `switch_ir_optim(False)` leaves the PIR passes on, and oneDNN is on by default.
+        config.set_optimization_level(0)
+        config.disable_mkldnn()
+    elif cinn:
+        config.enable_cinn()
+    elif kind == "cpu":
+        config.enable_mkldnn()
+    return config
+
+
+def _call(predictor: Any, plan: Plan, feeds: wire.Arrays) -> wire.Arrays:
+    for number, name in enumerate(plan.inputs):
+        handle, (array, _) = predictor.get_input_handle(name), feeds[number]
+        handle.reshape(list(array.shape))
+        handle.copy_from_cpu(array)
+    predictor.run()
+    # Only these handles give plain layout. An output hook sees oneDNN's own order of elements.
+    handles = (predictor.get_output_handle(name) for name in plan.outputs)
+    return {
+        n: (np.array(handle.copy_to_cpu()), ir.dtype_name(handle.type())) for n, handle in enumerate(handles)
+    }
+
+
+def predict(directory: str, devices: list[str], cinn: bool, calls: list[int], target: str) -> None:
+    """Append the outputs of ``calls`` to ``target`` at once, so that it shows how far a crash came."""
+    home = Path(directory)
+    plan, feeds = Plan.load(home), read_arrays(home / FEEDS)
+    with open(target, "wb") as stream:
+        try:
+            for optimised, device in zip((False, True), devices):
+                predictor = inference.create_predictor(_config(home, plan, device, optimised, cinn))
+                paddle.seed(0)
+                for call in range(calls[-1] + 1):
+                    outputs = _call(predictor, plan, feeds)
+                    if call in calls:
+                        wire.send(stream, {}, outputs)
+        except Exception as error:
+            wire.send(stream, {"error": gist(error)})
+    sys.stdout.flush()
+    os._exit(0)

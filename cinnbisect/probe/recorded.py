@@ -1,0 +1,77 @@
+"""The two recordings of a model, addressed by the ids in its JSON file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from cinnbisect.agent.probe_plan import NUMBERS
+from cinnbisect.analysis.compare import compare
+from cinnbisect.formats.run_dir import open_run
+from cinnbisect.model.result import Finding, Group, Result
+from cinnbisect.model.run import Call
+from cinnbisect.model.tensor import Tensor
+
+
+class Recorded:
+    """One call of each run: that of the first finding, or else the first."""
+
+    def __init__(self, result: Result, directory: Path) -> None:
+        self._result = result
+        self._index = result.findings[0].call if result.findings else 0
+        self._other = open_run(Path(result.other.path)).calls[self._index]
+        self.step = self._other.step
+        self._base = next(call for call in open_run(Path(result.base.path)).calls if call.step == self.step)
+        # A decomposed base has values of its own, which the file's ids do not name.
+        numbers = {} if result.base.settings.get("prim") else json.loads((directory / NUMBERS).read_bytes())
+        self._numbers: dict[int, int] = {int(key): number for key, number in numbers.items()}
+        self._ids = {number: key for key, number in reversed(self._numbers.items())}
+
+    def outputs(self) -> list[Tensor | None]:
+        """Return the compiled run's outputs."""
+        return _outputs(self._other)
+
+    def base_outputs(self) -> list[Tensor | None]:
+        return _outputs(self._base)
+
+    def ids_of(self, finding: Finding) -> dict[str, list[int]]:
+        """Return the ids that a finding's ops read and compute, and that of its wrong output."""
+        nodes = [self._base.program.ops.nodes[index] for index in finding.op_nodes]
+        parts = {
+            "reads": [pair.base_value for pair in finding.feeds],
+            "computes": [value for node in nodes if node.kind != "constant" for value in node.outputs],
+            "wrong": [finding.value.base_value] if finding.value else [],
+        }
+        return {part: [self._ids[n] for n in numbers if n in self._ids] for part, numbers in parts.items()}
+
+    def group_of(self, identity: int) -> Group | None:
+        node = self._base.program.ops.producers.get(self._numbers.get(identity, -1))
+        return next((group for group in self._result.groups if node in group.op_nodes), None)
+
+    def pair(self, identity: int) -> tuple[Tensor, Tensor] | None:
+        """Return a value as each run computed it, if both kept its elements."""
+        number, program = self._numbers.get(identity, -1), self._base.program
+        base = self._base.tensors.get(number) if program.kernels is program.ops else None
+        if base is None or not base.stored:
+            return None
+        for label, value in self._other.program.kernels.inputs.items():
+            given = self._other.tensors.get(value)
+            if program.ops.inputs.get(label) == number and given is not None and given.stored:
+                return base, given
+        for group in self._result.groups:
+            for found in (pair for pair in group.outputs if pair.base_value == number):
+                other = self._other.tensors.get(found.value)
+                if other is not None and other.stored and self._is_itself(group, base, other):
+                    return base, other
+        return None
+
+    def _is_itself(self, group: Group, base: Tensor, other: Tensor) -> bool:
+        """The walk also pairs a value with its negation or reshape, which differs by more than it saw."""
+        error = compare(base, other, self._result.tolerance).error
+        checks = (check for check in group.checks if check.call == self._index)
+        return any(check.error is None or error <= check.error for check in checks)
+
+
+def _outputs(call: Call) -> list[Tensor | None]:
+    outputs = call.program.kernels.outputs
+    return [call.tensors.get(value) for label, value in outputs.items() if label.startswith("output:")]
