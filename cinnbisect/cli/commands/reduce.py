@@ -1,0 +1,59 @@
+"""``cinnbisect reduce``"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cinnbisect.cli import shared
+
+ORDER = 50
+
+
+def register(subparsers: Any) -> None:
+    summary = "write a small standalone script that shows the first fault of a result"
+    example = "cinnbisect reduce cinnbisect-runs/1\npython cinnbisect-runs/1/repro/repro.py"
+    parser = shared.add_command(subparsers, "reduce", summary, example, run)
+    parser.add_argument("out", type=Path, metavar="OUT", help="what run, diff, bisect or probe wrote")
+    parser.add_argument(
+        "--profile", help="the compiler to use (default: the run's; a plugin must be named here)"
+    )
+    parser.add_argument(
+        "--timeout", type=shared.non_negative, metavar="SECONDS", help="the time limit of each trial"
+    )
+    shared.add_python(parser)
+    parser.add_argument("--force", action="store_true", help="replace an earlier OUT/repro")
+
+
+def run(args: argparse.Namespace) -> int:
+    from cinnbisect.report import words
+    from cinnbisect.report.terminal import Screen
+    from cinnbisect.runner.profiles import load_profile
+    from cinnbisect.runner.script import find_python, quoted
+    from cinnbisect.search.reduce import reduce_result
+    from cinnbisect.search.reproducer import SCRIPT
+
+    profile = load_profile(args.profile) if args.profile else None
+    done = reduce_result(
+        args.out, find_python(args.python), profile, args.timeout, args.force, shared.progress
+    )
+    shared.end_progress()
+    reproducer, screen = done.reproducer, Screen()
+    form = "in Python" if done.in_python else "as a saved program"
+    passes = reproducer.profile.passes if reproducer.profile.compiler == "passes" else ()
+    rows = [
+        ("ops", f"{len(reproducer.op_names)}, {form}: {words.op_chain(reproducer.op_names)}"),
+        ("passes", words.listed(passes)),
+        ("calls", f"{reproducer.calls} of the same executor" if reproducer.calls > 1 else ""),
+        ("prints", "\n".join(done.output[:6])),
+        ("flaky", "the fault does not show in every run" if done.flaky else ""),
+        ("checked", f"in a fresh process, after {words.plural(done.trials, 'trial')}"),
+        ("report", str(done.directory / "report.md")),
+    ]
+    screen.labelled("REDUCED  ", reproducer.title, "bold green")
+    screen.line()
+    screen.rows((label, text) for label, text in rows if text)
+    screen.line()
+    screen.line(f"Next: {quoted([args.python or 'python', done.directory / SCRIPT])}")
+    return 0

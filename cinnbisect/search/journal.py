@@ -1,0 +1,94 @@
+"""Every trial goes through the journal, which shows it, counts it, and keeps it for a resumed search.
+
+A search is a function of its trials' outcomes. So to resume, it starts over and is handed the
+outcomes that are on file, until they run out.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from cinnbisect.formats import run_files
+from cinnbisect.model.errors import InputError
+from cinnbisect.runner.recording import Progress
+from cinnbisect.search.oracle import Answer
+
+JOURNAL = "bisect.json"
+
+Way = Literal["replay", "script"]
+Kind = Literal["", "values", "type", "signal", "error", "hang"]
+CRASHES = ("signal", "error", "hang")
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    answer: Answer
+    kind: Kind = ""
+    cause: str = ""  # equal for two crashes that are the same one
+    text: str = ""  # what was seen, in words
+    call: int = 0  # the first call that went wrong
+
+
+class Trial(Struct):
+    key: str
+    way: Way
+    label: str
+    outcome: Outcome
+    seconds: float
+
+
+class JournalFile(Struct):
+    question: str  # a digest of all that the outcomes depend on
+    profile: str = ""  # the built-in one that was chosen, where the user named none
+    remark: str = ""
+    trials: list[Trial] = []
+
+
+class Journal:
+    def __init__(self, progress: Progress, path: Path | None = None, question: str = "") -> None:
+        """Without a ``path``, nothing is kept."""
+        self._progress, self._path = progress, path
+        self._asked: Counter[str] = Counter()
+        self.file = JournalFile(question)
+        if path is not None and path.exists():
+            self.file = _read(path, question)
+            progress(f"resuming, after {len(self.file.trials)} trials\n")
+        self.save()
+
+    def save(self) -> None:
+        if self._path is not None:
+            run_files.write(self._path, self.file)
+
+    def run(self, way: Way, key: str, label: str, trial: Callable[[], Outcome]) -> Outcome:
+        earlier = [entry for entry in self.file.trials if entry.key == key]
+        self._asked[key] += 1
+        if self._asked[key] <= len(earlier):
+            return earlier[self._asked[key] - 1].outcome
+        title, started = f"trial {len(self.file.trials) + 1}, {way}: {label}", time.monotonic()
+        self._progress(title)
+        outcome = trial()
+        self.file.trials.append(Trial(key, way, label, outcome, round(time.monotonic() - started, 2)))
+        self.save()
+        why = f" ({outcome.text})" if outcome.answer == "cannot tell" else ""
+        self._progress(f"{title}: {outcome.answer}{why}" + ("\n" if self._path else ""))
+        return outcome
+
+
+def _read(path: Path, question: str) -> JournalFile:
+    try:
+        file = run_files.read(path, path.parent, JournalFile)
+    except InputError as error:
+        raise InputError(
+            f"{path} is damaged, so the search cannot resume. Add --force to start over."
+        ) from error
+    if file.question != question:
+        raise InputError(
+            f"{path.parent} holds an unfinished search of another script, profile or options. "
+            "Add --force to start over, or choose another --out."
+        )
+    return file

@@ -1,0 +1,260 @@
+"""Trials that compile and run a cut of the recorded program, without the script."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cinnbisect.analysis.compare import compare
+from cinnbisect.formats.run_dir import open_run
+from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.result import Result
+from cinnbisect.model.run import RunInfo
+from cinnbisect.model.tensor import DTYPES, ArrayTensor
+from cinnbisect.report.words import difference, plural
+from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
+from cinnbisect.runner.profiles import Profile
+from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome
+from cinnbisect.search.oracle import Choice
+from cinnbisect.search.reproducer import SCRIPT, Reproducer
+from cinnbisect.search.sites import Site, crash_sites, finding_site
+from cinnbisect.search.worker import Reply, Worker, switches_a_stage
+
+# A cut whose error is this many times smaller than the finding's shows rounding, not the fault.
+FADING = 100
+
+# A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
+_SWITCH = re.compile(r"FLAGS_(?!\w*(path|dir|file|lib|prefix|selected|_cuda_arch))\w+|NVIDIA_TF32_OVERRIDE")
+_SETTING = re.compile(r"[\w;,.+-]*")
+
+
+def switches(variables: dict[str, str]) -> dict[str, str]:
+    return {n: value for n, value in variables.items() if _SWITCH.fullmatch(n) and _SETTING.fullmatch(value)}
+
+
+def decomposes(info: RunInfo) -> bool:
+    return bool(info.settings.get("prim") or info.settings.get("cinn_backend"))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    site: Site
+    ops: Choice
+    profile: Profile
+    calls: int
+    lean: bool = True
+
+    def replace(self, **changes: Any) -> Candidate:
+        return dataclasses.replace(self, **changes)
+
+
+class ReplayTrials:
+    """Looks for the first fault of ``result``. The first cut that shows it says what "the same" means."""
+
+    def __init__(
+        self, result: Result, worker: Worker, journal: Journal, scratch: Path, timeout: float | None
+    ) -> None:
+        self._result, self._worker, self._journal, self._scratch = result, worker, journal, scratch
+        hung = result.other.seconds if result.other.ending == "timeout" else None
+        self._timeout = timeout or hung or SLOWDOWN * result.base.seconds + COMPILE_SECONDS
+        self._decomposes = decomposes(result.other) and not decomposes(result.base)
+        self._absent: list[str] = []
+        self._flags: dict[str, str] = {}
+        self._trainable: frozenset[int] = frozenset()
+        self.paddle = ""
+        self.failure: Outcome | None = None
+
+    def reproduce(self, profile: Profile) -> Candidate:
+        """Return the first of the growing cuts that fails. Raise ``ReplayError`` if none does."""
+        unclear, tried = "no op can be replayed", 0
+        for site in self._sites():
+            self._survey(site, profile)
+            for ops in site.growing() if site.suspects else ():
+                for candidate in self._variants(Candidate(site, ops, profile, len(site.calls))):
+                    outcome = self.run(candidate, plural(len(ops), "op"))
+                    if outcome.answer == "bad":
+                        self.failure = outcome
+                        return candidate
+                    unclear = outcome.text or unclear
+                    tried = max(tried, len(ops) if outcome.answer == "good" else 0)
+        raise ReplayError(f"cuts of up to {plural(tried, 'op')} give the right result" if tried else unclear)
+
+    def _sites(self) -> list[Site]:
+        result = self._result
+        base = open_run(Path(result.base.path))
+        if result.verdict == "crash":
+            return crash_sites(base)
+        return [finding_site(result, base, open_run(Path(result.other.path)), self._decomposes)]
+
+    @staticmethod
+    def _variants(lean: Candidate) -> list[Candidate]:
+        """A value that is kept alive cannot be fused away or overwritten, and a fault may need either."""
+        same = lean.site.cut(lean.ops, lean=True) == lean.site.cut(lean.ops, lean=False)
+        return [lean] if same else [lean.replace(lean=False), lean]
+
+    def _survey(self, site: Site, profile: Profile) -> None:
+        request = {"program": str(site.program.replay), "passes": list(profile.passes)}
+        facts = _fields(self._worker.ask("survey", request, self._running(profile, site).env))
+        self.paddle, self._absent = facts["paddle"], facts["absent"]
+        self._trainable = frozenset(facts["trainable"])
+        computed = set(facts["computed"])
+        site.barred |= {i for i, node in enumerate(site.graph.nodes) if not computed.issuperset(node.outputs)}
+        if self._result.verdict == "crash":
+            site.suspects = tuple(site.usable())
+        # The script or its shell may have set flags that the profile does not know of.
+        for name, value in switches(self._result.other.flags).items():
+            if name in os.environ or facts["flags"].get(name, value) != value:
+                self._flags[name] = {"True": "1", "False": "0"}.get(value, value)
+
+    def _running(self, profile: Profile, site: Site) -> Profile:
+        """Return a profile as it applies to this site's program."""
+        training = any(node.phase == "backward" for node in site.graph.nodes)
+        skipped = {*self._absent, *(profile.skip_in_training if training else ())}
+        env = {
+            name: value for name, value in (self._flags | profile.env).items() if not switches_a_stage(name)
+        }
+        if self._decomposes and profile.cinn_backend:
+            env["FLAGS_prim_enable_dynamic"] = "1"
+        passes = tuple(name for name in profile.passes if name not in skipped)
+        return profile.replace(prim=self._decomposes, passes=passes, env=env)
+
+    def reproducer(self, candidate: Candidate) -> Reproducer:
+        site, device = candidate.site, self._result.other.device or self._result.base.device
+        return Reproducer(
+            site,
+            site.cut(candidate.ops, candidate.lean),
+            self._running(candidate.profile, site),
+            device if re.fullmatch(r"[a-z_]+:\d+", device) else "cpu",
+            self._result.tolerance,
+            candidate.calls,
+            self._trainable,
+            self._timeout,
+        )
+
+    def build(self, reproducer: Reproducer, task: str, directory: Path) -> dict[str, Any]:
+        """Have the cut saved as ``program.json`` or, by the task ``spell``, turned into Python."""
+        request = {
+            "program": str(reproducer.site.program.replay),
+            "inputs": list(reproducer.input_names.items()),
+            "outputs": list(reproducer.output_names.items()),
+            "path": str(directory.absolute() / "program.json"),
+        }
+        return _fields(self._worker.ask(task, request, reproducer.profile.env))
+
+    def plugin_files(self, profile: Profile, env: dict[str, str]) -> list[str]:
+        files: list[str] = _fields(self._worker.ask("plugin_files", {"plugin": profile.compiler}, env))[
+            "files"
+        ]
+        return files
+
+    def run(self, candidate: Candidate, label: str) -> Outcome:
+        site = candidate.site
+        traits = (
+            site.program.key,
+            site.block,
+            candidate.ops,
+            candidate.profile,
+            candidate.calls,
+            candidate.lean,
+        )
+
+        def trial() -> Outcome:
+            try:
+                return self._run(self.reproducer(candidate))
+            except ReplayError as error:
+                return Outcome("cannot tell", text=str(error))
+
+        return self._journal.run("replay", msgspec.json.encode(traits).decode(), label, trial)
+
+    def _run(self, reproducer: Reproducer) -> Outcome:
+        if not reproducer.judged:
+            return Outcome("cannot tell", text="the cut has no result to compare")
+        self.build(reproducer, "save", self._scratch)
+        reproducer.write_script(self._scratch)
+        calls = reproducer.arrays()
+        arrays = {n: (a, a.dtype.name) for n, a in enumerate(a for call in calls for a in call.values())}
+        request = {
+            "script": str(self._scratch / SCRIPT),
+            "inputs": [list(call) for call in calls],
+            "judged": reproducer.judged,
+        }
+        reply = self._worker.ask("run", request, reproducer.profile.env, arrays, self._timeout)
+        return self._weigh(self._compare(reply, reproducer) if reply.fields.get("done") else _crash(reply))
+
+    def _compare(self, reply: Reply, reproducer: Reproducer) -> Outcome:
+        if self._result.verdict == "crash":
+            return Outcome("good")
+        found = self._result.findings[0].output
+        least = min(found.error, 1.0) / FADING if found else 0.0
+        tensors = [
+            ArrayTensor(array.view(DTYPES[dtype])) for _, (array, dtype) in sorted(reply.arrays.items())
+        ]
+        half = len(tensors) // 2
+        for number, (expected, actual) in enumerate(zip(tensors[:half], tensors[half:])):
+            seen = compare(expected, actual, reproducer.tolerance)
+            if not seen.agrees and seen.error >= least:
+                kind: Kind = "type" if seen.base_type else "values"
+                return Outcome("bad", kind, text=difference(seen), call=number // len(reproducer.judged))
+        return Outcome("good")
+
+    def _weigh(self, outcome: Outcome) -> Outcome:
+        """Another failure than the one that is sought hides it, so that trial cannot tell."""
+        if self.failure is not None:
+            same = (outcome.kind, outcome.cause) == (self.failure.kind, self.failure.cause)
+        else:
+            same = outcome.kind in _kinds_of(self._result)
+        if outcome.answer != "bad" or same:
+            return outcome
+        return Outcome("cannot tell", text=f"it fails in another way: {outcome.text}")
+
+
+def _kinds_of(result: Result) -> tuple[str, ...]:
+    if result.verdict != "crash":
+        output = result.findings[0].output
+        return ("type",) if output and output.base_type else ("values",)
+    return ("hang",) if result.other.ending == "timeout" else tuple(k for k in CRASHES if k != "hang")
+
+
+def _fields(reply: Reply) -> dict[str, Any]:
+    if not reply.fields.get("done"):
+        raise ReplayError(
+            _gist(reply.fields.get("error", "Paddle crashed or hung while it read the program"))
+        )
+    return reply.fields
+
+
+def _gist(error: str) -> str:
+    lines = [line.strip() for line in error.splitlines() if line.strip()]
+    return next((line for line in reversed(lines) if re.search(r"\([A-Z]\w+\) ", line)), lines[0])[:200]
+
+
+def _crash(reply: Reply) -> Outcome:
+    kind: Kind
+    if reply.timed_out:
+        kind, what = "hang", "it hangs"
+    elif "error" in reply.fields:
+        kind, what = "error", _gist(reply.fields["error"])
+    elif -reply.status in set(signal.Signals):
+        kind, what = "signal", f"killed by {signal.Signals(-reply.status).name}"
+    else:
+        kind, what = "error", f"exit status {reply.status}"
+    doing = reply.fields.get("doing", "")
+    # A kill comes from outside, as when memory runs out.
+    if not doing or (reply.status == -signal.SIGKILL and not reply.timed_out):
+        return Outcome(
+            "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"
+        )
+    text = f"{what}, while {doing}"
+    return Outcome("bad", kind, crash_cause(text), text)
+
+
+def crash_cause(text: str) -> str:
+    """Sizes, addresses and step numbers change with the program, and the crash stays the same."""
+    return re.sub(r"0x[0-9a-f]+|\d+", "", text)

@@ -1,0 +1,246 @@
+"""Where in a recording a fault lies, and the parts of the program around it that can be cut out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import networkx as nx
+
+from cinnbisect.analysis.compare import compare
+from cinnbisect.analysis.pairing import CallPair, pair_calls
+from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.graph import Graph
+from cinnbisect.model.result import Finding, Result, Tolerance
+from cinnbisect.model.run import Program, Run
+from cinnbisect.model.tensor import Tensor, View, is_inexact
+from cinnbisect.search.oracle import Choice
+
+# Some kernels go wrong only once they have cached something. Every such fault seen so far showed by
+# the third call.
+MAX_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Ops of the base program, by position, and the values at their border."""
+
+    ops: Choice  # with the constants, and the producers of what was not recorded
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    judged: tuple[int, ...]  # the outputs that must show the fault; the others are only kept alive
+
+
+@dataclass(eq=False)
+class Site:
+    program: Program
+    calls: list[Mapping[int, Tensor]]  # by value of the program's ops; the faulty call comes last
+    suspects: Choice
+    target: int | None = None  # the wrong value
+    block: str = "forward"
+    gradients: dict[int, int] | None = None  # set where the fault is in how forward ops are differentiated
+    given: frozenset[int] = frozenset()  # dropout masks, which are fed and never drawn
+    barred: set[int] = field(default_factory=set)  # ops that a growing cut must not take in
+
+    @property
+    def graph(self) -> Graph:
+        return self.program.ops
+
+    @cached_property
+    def _constants(self) -> set[int]:
+        return self._computed_from(set())
+
+    @cached_property
+    def parameters(self) -> set[int]:
+        """Passes fold only what is persistable, which includes all that is computed from parameters alone."""
+        named = {value for label, value in self.graph.inputs.items() if label.startswith("param:")}
+        return self._computed_from(named) - self._constants
+
+    def _computed_from(self, roots: set[int]) -> set[int]:
+        found = set(roots)
+        for node in self.graph.nodes:
+            if node.kind in ("compute", "constant") and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    def _is_recorded(self, value: int) -> bool:
+        return all(value in call and call[value].stored for call in self.calls)
+
+    def cut(self, chosen: Choice, lean: bool) -> Cut:
+        """A ``lean`` cut lets go of the values that only ops outside it read."""
+        graph, ops, inputs = self.graph, set(chosen), set()
+        waiting = [value for index in chosen for value in graph.nodes[index].inputs]
+        while waiting:
+            value = waiting.pop()
+            producer = graph.producers.get(value)
+            if producer in ops:
+                continue
+            if value not in self._constants and self._is_recorded(value):
+                inputs.add(value)
+            elif producer is None or graph.nodes[producer].kind not in ("compute", "constant"):
+                raise ReplayError("an input was not recorded, or did not fit the disk budget")
+            else:
+                ops.add(producer)
+                waiting += graph.nodes[producer].inputs
+        made = [value for index in chosen for value in graph.nodes[index].outputs]
+        inputs |= self.given.intersection(made)
+        leaving = [value for value in made if value not in inputs and self._leaves(value, ops)]
+        judged = self._judged(made, leaving)
+        kept = [v for v in leaving if not (lean and ops.intersection(graph.consumers.get(v, ())))]
+        return Cut(tuple(sorted(ops)), tuple(sorted(inputs)), tuple(dict.fromkeys([*judged, *kept])), judged)
+
+    def _leaves(self, value: int, ops: set[int]) -> bool:
+        return value in self.graph.output_values or not ops.issuperset(self.graph.consumers.get(value, ()))
+
+    def _judged(self, made: list[int], leaving: list[int]) -> tuple[int, ...]:
+        """Only the suspects are judged, so a reduction cannot drift to a neighbour's fault."""
+        if self.target in made:
+            return (self.target,)
+        own = [value for value in leaving if self.graph.producers[value] in self.suspects]
+        if self.gradients is not None:
+            return tuple(value for value in own if value in self.gradients)
+        if self.target is None:
+            return tuple(own)
+        # Rounding alone flips a mask, so a float that differs must not be traded for one.
+        inexact = is_inexact(self.graph.values[self.target].dtype)
+        return tuple(value for value in own if is_inexact(self.graph.values[value].dtype) or not inexact)
+
+    def usable(self) -> list[int]:
+        return [
+            index
+            for index, node in enumerate(self.graph.nodes)
+            if node.block == self.block
+            and node.kind == "compute"
+            and index not in self.barred
+            and (self.gradients is None or node.phase == "forward")
+            and not self._constants.issuperset(node.outputs)
+        ]
+
+    def growing(self) -> Iterator[Choice]:
+        """Yield the suspects, then with neighbours at twice the distance each time, then the whole block."""
+        everything = sorted({*self.usable(), *self.suspects})
+        links: nx.Graph[object] = nx.Graph()
+        links.add_edges_from(("start", index) for index in self.suspects)
+        for index in everything:
+            node = self.graph.nodes[index]
+            values = (value for value in (*node.inputs, *node.outputs) if value not in self._constants)
+            links.add_edges_from((index, ("value", value)) for value in values)
+        distances = nx.single_source_shortest_path_length(links, "start")
+        last, radius = self.suspects, 1
+        yield last
+        while len(last) < len(everything):
+            near = tuple(i for i in everything if i in distances and distances[i] <= 2 * radius + 1)
+            last, radius = near if near != last else tuple(everything), radius * 2
+            yield last
+
+
+def crash_sites(base: Run) -> list[Site]:
+    """A crash leaves no finding, so each block of each program is a suspect, in order of execution."""
+    sites = []
+    for program in dict.fromkeys(call.program for call in base.calls):
+        if program.replay is not None and program.kernels is program.ops:
+            calls = [call.tensors for call in base.calls if call.program is program][:MAX_CALLS]
+            for block in dict.fromkeys(node.block for node in program.ops.nodes):
+                site = Site(program, calls, (), block=block)
+                site.suspects = tuple(site.usable())
+                sites.append(site)
+    return sites
+
+
+def finding_site(result: Result, base: Run, other: Run, decomposes: bool) -> Site:
+    """Return the site of the first finding. With ``decomposes``, the base holds undecomposed ops."""
+    finding, pairs = result.findings[0], pair_calls(base, other)[0]
+    pair = next((pair for pair in pairs if pair.index == finding.call), None)
+    if pair is None or not _fits(finding, pair.programs.base.ops):
+        raise ReplayError("the report does not describe these runs")
+    program = pair.programs.base
+    if program.replay is None:
+        raise ReplayError("its program was not saved for replay")
+    graph = program.ops
+    target = finding.value.base_value if finding.value else None
+    suspects = {*finding.op_nodes, *([graph.producers[target]] if target in graph.producers else [])}
+    suspects = {index for index in suspects if graph.nodes[index].kind != "constant"} or suspects
+    if not suspects:
+        raise ReplayError("the finding names no op")
+    site = Site(program, _calls(finding, pair, pairs), tuple(sorted(suspects)), target)
+    site.block = graph.nodes[max(suspects)].block
+    fed = {feed.base_value for feed in finding.feeds}
+    masks = (
+        graph.nodes[index].outputs[-1] for index in suspects if graph.nodes[index].name == "pd_op.dropout"
+    )
+    site.given = frozenset(fed.intersection(masks))  # type: ignore[arg-type]
+    same = {other.index for other in pairs if other.programs is pair.programs}
+    site.barred = {i for later in result.findings[1:] if later.call in same for i in later.op_nodes}
+    if decomposes and finding.phase == "backward":
+        _move_to_forward_ops(site)
+    return site
+
+
+def _fits(finding: Finding, graph: Graph) -> bool:
+    values = [pair.base_value or 0 for pair in (*finding.feeds, *filter(None, [finding.value]))]
+    return all(0 <= index < len(graph.nodes) for index in finding.op_nodes) and all(
+        0 <= value < len(graph.values) for value in values
+    )
+
+
+def _calls(finding: Finding, pair: CallPair, pairs: list[CallPair]) -> list[Mapping[int, Tensor]]:
+    """The group's inputs are the compiled run's own. The base run has every other value."""
+    values = dict(pair.base_values)
+    for feed in finding.feeds:
+        if feed.base_value is not None and feed.value in pair.call.tensors:
+            own = _as_the_base_has_it(pair.call.tensors[feed.value], values.get(feed.base_value))
+            values.update({feed.base_value: own} if own else {})
+    earlier = [
+        other.base_values or values
+        for other in pairs[: pairs.index(pair)]
+        if other.programs is pair.programs and other.call.rank == pair.call.rank
+    ]
+    # The steps before a late one were run, but not recorded.
+    count = min(max(len(earlier), finding.step) + 1, MAX_CALLS)
+    return [*[values] * count, *earlier, values][-count:]
+
+
+def _as_the_base_has_it(tensor: Tensor, base: Tensor | None) -> Tensor | None:
+    """A compiler may pass a value on in another shape, or negated."""
+    if not tensor.stored or (base is not None and (base.dtype, base.size) != (tensor.dtype, tensor.size)):
+        return None
+    if base is None:
+        return tensor
+    views = [View(tensor, base.shape, negated) for negated in (False, True)[: 1 + is_inexact(base.dtype)]]
+    return min(views, key=lambda view: compare(base, view, Tolerance()).mean_abs)
+
+
+def _move_to_forward_ops(site: Site) -> None:
+    """Decomposition differentiates the pieces of a forward op, so a gradient op alone shows nothing."""
+    graph = site.graph
+    origins = {graph.nodes[index].origin.partition(".")[0] for index in site.suspects} - {""}
+    forward = [i for i, node in enumerate(graph.nodes) if node.origin in origins and node.kind != "constant"]
+    if not forward:
+        raise ReplayError("the forward op of its gradient is unknown")
+    site.suspects, site.target, site.block = tuple(forward), None, graph.nodes[forward[-1]].block
+    site.gradients = {}
+    for origin in {graph.nodes[index].origin for index in forward}:
+        site.gradients |= _incoming_gradients(site, origin)
+
+
+def _incoming_gradients(site: Site, origin: str) -> dict[int, int]:
+    """Pair an op's outputs, in order, with the gradients of their type that its backward ops read."""
+    graph, tensors = site.graph, site.calls[-1]
+    seeds = {value for label, value in graph.inputs.items() if label.startswith("grad:")}
+
+    def comes_in(value: int) -> bool:
+        node = graph.producer(value)
+        inner = node is None or node.phase == "forward" or node.origin == f"{origin}.grad"
+        return value in tensors and (value in seeds or not inner)
+
+    read = (value for node in graph.nodes if node.origin == f"{origin}.grad" for value in node.inputs)
+    incoming, found = list(filter(comes_in, dict.fromkeys(read))), {}
+    for output in (value for node in graph.nodes if node.origin == origin for value in node.outputs):
+        kind = tensors.get(output) or graph.values[output]
+        for value in incoming:
+            if (tensors[value].dtype, tensors[value].shape) == (kind.dtype, kind.shape):
+                found[output] = value
+                incoming.remove(value)
+                break
+    return found
