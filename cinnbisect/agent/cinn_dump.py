@@ -7,18 +7,31 @@ the agent, which needs it while the program is still in memory.
 from __future__ import annotations
 
 import ast
-import tokenize
+import codecs
+import itertools
+import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 MAX_BYTES = 256 << 20
 MAX_NESTING = 64
+# A syntax tree takes some 100 bytes for each byte of text. Declarations, nine tenths of a dump, are
+# therefore parsed one at a time, and this limits what is parsed at once.
+MAX_TREE_BYTES = 16 << 20
 
 Type = tuple[str, list[int]]  # dtype and shape
 
 _GROUPS = ("cinn_op.fusion", "cinn_op.group")
+PLUMBING = ("cf.yield", "cinn_op.yield_store")  # they only pass values on
+_OPAQUE: Type = ("opaque", [])
+_INCIDENTAL = re.compile(r"__|stop_gradient$|place$")
+_CLASS = re.compile(r"^(?=class PirProgram_)", re.MULTILINE)
+_EXAMPLE_INPUT = "class PirProgram_example_input"
+# With its further lines, where a code formatter has wrapped it.
+_DECLARATION = re.compile(r"^([ \t]+)(self\.\w+ = self\.Op\(.*(?:\n\1[ \t)].*)*)", re.MULTILINE)
 _DTYPES = {"bf16": "bfloat16", "c64": "complex64", "c128": "complex128", "ui8": "uint8", "bool": "bool"}
+_DTYPES |= {"f8e4m3fn": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
 _DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
@@ -32,9 +45,15 @@ class Op:
     name: str
     id: int
     output_types: list[Type]
-    inputs: list[str] = field(default_factory=list)  # variables, which are unique within a program
+    input_types: list[Type] = field(default_factory=list)
+    attrs: str = ""
+    inputs: list[str] = field(default_factory=list)  # variables, each meaning its latest assignment
     outputs: list[str] = field(default_factory=list)
     blocks: list[list[Op]] = field(default_factory=list)
+
+    @property
+    def is_group(self) -> bool:
+        return self.name in _GROUPS and bool(self.blocks)
 
 
 @dataclass
@@ -52,73 +71,87 @@ class Fusion:
 class Program:
     name: str
     ops: list[Op]
-    types: dict[str, Type]
 
     def fusions(self) -> list[Fusion]:
         """Return the fusion ops, or before clustering the group ops, in block order."""
-        return self._fusions(self.ops, 0)
+        return _fusions(self.ops, 0)
 
-    def _fusions(self, ops: list[Op], depth: int) -> list[Fusion]:
-        found = []
-        for op in ops:
-            if op.name in _GROUPS and op.blocks:
-                found.append(self._describe(op, depth))
-            else:
-                found += [fusion for block in op.blocks for fusion in self._fusions(block, depth + 1)]
-        return found
 
-    def _describe(self, fusion: Op, depth: int) -> Fusion:
-        body = fusion.blocks[0]
-        makers: dict[str, str] = {}
-        for op in body:
-            stored = op.name == "cinn_op.yield_store" and op.inputs  # an identity, in older releases
-            makers.update(dict.fromkeys(op.outputs, makers.get(op.inputs[0], "") if stored else op.name))
-        inputs = list(dict.fromkeys(name for op in body for name in op.inputs if name not in makers))
-        members = [op.name for op in body if op.name not in ("cf.yield", "cinn_op.yield_store")]
-        yields = [makers.get(name, "") for op in body if op.name == "cf.yield" for name in op.inputs]
-        types = [self.types.get(name, ("opaque", [])) for name in inputs]
-        return Fusion(fusion, members, yields, inputs, types, fusion.output_types, depth)
+def _fusions(ops: list[Op], depth: int) -> list[Fusion]:
+    found = []
+    for op in ops:
+        if op.is_group:
+            found.append(_describe(op, depth))
+        else:
+            found += [fusion for block in op.blocks for fusion in _fusions(block, depth + 1)]
+    return found
+
+
+def _describe(fusion: Op, depth: int) -> Fusion:
+    body = fusion.blocks[0]
+    makers: dict[str, str] = {}
+    inputs: dict[str, Type] = {}
+    for op in body:
+        inputs.update((name, kind) for name, kind in zip(op.inputs, op.input_types) if name not in makers)
+        stored = op.name == "cinn_op.yield_store" and op.inputs  # an identity, in older releases
+        makers.update(dict.fromkeys(op.outputs, makers.get(op.inputs[0], "") if stored else op.name))
+    members = [op.name for op in body if op.name not in PLUMBING]
+    yields = [makers.get(name, "") for op in body if op.name == "cf.yield" for name in op.inputs]
+    return Fusion(fusion, members, yields, list(inputs), list(inputs.values()), fusion.output_types, depth)
 
 
 def read(path: Path) -> list[Program]:
-    if path.stat().st_size > MAX_BYTES:
-        raise DumpError(f"it is larger than {MAX_BYTES >> 20} MB")
     try:
-        with tokenize.open(path) as file:
-            return parse(file.read())
-    except (UnicodeDecodeError, SyntaxError) as error:
-        raise DumpError("it is not UTF-8 text") from error
+        if path.stat().st_size > MAX_BYTES:
+            raise DumpError(f"it is larger than {MAX_BYTES >> 20} MB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise DumpError(f"it cannot be read: {error.strerror}") from error
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only names and string attributes can be outside ASCII, and they are merely shown.
+    return parse(content.decode("utf-16" if wide else "utf-8-sig", "replace"))
 
 
 def parse(text: str) -> list[Program]:
+    preamble, *classes = _CLASS.split(text.replace("\r\n", "\n").replace("\r", "\n"))
+    programs, line = [], preamble.count("\n") + 1
+    for source in classes:
+        if not source.startswith(_EXAMPLE_INPUT):
+            programs.append(_parse_program(source, line))
+        line += source.count("\n")
+    if not programs:
+        raise DumpError("it holds example inputs and no program" if classes else "it holds no program")
+    return programs
+
+
+def _parse_program(source: str, line: int) -> Program:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
+            warnings.simplefilter("ignore")  # about escapes in strings
+            return _ProgramReader(source).program()
     except SyntaxError as error:
-        raise DumpError(f"line {error.lineno} is cut short or is not a dump's syntax") from error
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise DumpError("it is binary, or nested too deeply") from error
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    programs = [node for node in classes if node.name.startswith("PirProgram_")]
-    if not programs:
-        only_inputs = any(node.name.startswith("PirProgram") for node in classes)
-        raise DumpError("it holds example inputs and no program" if only_inputs else "it holds no program")
-    try:
-        return [_ProgramReader(node).program() for node in programs]
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, StopIteration) as error:
-        raise DumpError(f"a program in it is incomplete or has an unknown form ({error!r})") from error
+        where = line + (error.lineno or 1) - 1
+        raise DumpError(f"line {where} is cut short or is not a dump's syntax") from error
+    except (RecursionError, MemoryError) as error:
+        raise DumpError(f"the program at line {line} is nested too deeply") from error
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, StopIteration) as error:
+        raise DumpError(f"the program at line {line} is cut short or has an unknown form") from error
+
+
+def _tree(source: str) -> list[ast.stmt]:
+    if len(source) > MAX_TREE_BYTES:
+        raise DumpError(f"one program's blocks, or one op, take more than {MAX_TREE_BYTES >> 20} MB")
+    return ast.parse(source).body
 
 
 def _method(node: ast.expr) -> str:
     """Return ``name`` for ``self.name(...)``."""
-    is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    return node.func.attr if is_method else ""  # type: ignore[attr-defined]
+    return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
 
 
 def _type(node: ast.expr) -> Type:
     if not isinstance(node, ast.Call) or _method(node) != "t_dtensor":
-        return "opaque", []
+        return _OPAQUE
     dtype = _method(node.args[1]).removeprefix("t_")
     return _DTYPES.get(dtype, dtype), [int(size) for size in ast.literal_eval(node.args[0])]
 
@@ -133,26 +166,63 @@ def _keyword(call: ast.Call, name: str) -> ast.expr | None:
 
 def _attribute(node: ast.expr) -> str:
     if not isinstance(node, ast.Attribute):
-        raise ValueError(f"line {node.lineno}")
+        raise ValueError("not an attribute")
     return node.attr
 
 
+def _value_text(node: ast.expr) -> str:
+    """Return ``[1, 2]`` for ``self.a_array(self.a_i64(1), self.a_i64(2))``."""
+    if not isinstance(node, ast.Call):
+        return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
+    parts = [_value_text(argument) for argument in node.args]
+    return f"[{', '.join(parts)}]" if _method(node).endswith("array") else ":".join(parts)
+
+
+def _attrs_text(node: ast.expr | None) -> str:
+    pairs: list[tuple[str, ast.expr]] = []
+    if isinstance(node, ast.Dict):
+        pairs = [(_value_text(key), value) for key, value in zip(node.keys, node.values) if key]
+    elif isinstance(node, ast.Call):
+        pairs = [(keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg]
+    shown = {name: _value_text(value) for name, value in pairs if not _INCIDENTAL.match(name)}
+    return ", ".join(f"{name}={text}" for name, text in sorted(shown.items()) if text)
+
+
+def _declarations(statements: list[ast.stmt]) -> dict[str, Op]:
+    declared = {}
+    for statement in statements:
+        call = getattr(statement, "value", None)
+        if isinstance(statement, ast.Assign) and isinstance(call, ast.Call) and _method(call) == "Op":
+            name, number = (ast.literal_eval(argument) for argument in call.args[:2])
+            outputs, inputs = (
+                [_type(node) for node in _elements(_keyword(call, side))]
+                for side in ("output_types", "input_types")
+            )
+            attrs = _attrs_text(_keyword(call, "attrs"))
+            declared[_attribute(statement.targets[0])] = Op(str(name), int(number), outputs, inputs, attrs)
+    return declared
+
+
 class _ProgramReader:
-    def __init__(self, definition: ast.ClassDef) -> None:
+    def __init__(self, source: str) -> None:
+        self._declared: dict[str, Op] = {}
+        definition = _tree(_DECLARATION.sub(self._lift, source))[0]
+        assert isinstance(definition, ast.ClassDef)
         self._name = definition.name
         self._methods = {node.name: node for node in definition.body if isinstance(node, ast.FunctionDef)}
-        self._types: dict[str, Type] = {}
-        self._declared = {
-            _attribute(statement.targets[0]): statement.value
-            for statement in self._methods["__init__"].body
-            if isinstance(statement, ast.Assign)
-            and isinstance(statement.value, ast.Call)
-            and _method(statement.value) == "Op"
-        }
+        self._declared.update(_declarations(self._methods["__init__"].body))
+
+    def _lift(self, found: re.Match[str]) -> str:
+        """Read a declaration and blank its lines. One that does not parse alone stays with the rest."""
+        try:
+            self._declared.update(_declarations(_tree(found[2])))
+        except SyntaxError:
+            return found[0]
+        return f"{found[1]}pass" + "\n" * found[2].count("\n")
 
     def program(self) -> Program:
         (module,) = self._statements(self._methods["__call__"].body, 0)
-        return Program(self._name, module.blocks[0], self._types)
+        return Program(self._name, module.blocks[0])
 
     def _statements(self, body: list[ast.stmt], depth: int) -> list[Op]:
         ops = []
@@ -160,24 +230,20 @@ class _ProgramReader:
             call = getattr(statement, "value", None)
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == "call":
                 target = statement.targets[0] if isinstance(statement, ast.Assign) else None
-                ops.append(
-                    self._op(call, [target] if isinstance(target, ast.Name) else _elements(target), depth)
-                )
+                results = [target] if isinstance(target, ast.Name) else _elements(target)
+                ops.append(self._op(call, results, depth))
         return ops
 
     def _op(self, call: ast.Call, results: list[ast.expr], depth: int) -> Op:
-        declaration = self._declared[_attribute(call.args[0])]
-        name, number = (ast.literal_eval(argument) for argument in declaration.args[:2])
-        op = Op(
-            str(name), int(number), [_type(node) for node in _elements(_keyword(declaration, "output_types"))]
-        )
+        declared = self._declared[_attribute(call.args[0])]
+        op = Op(declared.name, declared.id, declared.output_types, attrs=declared.attrs)
         op.outputs = [node.id for node in results if isinstance(node, ast.Name)]
-        self._types.update(zip(op.outputs, op.output_types))
-        # Block arguments are never declared, so their types come from their readers.
-        for node, declared in zip(call.args[1:], _elements(_keyword(declaration, "input_types"))):
-            if isinstance(node, ast.Name):
+        for node, kind in zip(
+            call.args[1:], itertools.chain(declared.input_types, itertools.repeat(_OPAQUE))
+        ):
+            if isinstance(node, ast.Name):  # an optional operand that is absent is `None`
                 op.inputs.append(node.id)
-                self._types.setdefault(node.id, _type(declared))
+                op.input_types.append(kind)
         for region in _elements(_keyword(call, "blocks")):
             op.blocks += [self._block(_elements(block)[0], depth + 1) for block in _elements(region)]
         return op

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from cinnbisect.agent.sealed import write_atomically
 from cinnbisect.formats.report_file import REPORT, write_report
+from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.report import html
+from cinnbisect.results.evidence import Evidence, open_runs
+
+PAGE = "report.html"
 
 
 def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None) -> None:
     """Every comparing command ends here. ``runs`` is for sources that are not run directories."""
     write_report(result, out.own(REPORT))
+    try:
+        page = _page(result, runs or (open_runs(result) if result.groups else None))
+    except InputError as error:  # the verdict stands without the runs
+        page = _page(result, None, f"this page shows no tensors or programs, because {error}")
+    write_atomically(out.own(PAGE), page.encode())
+
+
+def _page(result: Result, runs: tuple[Run, Run] | None, *notices: str) -> str:
+    evidence = Evidence(result, runs)
+    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -13,8 +14,16 @@ from cinnbisect.model.result import Result
 from cinnbisect.report import words
 
 MORE_FINDINGS = 5
+MIN_ROOM = 20  # columns beside a label; with fewer, the text goes below it
+MAX_COLUMN = 40  # a longer cell pushes its own row along, and not the whole table
 _COLOURS = {"match": "green", "mismatch": "red", "crash": "red", "inconclusive": "yellow"}
-_PLAIN_SIGNS = str.maketrans({"→": "->", "·": "|", "…": "..."})
+_PLAIN_SIGNS = str.maketrans({"→": "->", "·": "|", "…": "...", "∞": "inf", "×": "x"})
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with status 1, which a caller takes for a mismatch."""
+        raise BrokenPipeError
 
 
 class Screen:
@@ -22,22 +31,28 @@ class Screen:
 
     def __init__(self, stream: TextIO | None = None) -> None:
         self._stream = stream or sys.stdout
-        self._console = Console(file=self._stream, highlight=False)
+        self._console = _Console(file=self._stream, highlight=False, force_jupyter=False)
 
-    def _text(self, text: str, style: str = "") -> Text:
+    def _plain(self, text: str) -> str:
         text = words.printable(text)
         encoding = self._console.encoding
         if not encoding.startswith("utf"):
             text = text.translate(_PLAIN_SIGNS).encode(encoding, "backslashreplace").decode(encoding)
-        return Text(text, style)
+        return text
+
+    def _text(self, text: str, style: str = "") -> Text:
+        return Text(self._plain(text), style)
 
     def line(self, text: str = "", style: str = "") -> None:
         self._console.print(self._text(text, style), soft_wrap=True)
 
     def labelled(self, label: str, text: str, style: str = "") -> None:
         """Print text behind a label, with any further lines indented to match."""
-        body, room = self._text(text), self._console.width - len(label)
-        lines = body.wrap(self._console, room) if self._console.is_terminal and room >= 20 else body.split()
+        if self._console.is_terminal and self._console.width - len(label) < MIN_ROOM and label.strip():
+            self.line(label.rstrip(), style)
+            label = " " * (len(label) - len(label.lstrip()) + 2)
+        body, room = self._text(text), max(self._console.width - len(label), 1)
+        lines = body.wrap(self._console, room) if self._console.is_terminal else body.split()
         for number, line in enumerate(lines):
             line.rstrip()
             lead = self._text(label, style) if number == 0 else Text(" " * len(label))
@@ -47,11 +62,38 @@ class Screen:
         for label, text in rows:
             self.labelled(f"  {label:<8} ", text, "dim")
 
+    def table(self, header: Sequence[str], rows: Iterable[tuple[Sequence[str], str]]) -> None:
+        """Print cells in columns, each row in its style. A terminal cuts a row at its edge."""
+        lines = [([self._cell(cell) for cell in cells], style) for cells, style in [(header, "dim"), *rows]]
+        columns = zip(*(cells for cells, _ in lines))
+        widths = [min(max(map(cell_len, column)), MAX_COLUMN) for column in columns]
+        for cells, style in lines:
+            padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths) if width)
+            self.clipped("  ".join(padded).rstrip(), style)
+
+    def clipped(self, text: str, style: str = "") -> None:
+        """Print one line of a listing, which would be unreadable if it wrapped."""
+        text = self._cell(text)
+        if not self._console.is_terminal:
+            self._stream.write(f"{text}\n")
+            return
+        if cell_len(text) > self._console.width:
+            dots = self._plain("…")
+            text = set_cell_size(text, max(self._console.width - len(dots), 0)) + dots
+        self.line(text, style)
+
+    def _cell(self, text: str) -> str:
+        return self._plain(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def print_verdict(screen: Screen, result: Result) -> None:
+    screen.labelled(f"{result.verdict.upper()}  ", words.headline(result), f"bold {_COLOURS[result.verdict]}")
+
 
 def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tuple[str, str]] = ()) -> None:
     """``rows`` are a job's own labelled lines, which follow the findings."""
     screen = Screen(stream)
-    screen.labelled(f"{result.verdict.upper()}  ", words.headline(result), f"bold {_COLOURS[result.verdict]}")
+    print_verdict(screen, result)
     if result.other.compiler:
         screen.labelled("Compiler: ", result.other.compiler, "dim")
     if sentence := words.explanation(result):
@@ -73,9 +115,8 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
 
 
 def _print_log(screen: Screen, result: Result) -> None:
-    info = result.base if result.base.log_tail else result.other
-    if info.log_tail and result.verdict in ("crash", "inconclusive"):
-        screen.line(f"The end of its log, in {info.path}:", "dim")
+    if info := words.failed_run(result):
+        screen.labelled("", f"The end of its log, in {info.path}:")
         for line in info.log_tail.splitlines():
             screen.line(f"  {line}")
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from cinnbisect.model.graph import Source
-from cinnbisect.model.result import Comparison, Finding, Proof, Result
+from cinnbisect.model.result import Check, Comparison, Finding, Group, Proof, Result
+from cinnbisect.model.run import RunInfo
 
 MAX_NAMES = 12
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_IDENTITY = ("kernel", "kernels", "fuses", "op", "source", "layer")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
@@ -80,8 +82,12 @@ def _number(text: str) -> str:
         return text
 
 
+def tensor_type(dtype: str, shape: Iterable[int]) -> str:
+    return f"{dtype}[{','.join('?' if size < 0 else str(size) for size in shape)}]"
+
+
 def difference(comparison: Comparison) -> str:
-    kind = f"{comparison.dtype}[{','.join(map(str, comparison.shape))}]"
+    kind = tensor_type(comparison.dtype, comparison.shape)
     if comparison.base_type:
         return f"{comparison.base_type} became {kind}"
     if comparison.summarized:
@@ -186,3 +192,46 @@ def notices(result: Result) -> list[str]:
             f"{plural(coverage.summarized, 'group')} judged from summaries alone, to fit the disk budget"
         )
     return [*lines, *result.notices]
+
+
+def failed_run(result: Result) -> RunInfo | None:
+    """Return the run whose log explains the verdict."""
+    info = result.base if result.base.log_tail else result.other
+    return info if info.log_tail and result.verdict in ("crash", "inconclusive") else None
+
+
+def cause_rows(result: Result) -> list[tuple[str, str]]:
+    """Return what ``bisect`` found."""
+    rows = [("stage", result.stage or ""), ("passes", ", ".join(result.passes or ()))]
+    return [(label, text) for label, text in rows if text]
+
+
+def measured_error(group: Group, check: Check) -> float | None:
+    """Return a check's distance from the base run, or None if the base run had nothing to compare."""
+    unpaired = bool(group.outputs) and all(pair.base_value is None for pair in group.outputs)
+    if check.base_call is None or unpaired or (check.status == "unchecked" and not check.error):
+        return None
+    return math.inf if check.error is None else check.error
+
+
+def largest_error(group: Group) -> float | None:
+    errors = (measured_error(group, check) for check in group.checks)
+    return max((error for error in errors if error is not None), default=None)
+
+
+def error_text(error: float | None) -> str:
+    return "" if error is None else f"{error:.2g}"
+
+
+def findings_by_group(result: Result) -> dict[int, Finding]:
+    return {number: found for found in reversed(result.findings) for number in (found.group, *found.groups)}
+
+
+def evidence_rows(finding: Finding) -> list[tuple[str, str]]:
+    """Return what a finding adds to the description of its group."""
+    return [row for row in finding_rows(finding) if row[0] not in _IDENTITY]
+
+
+def blamed_with(group: Group, finding: Finding | None) -> str:
+    others = [number for number in finding.groups if number != group.id] if finding else []
+    return f"{counted('group', others)}: the fault lies in one of them or here" if others else ""

@@ -1,0 +1,95 @@
+"""``report.html``: one file that fetches nothing. Its verdict is plain HTML; scripts draw the groups."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from cinnbisect import __version__
+from cinnbisect.model.result import Group, Result
+from cinnbisect.model.run import RunInfo
+from cinnbisect.report import listing, words
+from cinnbisect.report.page_data import pack
+from cinnbisect.report.views import GroupView
+
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("common.js", "plot.js", "graph.js", "map.js", "group.js", "table.js", "main.js")
+MAX_LISTED = 100  # of findings, or of the entries in one list of a job's details
+MAX_DEPTH = 8  # of a job's details
+
+
+def _printable(value: object) -> object:
+    return words.printable(value) if type(value) is str else value
+
+
+def render(
+    result: Result,
+    views: Iterable[tuple[Group, GroupView]],
+    rtol: tuple[str, float] | None = None,
+    notices: Iterable[str] = (),
+) -> str:
+    """``views`` has every group, in any order. ``rtol``, with its dtype, is drawn across the plot."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = "\n".join((_PAGE / name).read_text("utf-8") for name in _SCRIPTS)
+    return environment.get_template("report.html.j2").render(
+        result=result,
+        words=words,
+        version=__version__,
+        notices=[*words.notices(result), *notices],
+        facts=_run_facts(result.base, result.other),
+        flags=_differences(result.base.flags, result.other.flags),
+        settings=_differences(result.base.settings, result.other.settings),
+        details=msgspec.to_builtins(result.details),
+        tensor_columns=listing.TENSOR_COLUMNS,
+        max_listed=MAX_LISTED,
+        max_depth=MAX_DEPTH,
+        data=Markup(pack(result, views, rtol)) if result.groups else "",
+        style=Markup((_PAGE / "report.css").read_text("utf-8")),
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
+    )
+
+
+def _run_facts(base: RunInfo, other: RunInfo) -> list[tuple[str, str, str]]:
+    left, right = (
+        {
+            "compiler": info.compiler,
+            "Paddle": info.paddle,
+            "device": info.device,
+            "Python": info.python,
+            "command": shlex.join(info.command),
+            "ending": ": ".join(filter(None, [info.ending, info.detail])),
+            "took": f"{info.seconds:.1f} s" if info.seconds else "",
+            "path": info.path,
+        }
+        for info in (base, other)
+    )
+    return [(name, left[name], right[name]) for name in left if left[name] or right[name]]
+
+
+def _differences(base: dict[str, Any], other: dict[str, Any]) -> list[tuple[str, str, str]]:
+    names = sorted(name for name in {*base, *other} if base.get(name) != other.get(name))
+    return [(name, _setting(base.get(name)), _setting(other.get(name))) for name in names]
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{name}={item}" for name, item in value.items()]
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "(none)"
+    return "(not set)" if value is None else str(value)

@@ -1,0 +1,127 @@
+// The groups around the selected one, in layers from top to bottom.
+
+const BOX = { width: 148, height: 36, across: 22, down: 24, lane: 12 };
+const SIGNS = { agrees: "✓", wrong: "✕", inherits: "↓", unchecked: "?" };
+const REACH = 4; // edges followed in each direction
+const PER_SIDE = 6; // groups shown in each direction
+const MIN_ZOOM = 0.8; // below this the frame scrolls, so that the text stays legible
+
+// Within one distance, the nearest in execution order come first: a backward group reads many forward ones.
+function neighbourhood(groups, centre) {
+  const found = new Set([centre]);
+  for (const side of ["parents", "children"]) {
+    let [front, room] = [[centre], PER_SIDE];
+    for (let distance = 0; distance < REACH; distance++) {
+      let next = ascending(front.flatMap((id) => groups[id][side])).filter((id) => !found.has(id));
+      if (distance) next = next.filter((id) => groups[id].phase === groups[centre].phase);
+      front = next.sort((a, b) => Math.abs(a - centre) - Math.abs(b - centre)).slice(0, room);
+      front.forEach((id) => found.add(id));
+      room -= front.length;
+    }
+  }
+  return ascending(found);
+}
+
+// Ids are in topological order. A group goes below its parents, and then as near to its children as it can.
+function depthsOf(groups, ids) {
+  const depths = new Map();
+  const known = (others) => others.filter((id) => depths.has(id)).map((id) => depths.get(id));
+  for (const id of ids) depths.set(id, Math.max(-1, ...known(groups[id].parents)) + 1);
+  for (const id of [...ids].reverse()) {
+    const below = known(groups[id].children.filter((child) => child > id));
+    if (below.length) depths.set(id, Math.min(...below) - 1);
+  }
+  return depths;
+}
+
+// An edge that spans layers gets a narrow slot in each, so that it passes beside the boxes.
+function layOut(groups, ids) {
+  const depths = depthsOf(groups, ids);
+  const layers = [];
+  const slot = (depth, width) => {
+    const made = { width, y: 8 + depth * (BOX.height + BOX.down), above: [] };
+    (layers[depth] ??= []).push(made);
+    return made;
+  };
+  const boxes = new Map(ids.map((id) => [id, slot(depths.get(id), BOX.width + BOX.across)]));
+  const edges = [];
+  for (const id of ids) {
+    for (const parent of groups[id].parents.filter((other) => depths.get(other) < depths.get(id))) {
+      const path = [boxes.get(parent)];
+      for (let depth = depths.get(parent) + 1; depth < depths.get(id); depth++) path.push(slot(depth, BOX.lane));
+      path.push(boxes.get(id));
+      path.slice(1).forEach((stop, place) => stop.above.push(path[place]));
+      edges.push({ ends: [parent, id], path });
+    }
+  }
+  layers.forEach(place);
+  const slots = layers.flat();
+  const left = Math.min(...slots.map((stop) => stop.x - stop.width / 2));
+  slots.forEach((stop) => (stop.x -= left));
+  const width = Math.max(...slots.map((stop) => stop.x + stop.width / 2)) + 12;
+  return { boxes, edges, width, height: layers.length * (BOX.height + BOX.down) - BOX.down + 16 };
+}
+
+// Put each slot under those that it reads, push the overlaps apart, and centre the whole again.
+function place(layer) {
+  const mean = (numbers) => numbers.reduce((sum, number) => sum + number, 0) / (numbers.length || 1);
+  for (const stop of layer) stop.wish = mean(stop.above.map((other) => other.x));
+  let edge = -Infinity;
+  for (const stop of layer.sort((a, b) => a.wish - b.wish)) {
+    stop.x = Math.max(stop.wish, edge + stop.width / 2);
+    edge = stop.x + stop.width / 2;
+  }
+  const shift = mean(layer.map((stop) => stop.x)) - mean(layer.map((stop) => stop.wish));
+  const middle = (layer[0].x - layer[0].width / 2 + edge) / 2 - shift;
+  for (const stop of layer) stop.x -= shift + middle / 2;
+}
+
+function edgeShape({ ends, path }, centre) {
+  let [x, y] = [path[0].x, path[0].y + BOX.height];
+  let outline = `M${x},${y}`;
+  for (const stop of path.slice(1)) {
+    const last = stop === path.at(-1);
+    const to = last ? stop.x + Math.max(-50, Math.min(50, (x - stop.x) / 2)) : stop.x;
+    outline += ` C${x},${y + 14} ${to},${stop.y - 18} ${to},${stop.y - 4}`;
+    [x, y] = [to, stop.y + BOX.height];
+    outline += last ? " m-3.5,-3 l3.5,6 l3.5,-6" : ` V${y}`;
+  }
+  return shape("path", { d: outline, class: ends.includes(centre) ? "edge near" : "edge" });
+}
+
+function boxShape(group, { x, y }, selected, hidden) {
+  const cut = (text, size) => (text.length > size ? text.slice(0, size - 1) + "…" : text);
+  const frame = (margin) => ({
+    x: x - BOX.width / 2 - margin,
+    y: y - margin,
+    width: BOX.width + 2 * margin,
+    height: BOX.height + 2 * margin,
+    rx: 4 + margin,
+  });
+  const kernel = (group.kernels[0] ?? "").replace(/^\w+_(op|runtime|kernel)\./, "");
+  const fused = group.ops.length > 1 ? group.ops.map(shortName).join("→") : "";
+  const about = [`${group.id}: ${group.status}, ${group.phase}`, group.kernels.join(", "), chain(group.ops), group.place];
+  if (hidden) about.push(`${hidden} more neighbours are not drawn`);
+  return shape("a", { href: `#group-${group.id}`, class: group.status, "data-group": group.id }, [
+    shape("title", {}, about.filter(Boolean).join("\n")),
+    selected ? shape("rect", { ...frame(4), class: "ring" }) : "",
+    shape("rect", frame(0)),
+    shape("text", { x, y: y + 15, class: "title" }, cut(`${SIGNS[group.status]} ${group.id}  ${kernel}`, 21)),
+    shape("text", { x, y: y + 29 }, cut(fused || group.place || group.phase, 23)),
+    hidden ? shape("text", { x: x + BOX.width / 2 + (selected ? 6 : 3), y: y + 22, class: "beyond" }, `+${hidden}`) : "",
+  ]);
+}
+
+function drawGraph(groups, centre) {
+  const { boxes, edges, width, height } = layOut(groups, neighbourhood(groups, centre));
+  const [svg, frame] = [$("#graph"), $("#graph-frame")];
+  const zoom = Math.min(Math.max(frame.clientWidth / width, MIN_ZOOM), 1.1);
+  filled(svg, { viewBox: `0 0 ${width} ${height}`, width: Math.floor(width * zoom), height: height * zoom }, []);
+  const hidden = (group) => [...group.parents, ...group.children].filter((id) => !boxes.has(id)).length;
+  replace(svg, [
+    edges.map((edge) => edgeShape(edge, centre)),
+    [...boxes].map(([id, box]) => boxShape(groups[id], box, id === centre, hidden(groups[id]))),
+  ]);
+  const { x, y } = boxes.get(centre);
+  frame.scrollTo(x * zoom - frame.clientWidth / 2, y * zoom - frame.clientHeight / 2);
+}

@@ -1,0 +1,210 @@
+"""Look a result's groups up in the runs behind it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from cinnbisect.analysis.alignment import Alignment
+from cinnbisect.analysis.compare import DEFAULT_RTOL, compare, rms_of
+from cinnbisect.analysis.matching import best_matches
+from cinnbisect.analysis.pairing import op_values
+from cinnbisect.formats.run_dir import is_run, open_run
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Graph
+from cinnbisect.model.result import Check, Finding, Group, Pair, Result
+from cinnbisect.model.run import Call, Program, Run, RunInfo
+from cinnbisect.model.tensor import Tensor, View, is_inexact
+from cinnbisect.report import words
+from cinnbisect.report.views import ErrorMap, GroupView, TensorView
+from cinnbisect.results.error_map import error_map
+
+Runs = tuple[Run, Run]
+
+# The page is written after every comparison, so it rereads only so much, beginning at the first
+# finding. `show` has no such limit. Each figure stands for about a second at worst.
+PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 25, 1 << 25
+TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
+OVER_LIMIT = "for statistics, use `cinnbisect show`"
+
+_WORST_FIRST = ("wrong", "inherits", "unchecked", "agrees")
+
+
+@dataclass
+class Allowance:
+    """How many more elements may be read."""
+
+    left: float = math.inf
+
+    def take(self, elements: int) -> bool:
+        granted = elements <= self.left
+        self.left -= elements * granted
+        return granted
+
+
+def open_runs(result: Result) -> Runs:
+    """Open the runs that a result was made from."""
+    return _reopen(result.base), _reopen(result.other)
+
+
+def _reopen(info: RunInfo) -> Run:
+    if not info.path or not is_run(Path(info.path)):
+        raise InputError(f"there is no run directory at {info.path or 'the place of ' + info.profile}")
+    run = open_run(Path(info.path))
+    if run.info.seconds != info.seconds:
+        raise InputError(f"{info.path} was recorded again after this result. Run `cinnbisect diff` on it")
+    return run
+
+
+class Evidence:
+    """Without runs, it gives only what the result itself holds."""
+
+    def __init__(self, result: Result, runs: Runs | None, compared: bool = True) -> None:
+        self._result, self._compared = result, compared
+        self._base_calls, self._calls = (run.calls for run in runs) if runs else ([], [])
+        self._programs = {call.program.key: call.program for call in self._base_calls}
+        self._findings = words.findings_by_group(result)
+        self._aligned: dict[Program, Alignment] = {}
+        self._base_values: dict[int, Mapping[int, Tensor]] = {}
+        self._labels: dict[Program, dict[int, str]] = {}
+
+    def finding(self, group: Group) -> Finding | None:
+        return self._findings.get(group.id)
+
+    def telling_check(self, group: Group, checks: list[Check]) -> Check | None:
+        """Choose the call of the group's finding, or else the first with its worst status."""
+        finding = self.finding(group)
+        return min(
+            checks,
+            key=lambda check: (not finding or check.call != finding.call, _WORST_FIRST.index(check.status)),
+            default=None,
+        )
+
+    def _call(self, check: Check | None) -> Call | None:
+        return self._calls[check.call] if check and 0 <= check.call < len(self._calls) else None
+
+    def _base_call(self, check: Check) -> Call | None:
+        index = check.base_call
+        return self._base_calls[index] if index is not None and 0 <= index < len(self._base_calls) else None
+
+    def _base(self, check: Check) -> Mapping[int, Tensor]:
+        call = self._base_call(check)
+        if call is None or check.base_call is None:
+            return {}
+        if check.base_call not in self._base_values:
+            self._base_values[check.base_call] = op_values(call, self._aligned)
+        return self._base_values[check.base_call]
+
+    def _before(self, check: Check, call: Call) -> Graph:
+        twin = self._base_call(check)
+        return (twin.program if twin else self._programs.get(call.program.key, call.program)).ops
+
+    def _named(self, group: Group) -> Iterator[tuple[str, Pair]]:
+        """A wrong output matches no base value, so only its finding knows which it stands for."""
+        finding = self.finding(group)
+        blamed = {finding.value.value: finding.value} if finding and finding.value else {}
+        for number, pair in enumerate(group.inputs):
+            yield f"input_{number}", pair
+        for number, pair in enumerate(group.outputs):
+            yield f"output_{number}", blamed.get(pair.value, pair)
+
+    def tensors(self, group: Group, check: Check | None) -> dict[str, Tensor]:
+        """Return a group's inputs and outputs in both runs, and what its ops passed to each other."""
+        call = self._call(check)
+        if call is None or check is None:
+            return {}
+        found = {name: call.tensors.get(pair.value) for name, pair in self._named(group)}
+        if self._compared:
+            base, before = self._base(check), self._before(check, call)
+            paired = {f"base_{name}": pair.base_value for name, pair in self._named(group)}
+            nodes = [before.nodes[index] for index in group.op_nodes if 0 <= index < len(before.nodes)]
+            inner = [value for node in nodes for value in node.outputs if value not in paired.values()]
+            paired |= {f"base_value_{value}": value for value in inner}
+            found |= {name: base.get(value) for name, value in paired.items() if value is not None}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def view(
+        self, group: Group, check: Check | None, reads: Allowance | None = None, maps: Allowance | None = None
+    ) -> GroupView:
+        call = self._call(check)
+        if call is None or check is None:
+            return GroupView(check)
+        view = GroupView(check, self._before(check, call), call.program.kernels)
+        base = self._base(check)
+        for name, pair in self._named(group):
+            tensor = call.tensors.get(pair.value)
+            twin = None if pair.base_value is None else base.get(pair.base_value)
+            shown = self._tensor_view(name, pair.value, call, twin, reads or Allowance())
+            if tensor and twin and maps and name.startswith("output"):
+                shown.map = self._map(shown, twin, tensor, maps)
+            view.tensors.append(shown)
+        return view
+
+    def _tensor_view(
+        self, name: str, value: int, call: Call, twin: Tensor | None, reads: Allowance
+    ) -> TensorView:
+        graph, tensor = call.program.kernels, call.tensors.get(value)
+        if call.program not in self._labels:
+            labelled = (graph.outputs | graph.inputs).items()
+            self._labels[call.program] = {v: label for label, v in labelled if not label.startswith("saved:")}
+        view = TensorView(name, value, self._labels[call.program].get(value, ""))
+        if tensor is None:
+            declared = graph.values[value] if 0 <= value < len(graph.values) else None
+            view.type = words.tensor_type(declared.dtype, declared.shape) if declared else ""
+            view.note = "not recorded" if self._compared else ""
+            return view
+        view.type, view.rms = words.tensor_type(tensor.dtype, tensor.shape), tensor.rms
+        if view.rms is None and tensor.stored and is_inexact(tensor.dtype) and reads.take(_cost(tensor)):
+            view.rms = rms_of(tensor)
+        if self._compared:
+            self._compare(view, twin, tensor, reads)
+        return view
+
+    def _compare(self, view: TensorView, twin: Tensor | None, tensor: Tensor, reads: Allowance) -> None:
+        tolerance = self._result.tolerance
+        if twin is None:
+            view.note = "the base run has no such tensor"
+        elif (twin.digest and twin.digest == tensor.digest) or reads.take(_cost(tensor)):
+            view.comparison = compare(twin, tensor, tolerance)
+            # A compiler may pass a value between its kernels in another shape, or with the other sign.
+            if not view.comparison.agrees:
+                for match in best_matches(tensor, {0: twin}, tolerance):
+                    view.note = f"agrees once {'negated' if match.meaning.negated else 'reshaped'}"
+        else:
+            view.note = OVER_LIMIT
+
+    def _map(self, view: TensorView, twin: Tensor, tensor: Tensor, maps: Allowance) -> ErrorMap | None:
+        alike = twin.stored and tensor.stored and (twin.dtype, twin.size) == (tensor.dtype, tensor.size)
+        if not alike or (view.comparison and view.comparison.agrees):
+            return None
+        if not maps.take(tensor.size + MAP_OVERHEAD):
+            view.note = "for its map and statistics, use `cinnbisect show`"
+            return None
+        return error_map(twin, View(tensor, twin.shape), self._result.tolerance)
+
+    def page_views(self) -> Iterator[tuple[Group, GroupView]]:
+        """Yield every group, those nearest to the first finding first, since the limits may end the reading."""
+        reads, maps = Allowance(PAGE_ELEMENTS), Allowance(PAGE_MAP_ELEMENTS)
+        order = {finding.group: place for place, finding in enumerate(self._result.findings)}
+        centre = next(iter(order), 0)
+        for group in sorted(
+            self._result.groups, key=lambda g: (order.get(g.id, math.inf), abs(g.id - centre))
+        ):
+            check = self.telling_check(group, group.checks)
+            yield group, self.view(group, check, reads, maps if group.status == "wrong" else None)
+
+    def usual_rtol(self) -> tuple[str, float] | None:
+        """Return the commonest floating dtype, with its ``rtol``."""
+        dtypes = Counter(t.dtype for call in self._calls[:1] for t in call.tensors.values())
+        dtype = next((dtype for dtype, _ in dtypes.most_common() if dtype in DEFAULT_RTOL), None)
+        given = self._result.tolerance.rtol
+        if given is not None:
+            return "", given
+        return (dtype, DEFAULT_RTOL[dtype]) if dtype else None
+
+
+def _cost(tensor: Tensor) -> int:
+    return tensor.size + TENSOR_OVERHEAD

@@ -1,0 +1,116 @@
+"""Open whatever ``show`` takes: a result, a single run, or a CINN dump."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from cinnbisect.analysis.diff import diff_runs, inconclusive
+from cinnbisect.formats.report_file import REPORT, read_report
+from cinnbisect.formats.run_dir import is_run, open_run
+from cinnbisect.formats.run_files import damaged
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.result import Check, Group, Result
+from cinnbisect.model.run import Run
+from cinnbisect.model.tensor import Tensor
+from cinnbisect.report import words
+from cinnbisect.results.dumps import read_dump
+from cinnbisect.results.evidence import Evidence, open_runs
+
+_WANTED = "Give the --out directory of another command, one of its runs, or a CINN dump."
+
+
+@dataclass
+class Saved:
+    path: Path
+    kind: Literal["result", "run", "dump"]
+    result: Result  # of a run or a dump, only the groups and `other` mean anything
+    run: Run | None = None
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """Raises ``InputError`` if a result's runs are gone."""
+        if self.run is not None:
+            return Evidence(self.result, (self.run, self.run), compared=False)
+        try:
+            return Evidence(self.result, open_runs(self.result))
+        except InputError as error:
+            raise InputError(f"the tensors and programs of {self.path} cannot be read: {error}") from error
+
+    def group(self, number: int) -> Group:
+        groups = self.result.groups
+        if not 0 <= number < len(groups):
+            known = f"Its groups are {words.ranges(range(len(groups)))}" if groups else "It has no groups"
+            raise InputError(f"{self.path} has no group {number}. {known}.")
+        return groups[number]
+
+    def check(self, group: Group, step: int | None, rank: int | None, call: int | None) -> Check | None:
+        """Choose one of the calls that ran a group. ``call`` counts those that the step and rank leave."""
+        checks = [c for c in group.checks if step in (None, c.step) and rank in (None, c.rank)]
+        if group.checks and not checks:
+            steps, ranks = sorted({c.step for c in group.checks}), sorted({c.rank for c in group.checks})
+            raise InputError(
+                f"group {group.id} of {self.path} was recorded only at {words.counted('step', steps)} "
+                f"on {words.counted('rank', ranks)}."
+            )
+        if call is None:
+            return Evidence(self.result, None).telling_check(group, checks)
+        if not 0 <= call < len(checks):
+            raise InputError(
+                f"group {group.id} has {words.plural(len(checks), 'call')} there, counted from 0."
+            )
+        return checks[call]
+
+    def tensors(self, group: Group, check: Check | None) -> dict[str, Tensor]:
+        if self.kind == "dump":
+            raise InputError(f"{self.path} is a CINN dump, which holds no tensors. Use `cinnbisect record`.")
+        return self.evidence.tensors(group, check)
+
+
+def open_saved(path: Path) -> Saved:
+    try:
+        if path.is_dir():
+            return _open_directory(path)
+        if path.name in (REPORT, "report.html") and path.is_file():
+            return _open_directory(path.parent)
+        if not path.is_file():
+            raise InputError(
+                f"{path} {'is not a plain file' if path.exists() else 'does not exist'}. {_WANTED}"
+            )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. {_WANTED}") from error
+    run, groups = read_dump(path)
+    return Saved(path, "dump", _unjudged(run, groups, "a dump holds no values"), run)
+
+
+def _open_directory(path: Path) -> Saved:
+    if (path / REPORT).exists():
+        result = read_report(path)
+        _check_numbers(result, path / REPORT)
+        return Saved(path, "result", result)
+    if is_run(path):
+        run = open_run(path)
+        groups = diff_runs(run, run).groups
+        return Saved(path, "run", _unjudged(run, groups, "a single run is compared with nothing"), run)
+    inner = [entry for entry in sorted(path.iterdir()) if is_run(entry) or (entry / REPORT).is_file()]
+    inner += sorted(path.glob("*_programs.*"))
+    hint = f"Give one of these: {words.listed([str(entry) for entry in inner])}" if inner else _WANTED
+    raise InputError(f"{path} is neither a result nor a run. {hint}")
+
+
+def _check_numbers(result: Result, path: Path) -> None:
+    for place, group in enumerate(result.groups):
+        if group.id != place or not all(0 <= parent < len(result.groups) for parent in group.parents):
+            raise damaged(path, f"group {place} is missing, or reads from one that is")
+
+
+def _unjudged(run: Run, groups: list[Group], reason: str) -> Result:
+    result = inconclusive(run.info, run.info, reason)
+    result.groups = groups
+    result.steps, result.ranks = sorted({c.step for c in run.calls}), sorted({c.rank for c in run.calls})
+    for group in groups:
+        group.status, group.reason = "unchecked", reason
+        group.checks = [Check(c.call, None, c.rank, c.step, "unchecked") for c in group.checks]
+    return result

@@ -1,0 +1,78 @@
+"""The job of ``cinnbisect show``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.result import Check, Group
+from cinnbisect.report import group_text, words
+from cinnbisect.report.terminal import Screen, print_result, print_verdict
+from cinnbisect.results.dumps import ADVICE
+from cinnbisect.results.evidence import Allowance, Evidence
+from cinnbisect.results.saved import Saved
+
+
+def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
+    screen, result = Screen(), saved.result
+    if saved.kind == "dump":
+        _list_dump(screen, saved, groups)
+        return
+    if saved.kind == "run":
+        screen.labelled("RUN  ", _run_headline(saved), "bold")
+        if result.other.ending not in ("finished", "stopped"):
+            screen.labelled(f"Ended as {result.other.ending}: ", result.other.detail, "yellow")
+    elif not result.groups:
+        print_result(result, rows=words.cause_rows(result))
+    else:
+        print_verdict(screen, result)
+        if result.reason:
+            screen.labelled("", words.explanation(result))
+        screen.rows(words.cause_rows(result))
+        screen.labelled("Groups: ", group_text.status_counts(result.groups), "dim")
+    if groups:
+        screen.line()
+        group_text.print_groups(screen, groups, saved.kind == "result")
+
+
+def _run_headline(saved: Saved) -> str:
+    result, info = saved.result, saved.result.other
+    parts = [
+        info.profile,
+        f"compiler: {info.compiler}",
+        info.paddle and f"Paddle {info.paddle}",
+        words.counted("step", result.steps) if result.steps else "",
+        words.counted("rank", result.ranks) if len(result.ranks) > 1 else "",
+        f"{words.plural(len(result.groups), 'group')}, not checked against anything",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def _list_dump(screen: Screen, saved: Saved, groups: Sequence[Group]) -> None:
+    calls, everything = saved.run.calls if saved.run else [], saved.result.groups
+    ops = sum(len(call.program.ops.nodes) for call in calls)
+    size = f"{words.plural(len(calls), 'program')} of {words.plural(ops, 'op')}"
+    early = bool(everything) and all(group.kernels == ["cinn_op.group"] for group in everything)
+    count = words.plural(len(everything), "group" if early else "fusion group")
+    screen.labelled("CINN DUMP  ", f"{count}{', from before clustering,' * early} in {size}", "bold")
+    if not everything:
+        screen.labelled("", f"This dump is from before fusion or after lowering. {ADVICE}.")
+    if groups:
+        screen.line()
+        views = [saved.evidence.view(group, group.checks[0]) for group in groups]
+        group_text.print_fusions(screen, groups, views)
+
+
+def show_group(saved: Saved, group: Group, check: Check | None) -> None:
+    screen = Screen()
+    try:
+        evidence, lacking = saved.evidence, ""
+    except InputError as error:
+        evidence, lacking = Evidence(saved.result, None), str(error)
+    view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
+    readers = [other.id for other in saved.result.groups if group.id in other.parents]
+    group_text.print_group(screen, group, readers, evidence.finding(group), saved.kind == "result")
+    group_text.print_view(screen, group, view, saved.kind != "dump")
+    if lacking:
+        screen.line()
+        screen.labelled("Note: ", lacking, "yellow")
