@@ -48,16 +48,17 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
         )
     if settings.prim:
         ir.core._set_prim_all_enabled(True)
-    handover = Handover(recorder)
-    origins.install()
-    sot.install()
-    for part in (
-        handover,
-        Dy2Static(recorder, handover),
-        StaticExecutor(recorder, handover),
-        Steps(recorder),
-    ):
-        part.install()
+    if not settings.eager:
+        handover = Handover(recorder)
+        origins.install()
+        sot.install()
+        for part in (handover, Dy2Static(recorder, handover), StaticExecutor(recorder, handover)):
+            part.install()
+    if settings.eager or settings.base == "eager":
+        from .eager import Functions
+
+        Functions(recorder).install()
+    Steps(recorder).install()
     _report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.eager import diff_programs, diff_with_eager, is_eager
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import RunInfo
@@ -21,12 +22,14 @@ def _replay_device(info: RunInfo) -> str:
 
 def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python: str | None) -> Result:
     """``python`` replays. With None, or one that lacks Paddle, findings stay unconfirmed."""
-    if python is None:
-        result = diff_runs(base, other, tolerance)
+    if is_eager(base) or is_eager(other):
+        result = diff_with_eager(base, other, tolerance)
+    elif python is None:
+        result = diff_programs(base, other, lambda *runs: diff_runs(*runs, tolerance))
     else:
         env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}
         with PaddleReplayer(python, _replay_device(base.info), env) as replayer:
-            result = diff_runs(base, other, tolerance, replayer)
+            result = diff_programs(base, other, lambda *runs: diff_runs(*runs, tolerance, replayer))
         if replayer.unavailable:
             result.notices.append(f"no replay: {replayer.unavailable}. Give --python to confirm findings")
         elif replayer.paddle not in ("", "0.0.0", base.info.paddle):
@@ -34,7 +37,7 @@ def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python
                 f"replay used Paddle {replayer.paddle}, and the base run {base.info.paddle}"
             )
     verify_runs(base, other)
-    if other.info.settings.get("compiler") == "cinn":
+    if other.info.settings.get("compiler") == "cinn" and not is_eager(base):
         for finding in result.findings:
             finding.workaround = _cinn_workaround(result, finding)
     return result
@@ -45,7 +48,7 @@ def compare_directories(base: Path, other: Path, tolerance: Tolerance, python: s
 
 
 def deniable_ops(result: Result, finding: Finding) -> list[str]:
-    """Return the names that keep a finding's ops out of CINN. It tests them before and after its conversions."""
+    """Return the names that keep a finding's ops out of CINN, which tests them before and after converting."""
     members = [name for number in finding.groups for name in result.groups[number].members]
     names = (name.partition(".")[2] for name in (*finding.ops, *members))
     return sorted({name for name in names if name not in ("full", "full_int_array", "generate_shape", "")})

@@ -1,0 +1,235 @@
+"""Compare a run with an eager one.
+
+Each pair of calls gets the eager call's graph for both sides, so ``diff_runs`` can pair, tally and give
+the verdict. Afterwards the result is pointed back at the static run's own calls, ops and values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from cinnbisect.analysis.cuts import Cut
+from cinnbisect.analysis.diff import diff_runs, inconclusive, why_unusable
+from cinnbisect.analysis.eager_meeting import Meeting, Parting
+from cinnbisect.analysis.eager_twins import StaticCall, is_function, lines_of, static_calls
+from cinnbisect.analysis.judge import Ruling
+from cinnbisect.analysis.ledger import Ledger
+from cinnbisect.analysis.walk import Fault, Outcome, Walk
+from cinnbisect.model.result import Finding, Group, Pair, Result, Tolerance
+from cinnbisect.model.run import Call, Program, Run
+
+_ENDED_WELL = ("finished", "stopped")
+
+
+def is_eager(run: Run) -> bool:
+    return bool(run.info.settings.get("eager"))
+
+
+def diff_programs(base: Run, other: Run, diff: Callable[[Run, Run], Result]) -> Result:
+    """Call ``diff`` on two runs without the functions' records, which only an eager run can answer."""
+    left, right = ([i for i, call in enumerate(run.calls) if not is_function(call)] for run in (base, other))
+    result = diff(
+        Run(base.info, [base.calls[i] for i in left]), Run(other.info, [other.calls[i] for i in right])
+    )
+    for check in (check for group in result.groups for check in group.checks):
+        check.call, check.base_call = right[check.call], _at(left, check.base_call)
+    for finding in result.findings:
+        finding.call, finding.base_call = right[finding.call], _at(left, finding.base_call)
+    return result
+
+
+def _at(positions: list[int], index: int | None) -> int | None:
+    return None if index is None else positions[index]
+
+
+def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Result:
+    """Find the lines at which ``other`` parts from the eager run ``base``."""
+    functions, strays = static_calls(other)
+    if reason := _why_incomparable(base, other, functions, strays):
+        return inconclusive(base.info, other.info, reason)
+    meetings, alone = _meet(base, functions, tolerance)
+    _rule(meetings, base, other)
+    tensors = {meeting.eager: meeting.base for meeting in meetings}
+    eager = Run(base.info, [replace(call, tensors=tensors.get(call, call.tensors)) for call in base.calls])
+    calls = [replace(m.eager, tensors={v: twin.tensor for v, twin in m.twins.items()}) for m in meetings]
+    first = {meeting.eager.program: meeting for meeting in reversed(meetings)}
+    result = diff_runs(
+        eager,
+        Run(other.info, calls),
+        tolerance,
+        walker=lambda pair, ledger: _walk(meetings[pair.index], ledger, first),
+    )
+    for finding in result.findings:
+        _describe(finding, result.groups[finding.group], meetings[finding.call])
+    for group in result.groups:
+        _point_at_static(group, meetings)
+    _add_caveats(result, meetings, alone, strays)
+    return result
+
+
+def _why_incomparable(base: Run, other: Run, functions: list[StaticCall], strays: list[Call]) -> str:
+    if not is_eager(base):
+        return "the eager run can only be the base. Give the two the other way round"
+    if why_unusable(base.info) or not base.calls:
+        return why_unusable(base.info) or base.info.detail or "the eager run called no to_static function"
+    if strays and not functions and other.info.ending in _ENDED_WELL:
+        return (
+            f"the {other.info.profile} run was not recorded for comparison with an eager one. "
+            "Record it with --profile static, or with a profile that has `base: eager`"
+        )
+    return ""
+
+
+def _meet(base: Run, functions: list[StaticCall], tolerance: Tolerance) -> tuple[list[Meeting], list[Call]]:
+    """Pair the calls of a function in their order within a step. Return the static ones left over too."""
+    waiting: dict[tuple[int, int, int, str], list[Call]] = defaultdict(list)
+    for call in reversed(base.calls):
+        waiting[call.rank, call.process, call.step, call.program.key].append(call)
+    meetings, alone = [], []
+    for function in functions:
+        call = function.call
+        if partners := waiting[call.rank, call.process, call.step, call.program.key]:
+            meetings.append(Meeting(partners.pop(), function, tolerance))
+        else:
+            alone.append(call)
+    return meetings, alone
+
+
+def _has_gradients(call: Call) -> bool:
+    return any(
+        label.startswith("grad:") and v in call.tensors for label, v in call.program.ops.outputs.items()
+    )
+
+
+def _rule(meetings: list[Meeting], base: Run, other: Run) -> None:
+    parted_at = math.inf
+    for meeting in sorted(meetings, key=lambda meeting: meeting.eager.step):
+        # A run that was cut short lacks gradients that it would have computed.
+        sides = (base, meeting.eager), (other, meeting.static.call)
+        backward = all(run.info.ending in _ENDED_WELL or _has_gradients(call) for run, call in sides)
+        meeting.rule(strict=meeting.eager.step > parted_at, backward=backward)
+        if any(half.parting for half in meeting.halves.values()):
+            parted_at = min(parted_at, meeting.eager.step)
+    _excuse_shared_gradients(meetings)
+
+
+def _excuse_shared_gradients(meetings: list[Meeting]) -> None:
+    """A parameter's gradient sums all the calls that one backward pass goes through.
+
+    So where no line shows the error, it may be that of another call that ends in the same gradient.
+    """
+
+    def sums(meeting: Meeting) -> set[str | None]:
+        return {
+            meeting.eager.tensors[v].digest
+            for v in meeting.halves["backward"].wrong
+            if v in meeting.eager.tensors
+        }
+
+    for meeting in meetings:
+        half = meeting.halves["backward"]
+        if half.parting is not None and half.parting.value == half.parting.result:
+            others = (m for m in meetings if m is not meeting and any(h.parting for h in m.halves.values()))
+            if any(sums(meeting) & sums(rival) for rival in others):
+                half.parting, half.excuse = None, "another call adds to the same gradient"
+
+
+def _walk(meeting: Meeting, ledger: Ledger, first: dict[Program, Meeting]) -> Walk:
+    """Give each line's tensor its outcome. One without a twin has none if the results vouch for it."""
+    walk = Walk(ledger)
+    for unit in ledger.alignment.units:
+        half = meeting.halves[unit.phase]
+        for value in unit.outputs[:1]:
+            seen, parting = meeting.seen.get(value), half.parting
+            outcome = Outcome(error=seen.needed_rtol if seen else None, ops=list(unit.ops))
+            outcome.summarized = bool(seen and seen.summarized)
+            if value in ledger.tensors:
+                ledger.settle(value, {value: ledger.tensors[value]})
+            if parting and value == parting.value:
+                walk.outcomes[unit] = outcome
+                ruling = Ruling("wrong", "", None if seen is None or seen.agrees else seen)
+                walk.blame(Fault([unit], ruling, Cut(list(unit.ops)), None))
+            elif value in meeting.cleared and seen:
+                walk.outcomes[unit] = outcome
+            elif value in half.wrong or (
+                value in half.trail
+                and value in meeting.base
+                # Once a line has been judged, its drift in later calls is no gap in the coverage.
+                and (value > parting.value if parting else first[meeting.eager.program] is meeting)
+            ):
+                outcome.status, outcome.reason, outcome.differs = "inherits", half.excuse, True
+                walk.outcomes[unit] = outcome
+    return walk
+
+
+def _describe(finding: Finding, group: Group, meeting: Meeting) -> None:
+    parting = meeting.halves[finding.phase].parting
+    assert parting is not None
+    made = meeting.static.made_at(finding.phase, lines_of(parting.suspects))
+    twin = meeting.twins.get(parting.value)
+    if twin and twin.call != meeting.static.index:
+        made = [other for other in made if (other.call, other.value) <= (twin.call, twin.value)]
+    taken = {meeting.twins[value].tensor.digest for value in meeting.cleared if value in meeting.twins}
+    nodes = [other.node for other in made if other.node and other.tensor.digest not in taken]
+    finding.kernels = group.kernels = list(dict.fromkeys(node.name for node in nodes))
+    sources = (node.source for node in parting.suspects if node.source)
+    finding.sources = group.sources = list(dict.fromkeys(sources)) or finding.sources
+    finding.note = parting.note or "; ".join(_remarks(meeting, parting, bool(made)))
+    finding.call = twin.call if twin else meeting.static.index
+    finding.value = Pair(twin.value, parting.value) if twin else None
+    finding.feeds = []
+
+
+def _remarks(meeting: Meeting, parting: Parting, has_ops: bool) -> list[str]:
+    graph, remarks = meeting.graph, []
+    result, function = graph.nodes[graph.producers[parting.result]], meeting.eager.program.name
+    seen = meeting.seen.get(parting.result)
+    if seen is None:
+        remarks.append(f"only the eager run of {function} returns {result.name}")
+    elif parting.value != parting.result:
+        how = "its type" if seen.base_type else f"{seen.off:,} of {math.prod(seen.shape):,} elements"
+        remarks.append(f"it reaches {result.name} of {function}, which differs in {how}")
+    if parting.value not in meeting.twins and seen is not None:
+        what = "nothing like it" if has_ops else "no op for this line whose result is used"
+        remarks.append(f"the static run has {what}")
+    if result.phase == "forward" and meeting.draws_otherwise():
+        remarks.append("from the same seed, the runs drew different amounts of random numbers")
+    return remarks
+
+
+def _point_at_static(group: Group, meetings: list[Meeting]) -> None:
+    """A group keeps its value only if that is the same value of the same program in every call."""
+    value = meetings[group.checks[0].call].graph.nodes[group.op_nodes[0]].outputs[0]
+    twins = [meetings[check.call].twins.get(value) for check in group.checks]
+    for check, twin in zip(group.checks, twins):
+        check.call = twin.call if twin else meetings[check.call].static.index
+    group.inputs, group.outputs, group.kernel_nodes = [], [], []
+    first = twins[0]
+    if first and all(twin and twin.graph is first.graph and twin.value == first.value for twin in twins):
+        group.outputs = [Pair(first.value, value)]
+        group.kernel_nodes = [first.graph.producers[first.value]] if first.node else []
+    if first and first.node and group.status != "wrong":
+        group.kernels = [first.node.name]
+
+
+def _add_caveats(result: Result, meetings: list[Meeting], alone: list[Call], strays: list[Call]) -> None:
+    result.notices = [text.replace(", so judging it needs replay", "") for text in result.notices]
+    if result.verdict == "crash":
+        return
+    for calls, what in (
+        (alone, "a function that the eager run did not make"),
+        (strays, "a program outside the recorded functions"),
+    ):
+        if calls:
+            name = Counter(call.program.name for call in calls).most_common(1)[0][0]
+            result.notices.append(f"not compared: {len(calls)} calls of {what}, such as {name}")
+    if result.verdict == "match" and not any(meeting.static.programs for meeting in meetings):
+        result.verdict = "inconclusive"
+        result.reason = "nothing was compiled: the to_static functions ran eagerly in both runs"
+        if not result.other.settings.get("eager"):
+            result.reason += (
+                ". SOT does that to graphs of fewer than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
+            )

@@ -1,0 +1,160 @@
+"""What the static run holds of one call of a function, and which of it is an eager tensor's twin.
+
+Eager lines and static ops share no structure, so they are paired by their numbers.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cinnbisect.agent.eager_format import FUNCTION_KEY, PARTLY_EAGER
+from cinnbisect.analysis.compare import compare, limits, rms_of
+from cinnbisect.model.graph import Graph, Node, Phase
+from cinnbisect.model.result import Tolerance
+from cinnbisect.model.run import Call, Run
+from cinnbisect.model.tensor import Tensor, is_inexact
+
+Line = tuple[str, int]  # the file's name without its directory, since the two runs may be from two machines
+
+MAX_TRIES = 8  # of the tensors with the nearest RMS; more than one is seldom near enough at all
+
+
+def is_function(call: Call) -> bool:
+    return call.program.key.startswith(FUNCTION_KEY)
+
+
+def lines_of(nodes: Iterable[Node]) -> set[Line]:
+    """An eager node stands for a statement, which may span several lines."""
+    lines = set()
+    for node in nodes:
+        if node.source:
+            file, first = node.source.file.rpartition("/")[2], node.source.line
+            span = re.fullmatch(r"last_line=(\d{1,9})", node.attrs)
+            last = min(int(span[1]), first + 1000) if span else first
+            lines.update((file, line) for line in range(first, last + 1))
+    return lines
+
+
+@dataclass(frozen=True, eq=False)
+class Twin:
+    """A tensor of the static run."""
+
+    call: int  # a position in that run's calls
+    value: int
+    tensor: Tensor
+    graph: Graph
+
+    @property
+    def node(self) -> Node | None:
+        return self.graph.producer(self.value)
+
+    @property
+    def leaves_its_line(self) -> bool:
+        node, graph = self.node, self.graph
+        readers = (graph.nodes[index] for index in graph.consumers.get(self.value, ()))
+        return self.value not in graph.consumers or any(
+            node and reader.source != node.source and reader.phase == node.phase for reader in readers
+        )
+
+
+class StaticCall:
+    """A call of a function, with the calls of programs that it made."""
+
+    def __init__(self, index: int, call: Call, programs: dict[int, Call]) -> None:
+        self.index, self.call, self.programs = index, call, programs
+        self._by_type: dict[tuple[str, tuple[int, ...]], list[Twin]] = defaultdict(list)
+        self._by_line: dict[tuple[Phase, Line], list[Twin]] = defaultdict(list)
+        for number, part in (*programs.items(), (index, call)):
+            for value in sorted(part.tensors):
+                twin = Twin(number, value, part.tensors[value], part.program.kernels)
+                self._by_type[twin.tensor.dtype, twin.tensor.shape].append(twin)
+                if part is not call and twin.node:
+                    for line in lines_of([twin.node]):
+                        self._by_line[twin.node.phase, line].append(twin)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Say whether its programs hold every value that the function computed."""
+        return (
+            bool(self.programs)
+            and all(call.program.kernels is call.program.ops for call in self.programs.values())
+            and not any(node.attrs == PARTLY_EAGER for node in self.call.program.ops.nodes)
+        )
+
+    def _graphs(self) -> list[Graph]:
+        return [program.kernels for program in dict.fromkeys(call.program for call in self.programs.values())]
+
+    @cached_property
+    def loop_lines(self) -> set[Line]:
+        """Of these, only the last iteration is recorded."""
+        lines = set()
+        for graph in self._graphs():
+            inside = None
+            for node in reversed(graph.nodes):  # a loop's node follows its body
+                if inside and node.block.startswith(inside):
+                    lines |= lines_of([node])
+                else:
+                    inside = f"{node.block}/" if node.kind == "loop" else None
+        return lines
+
+    def labelled(self, label: str) -> Twin | None:
+        graph = self.call.program.ops
+        value = graph.outputs.get(label, graph.inputs.get(label, -1))
+        tensor = self.call.tensors.get(value)
+        return None if tensor is None else Twin(self.index, value, tensor, graph)
+
+    def made_at(self, phase: Phase, lines: set[Line]) -> list[Twin]:
+        found = (twin for line in lines for twin in self._by_line.get((phase, line), ()))
+        return sorted(found, key=lambda twin: (twin.call, twin.value))
+
+    def find(self, tensor: Tensor, node: Node, tolerance: Tolerance) -> Twin | None:
+        """Return a tensor that agrees with an eager one, from the same line if that has any."""
+        pool = self._by_type.get((tensor.dtype, tensor.shape), [])
+        near = [twin for twin in pool if tensor.digest and twin.tensor.digest == tensor.digest]
+        if not near and is_inexact(tensor.dtype) and tensor.size:
+            (rtol, atol), rms = limits(tensor, tolerance), rms_of(tensor)
+            gaps = {twin: abs(rms_of(twin.tensor) - rms) for twin in pool}
+            near = sorted((twin for twin in pool if gaps[twin] <= atol + rtol * rms), key=gaps.__getitem__)
+        local = set(self.made_at(node.phase, lines_of([node])))
+        tries = sorted(near, key=lambda twin: twin not in local)[:MAX_TRIES]
+        return next((twin for twin in tries if compare(tensor, twin.tensor, tolerance).agrees), None)
+
+    def has_constant(self, tensor: Tensor) -> bool:
+        """Constants are not recorded, but their ops tell their value."""
+        numbers = [*self._constants(tensor)] if tensor.stored and tensor.size else []
+        if not numbers:
+            return False
+        flat = tensor.array().reshape(-1)
+        with np.errstate(all="ignore"):
+            return bool((flat == flat[0]).all() and (np.array(numbers).astype(flat.dtype) == flat[0]).any())
+
+    def _constants(self, tensor: Tensor) -> Iterator[float]:
+        for graph in self._graphs():
+            for node in graph.nodes:
+                if node.kind == "constant" and node.outputs:
+                    declared = graph.values[node.outputs[0]]
+                    number = re.search(r"\bvalue=(-?inf|-?\d+(\.\d+)?(e[-+]\d+)?)", node.attrs)
+                    if number and (declared.dtype, declared.shape) == (tensor.dtype, tensor.shape):
+                        yield float(number[1])
+
+
+def static_calls(run: Run) -> tuple[list[StaticCall], list[Call]]:
+    """Return the calls of functions, and those of programs that belong to none.
+
+    A function's record follows its programs'.
+    """
+    found = []
+    waiting: dict[tuple[int, int, int], dict[int, Call]] = defaultdict(dict)
+    for index, call in enumerate(run.calls):
+        moment = call.rank, call.process, call.step
+        if is_function(call):
+            found.append(StaticCall(index, call, waiting.pop(moment, {})))
+        else:
+            waiting[moment][index] = call
+    return found, [call for calls in waiting.values() for call in calls.values()]
