@@ -6,15 +6,19 @@ outcomes that are on file, until they run out.
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from cinnbisect.formats import run_files
+from cinnbisect.formats.report_file import REPORT
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.recording import Progress
 from cinnbisect.search.oracle import Answer
@@ -55,6 +59,7 @@ class Journal:
         self._progress, self._path = progress, path
         self._asked: Counter[str] = Counter()
         self.file = JournalFile(question)
+        self.last: Outcome | None = None
         if path is not None and path.exists():
             self.file = _read(path, question)
             progress(f"resuming, after {len(self.file.trials)} trials\n")
@@ -64,14 +69,20 @@ class Journal:
         if self._path is not None:
             run_files.write(self._path, self.file)
 
+    def discard_if_empty(self) -> None:
+        """A search that was refused has nothing to resume, and must not block the corrected command."""
+        if self._path is not None and not self.file.trials:
+            self._path.unlink(missing_ok=True)
+
     def run(self, way: Way, key: str, label: str, trial: Callable[[], Outcome]) -> Outcome:
         earlier = [entry for entry in self.file.trials if entry.key == key]
         self._asked[key] += 1
         if self._asked[key] <= len(earlier):
-            return earlier[self._asked[key] - 1].outcome
+            self.last = earlier[self._asked[key] - 1].outcome
+            return self.last
         title, started = f"trial {len(self.file.trials) + 1}, {way}: {label}", time.monotonic()
         self._progress(title)
-        outcome = trial()
+        outcome = self.last = trial()
         self.file.trials.append(Trial(key, way, label, outcome, round(time.monotonic() - started, 2)))
         self.save()
         why = f" ({outcome.text})" if outcome.answer == "cannot tell" else ""
@@ -92,3 +103,21 @@ def _read(path: Path, question: str) -> JournalFile:
             "Add --force to start over, or choose another --out."
         )
     return file
+
+
+def crash_cause(text: str) -> str:
+    """Sizes, addresses and step numbers change with the program, and the crash stays the same."""
+    return re.sub(r"0x[0-9a-f]+|\d+", "", text)
+
+
+def is_unfinished(out: Path | None) -> bool:
+    return out is not None and (out / JOURNAL).is_file() and not (out / REPORT).exists()
+
+
+def digest(text: str, files: Iterable[Path]) -> str:
+    total = hashlib.sha256(text.encode(errors="replace"))
+    for path in files:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                total.update(block)
+    return total.hexdigest()

@@ -21,7 +21,7 @@ from cinnbisect.model.tensor import DTYPES, ArrayTensor
 from cinnbisect.report.words import difference, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome
+from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
 from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
 from cinnbisect.search.sites import Site, crash_sites, finding_site
@@ -33,6 +33,10 @@ FADING = 100
 # A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
 _SWITCH = re.compile(r"FLAGS_(?!\w*(path|dir|file|lib|prefix|selected|_cuda_arch))\w+|NVIDIA_TF32_OVERRIDE")
 _SETTING = re.compile(r"[\w;,.+-]*")
+_INCIDENTAL_FLAGS = (
+    "FLAGS_tensor_operants_mode",
+    "FLAGS_low_precision_op_list",
+)  # Paddle and the agent set these
 
 
 def switches(variables: dict[str, str]) -> dict[str, str]:
@@ -110,7 +114,8 @@ class ReplayTrials:
             site.suspects = tuple(site.usable())
         # The script or its shell may have set flags that the profile does not know of.
         for name, value in switches(self._result.other.flags).items():
-            if name in os.environ or facts["flags"].get(name, value) != value:
+            changed = name in os.environ or facts["flags"].get(name, value) != value
+            if changed and name not in _INCIDENTAL_FLAGS:
                 self._flags[name] = {"True": "1", "False": "0"}.get(value, value)
 
     def _running(self, profile: Profile, site: Site) -> Profile:
@@ -253,8 +258,3 @@ def _crash(reply: Reply) -> Outcome:
         )
     text = f"{what}, while {doing}"
     return Outcome("bad", kind, crash_cause(text), text)
-
-
-def crash_cause(text: str) -> str:
-    """Sizes, addresses and step numbers change with the program, and the crash stays the same."""
-    return re.sub(r"0x[0-9a-f]+|\d+", "", text)

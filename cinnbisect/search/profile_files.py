@@ -1,0 +1,46 @@
+"""Name the profiles that a search arrives at, so that a command can use them."""
+
+from __future__ import annotations
+
+import yaml
+
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.runner.profiles import Profile, built_in_names, load_profile
+
+
+def _fields(profile: Profile) -> dict[str, object]:
+    """Return the keys that decide how a script runs."""
+    passes = profile.passes if profile.compiler == "passes" else ()
+    fields = {
+        "eager": profile.eager,
+        "prim": profile.prim,
+        "cinn_backend": profile.cinn_backend and profile.compiler != "cinn",
+        "compiler": profile.compiler,
+        "passes": list(passes),
+        "optional_passes": [name for name in profile.optional_passes if name in passes],
+        "skip_in_training": [name for name in profile.skip_in_training if name in passes],
+        "env": profile.env,
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def runs_alike(left: Profile, right: Profile) -> bool:
+    return _fields(left) == _fields(right)
+
+
+def reference_to(profile: Profile, out: OutDir, stem: str) -> str:
+    """Return the name of the built-in profile that is the same, or else the path of a new file."""
+    for name in built_in_names():
+        if runs_alike(load_profile(name), profile):
+            return name
+    path = out.own(f"{stem}.yaml")
+    path.write_text(yaml.safe_dump(_fields(profile), sort_keys=False, allow_unicode=True), "utf-8")
+    return str(path)
+
+
+def options_for(profile: Profile, base: Profile, out: OutDir, stem: str) -> list[str]:
+    """Return the options that compare two profiles."""
+    words = ["--profile", reference_to(profile, out, stem)]
+    if not runs_alike(load_profile(words[1]).default_base(), base):
+        words += ["--base", reference_to(base, out, f"{stem}-base")]
+    return words
