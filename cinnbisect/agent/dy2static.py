@@ -35,7 +35,7 @@ def _labels(names: dict[str, list[str]], builder: GraphBuilder) -> Labels:
 
 
 def _name_of(program: Any, training: bool) -> str:
-    sources = (source_of(op) for op in program.global_block().ops if op.name() != "pd_op.data")
+    sources = (source_of(op) for op in program.global_block().ops if op.num_operands())
     source = next(filter(None, sources), None)
     where = f"{os.path.basename(source['file'])}:{source['line']}" if source else "program"
     return f"{where} ({'train' if training else 'eval'})"

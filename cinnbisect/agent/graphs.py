@@ -76,6 +76,7 @@ class GraphBuilder:
         self._outlets: dict[int, int] = {}
         self._ids: dict[int, list[int]] = {}
         self._half = "forward"
+        self._gradients: set[int] = set()
 
     def add(self, program: Any, half: str) -> None:
         # Hashes are addresses, so they hold only while one program stays unchanged.
@@ -196,7 +197,11 @@ class GraphBuilder:
         return node
 
     def _append(self, node: Json, identity: int, origin: Origin | None) -> None:
-        node["phase"] = "backward" if self._half == "backward" or (origin and origin.role) else "forward"
+        # A static-graph program holds both directions, and a new kernel in it has no origin.
+        reads_gradient = not self._gradients.isdisjoint(node.get("inputs", ()))
+        backward = self._half == "backward" or (origin and origin.role) or reads_gradient
+        node["phase"] = "backward" if backward else "forward"
+        self._gradients.update(node["outputs"] if backward else ())
         if origin is not None:
             node.update(
                 origin=f"{origin.number}{origin.role}", source=origin.site.source, layer=origin.site.layer

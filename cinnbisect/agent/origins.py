@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static import origin_info
 
 from . import ir
 from .patching import wrap
@@ -45,13 +46,27 @@ class Origin:
     site: Site
 
 
+def _is_the_users(file: str) -> bool:
+    standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
+    return not (standard or file.startswith(_NOT_THE_USERS) or "to_static_tmp" in file)
+
+
 def source_of(op: Any) -> dict[str, Any] | None:
     """Return the op's innermost frame outside Paddle."""
     for entry in reversed(op.callstack if op.has_attr("op_callstack") else []):
         frame = _FRAME.search(entry)
-        if frame and not frame[1].startswith(_NOT_THE_USERS):
-            text = linecache.getline(frame[1], int(frame[2])).strip()[:200]
-            return {"file": os.path.abspath(frame[1]), "line": int(frame[2]), "text": text}
+        if frame is None:
+            continue
+        file, line = frame[1], int(frame[2])
+        # Paddle maps its rewritten code back to the user's only for forward ops.
+        if written := origin_info.global_origin_info_map.get((file, line)):
+            file, line = written.as_frame()[:2]
+        if _is_the_users(file):
+            return {
+                "file": os.path.abspath(file),
+                "line": line,
+                "text": linecache.getline(file, line).strip()[:200],
+            }
     return None
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from cinnbisect.analysis.alignment import Unit
 from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import Likeness, Meaning, likeness, readings
+from cinnbisect.analysis.matching import Likeness, Meaning, is_blank, likeness, readings
 from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second
@@ -49,10 +49,21 @@ def options_for(ledger: Ledger, value: int) -> list[Option]:
         if found.size == tensor.size and found.stored
         for meaning, view in readings(tensor, candidate, found.shape)
     ]
-    # Among those with the same values, the earliest serves every reader.
-    options.sort(
-        key=lambda o: (not o.learned, round(o.likeness.distance, 6), o.meaning.negated, o.meaning.value)
-    )
+    # Among equal values the earliest serves every reader. Zeros resemble nothing, and a kernel's
+    # outputs tend to be its last values.
+    direction = -1 if is_blank(tensor) else 1
+
+    def rank(option: Option) -> tuple[object, ...]:
+        known, negated = option.meaning
+        return (
+            not option.learned,
+            round(option.likeness.distance, 6),
+            known in trial.own,
+            negated,
+            direction * known,
+        )
+
+    options.sort(key=rank)
     return [
         option
         for option in options

@@ -66,6 +66,10 @@ def is_blank(tensor: Tensor) -> bool:
     return not any(np.nan_to_num(widen(chunk), nan=0.0).any() for chunk in tensor.chunks())
 
 
+def has_nan(tensor: Tensor) -> bool:
+    return tensor.stored and any(np.isnan(widen(chunk)).any() for chunk in tensor.chunks())
+
+
 class Likeness(NamedTuple):
     """How much a wrong tensor resembles what it might have been meant to be."""
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from cinnbisect.analysis.compare import limits, off_elements, widen
 from cinnbisect.model.result import Proof, Tolerance
-from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor, is_inexact
+from cinnbisect.model.tensor import DTYPES, NARROW_EPSILON, Array, ArrayTensor, Tensor, is_inexact
 
 # In healthy float32 training, a kernel's distance from float64 reached 9 times that of the unfused
 # ops, on gradients that should be zero. Planted faults started at 17,000 times.
@@ -24,7 +23,8 @@ BASE_FAULT_SHARE = 0.01
 
 def epsilon(dtypes: Iterable[str]) -> float:
     """Return the coarsest precision among some dtypes."""
-    return max((float(ml_dtypes.finfo(DTYPES[name]).eps) for name in dtypes if is_inexact(name)), default=0.0)
+    steps = (NARROW_EPSILON.get(name) or float(np.finfo(name).eps) for name in dtypes if is_inexact(name))
+    return max(steps, default=0.0)
 
 
 def nudged(tensor: Tensor, direction: int, wide: bool) -> Tensor:

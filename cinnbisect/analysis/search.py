@@ -9,11 +9,14 @@ from cinnbisect.analysis.alignment import LoneGradient, Unit
 from cinnbisect.analysis.cuts import Cut
 from cinnbisect.analysis.guesses import Option, explain, options_for, try_options
 from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import TIE_FACTOR, is_blank
+from cinnbisect.analysis.matching import TIE_FACTOR, has_nan, is_blank
 from cinnbisect.analysis.walk import LOOSE, Fault, Walk
 from cinnbisect.model.result import Pair
 
 DOUBTFUL = "it reads a wrong group's output, whose counterpart is unknown"
+# A value may have matched by chance while some weights were still all one. Training moves it away
+# slowly, and a fault that counts as garbage moves it by more than this, in cosine distance.
+GARBAGE = 0.1
 
 
 @dataclass
@@ -111,11 +114,21 @@ class Search(Walk):
             return None
         explanation = explain(self.ledger, unit, trial.failed) if unit.opaque else None
         if explanation is None:
+            self._adopt_evident(trial)
             return None
         for option in explanation.options:
             self._adopt(option, trial, explanation.trial)
         self.commit(explanation.trial, guessed=True)
         return explanation.trial
+
+    def _adopt_evident(self, trial: Trial) -> None:
+        """A reader that is wrong too reproduces no guess. But garbage needs no reader to show it."""
+        ledger = self.ledger
+        for value in trial.unit.inputs:
+            if value in ledger.loose and ledger.loose[value].opaque:
+                for option in options_for(ledger, value)[:1]:
+                    if (option.learned and option.likeness.distance > GARBAGE) or has_nan(option.tensor):
+                        self._adopt(option, trial, trial)
 
     def _adopt(self, option: Option, before: Trial, after: Trial) -> None:
         """A reader takes a value for something that its writer did not compute."""

@@ -96,9 +96,10 @@ class Walk:
             )
             return
         ledger.writers[value] = unit
-        if doubtful:
+        telling = bool(matches) and not is_blank(tensor)
+        if doubtful and not telling:
             self.spoiled.add(value)
-        if matches and (doubtful or not unit.opaque or not is_blank(tensor)):
+        if telling or (matches and (doubtful or not unit.opaque)):
             ledger.settle(value, {match.meaning.value: match.tensor for match in matches})
             found = {match.meaning for match in matches}
             if not doubtful:  # ties narrow from call to call, and a contradiction changes nothing

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,10 +17,29 @@ Array = NDArray[Any]
 CHUNK = 1 << 17
 
 _PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in _PLAIN.split()},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
-}
+NARROW_EPSILON = {"bfloat16": 2.0**-7, "float8_e4m3fn": 2.0**-3, "float8_e5m2": 2.0**-2}  # NumPy lacks these
+
+
+class _Dtypes(Mapping[str, "np.dtype[Any]"]):
+    """Imports ml_dtypes only for a tensor that needs it, because that takes over a second."""
+
+    _names = (*_PLAIN.split(), *NARROW_EPSILON)
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        kind: Any = getattr(importlib.import_module("ml_dtypes"), name) if name in NARROW_EPSILON else name
+        dtype: np.dtype[Any] = np.dtype(kind)
+        return dtype
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+DTYPES = _Dtypes()
 
 
 def is_inexact(dtype: str) -> bool:
