@@ -23,10 +23,8 @@ from . import ir
 _MODULES = ("paddle", "paddle.nn.functional", "paddle.linalg")
 _FUNCTIONS = {"p_norm": "vector_norm", "elementwise_pow": "pow", "depthwise_conv2d": "conv2d"}
 # What the ops call the parameters of public functions.
-_SYNONYMS = {
-    **{name: name + "s" for name in ("stride", "padding", "dilation")},
-    **{"weight": "filter", "p": "porder", "fill_value": "value", "keepdim": "keep_dim", "axis": "axes"},
-}
+_SYNONYMS = {name: name + "s" for name in ("stride", "padding", "dilation")}
+_SYNONYMS |= {"weight": "filter", "p": "porder", "fill_value": "value", "keepdim": "keep_dim", "axis": "axes"}
 _PACKING = ("builtin.combine", "builtin.split")
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
 _MAX_ORDERS = 100  # of an op's operands among its attributes

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.report.words import listed, plural
+from cinnbisect.report.words import listed
 from cinnbisect.search.journal import Trial
 
 _STAGES = {"static": "static: to_static itself", "prim": "prim: decomposition", "compiler": "compiler"}
@@ -65,5 +65,7 @@ class Bisection(Struct):
         if not self.trials:
             return ""
         ways, seconds = Counter(trial.way for trial in self.trials), sum(t.seconds for t in self.trials)
-        text = f"{plural(ways['replay'], 'replay')} and {plural(ways['script'], 'run')} of the script, {seconds:.0f} s"
+        text = (
+            f"{len(self.trials)} in {seconds:.0f} s: {ways['replay']} by replay, {ways['script']} by script"
+        )
         return "; ".join(filter(None, [text, self.without_replay]))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from cinnbisect.analysis.compare import type_name
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
@@ -216,12 +217,17 @@ def _write_report(
     output: list[str],
 ) -> None:
     profile, finding = reproducer.profile, next(iter(result.findings), None)
+    values = reproducer.site.graph.values
     text = TEMPLATES.get_template("report.md.jinja").render(
         title=reproducer.title,
         paddle=paddle,
         device=reproducer.device,
         compiler=profile.describe(),
         code=code,
+        inputs=[
+            (name, words.printable(type_name(values[value].dtype, values[value].shape)))
+            for value, name in reproducer.input_names.items()
+        ],
         ops=words.listed(reproducer.op_names),
         passes=", ".join(f"`{name}`" for name in profile.passes if profile.compiler == "passes"),
         env=", ".join(f"`{name}={value}`" for name, value in profile.env.items()),

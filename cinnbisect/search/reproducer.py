@@ -1,4 +1,4 @@
-"""Write a cut as a standalone script. Trials run this very script, so what was reduced is what is handed over."""
+"""Write a cut as a standalone script. Trials run this very script, so it is what was reduced."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class Reproducer:
             np.savez_compressed(directory / f"inputs-{number}.npz", **arrays)  # type: ignore[arg-type]
 
     def write_script(self, directory: Path, code: list[str] | None = None, plugins: str | None = None) -> int:
-        """Without ``code`` it loads ``program.json``. ``plugins`` holds the plugin's copy. Count its lines."""
+        """Return its lines' count. Without ``code`` it loads a saved program. ``plugins`` is a directory."""
         values, parameters = self.site.graph.values, self.input_names
         inputs = {
             name: (

@@ -1,0 +1,75 @@
+"""Which rungs a profile has, and which profiles a search tries."""
+
+import ast
+
+import pytest
+
+from cinnbisect.model.errors import InputError
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.runner.profiles import load_profile
+from cinnbisect.search.knobs import DENY, Knobs
+from cinnbisect.search.ladder import rungs
+from cinnbisect.search.profile_files import options_for, runs_alike
+from cinnbisect.search.replay_trials import switches
+from cinnbisect.search.reproducer import literal
+
+
+@pytest.mark.parametrize(
+    ("profile", "base", "eager", "names"),
+    [
+        ("static", None, True, "eager static"),
+        ("prim", None, True, "eager static prim"),
+        ("onednn", None, True, "eager static onednn"),
+        ("onednn", None, False, "static onednn"),
+        ("cinn", None, True, "eager static prim cinn-unfused cinn"),
+        ("cinn-unfused", None, True, "eager static prim cinn-unfused"),
+        ("cinn", "static", True, "base prim cinn-unfused cinn"),
+        ("cinn", "cinn-unfused", True, "base cinn"),
+    ],
+)
+def test_the_rungs_of_a_profile(profile, base, eager, names):
+    assert [
+        rung.name for rung in rungs(load_profile(profile), base and load_profile(base), eager)
+    ] == names.split()
+
+
+def test_cinn_is_off_on_the_lower_rungs_and_the_other_variables_stay():
+    _, static, prim, *_ = rungs(load_profile("cinn"), None, True)
+    assert not static.cinn_backend
+    assert "FLAGS_use_cinn" not in static.env
+    assert static.env["FLAGS_cudnn_deterministic"] == "1"
+    assert (prim.cinn_backend, prim.compiler) == (True, "none")
+
+
+def test_a_profile_named_like_a_rung_gets_a_directory_of_its_own():
+    assert rungs(load_profile("onednn").replace(name="static"), None, True)[-1].name == "compiled"
+
+
+def test_eager_has_nothing_below_it():
+    with pytest.raises(InputError, match="nothing lies below"):
+        rungs(load_profile("eager"), None, True)
+
+
+def test_denied_op_types_join_the_users_own_under_both_their_names():
+    cinn = load_profile("cinn")
+    knobs = Knobs(cinn.replace(env=cinn.env | {DENY: "slice"}), ("exp", "sum", "add"))
+    assert knobs.keeping((0,)).env[DENY] == "slice;sum;add;reduce_sum"
+
+
+def test_a_written_profile_loads_as_it_was(tmp_path):
+    onednn = load_profile("onednn")
+    profile = onednn.replace(passes=onednn.passes[-2:], prim=True, env={"NAME": "no: 中文 #"})
+    words = options_for(profile, load_profile("static"), OutDir(tmp_path), "bad")
+    assert words == ["--profile", str(tmp_path / "bad.yaml"), "--base", "static"]
+    assert runs_alike(load_profile(words[1]), profile)
+    assert load_profile(words[1]).skip_in_training == ("onednn_placement_pass",)
+
+
+def test_a_run_from_elsewhere_sets_only_switches():
+    named = {"FLAGS_deny_cinn_ops": "a;b", "LD_PRELOAD": "x.so", "FLAGS_mkl_dir": "here", "FLAGS_x": "/etc"}
+    assert switches(named) == {"FLAGS_deny_cinn_ops": "a;b"}
+
+
+def test_text_stays_text_in_a_reproducer():
+    data = {'a"\n\\': ["中文 🙂", (1, 2.5, True)]}
+    assert ast.literal_eval(literal(data)) == data
