@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, field
 
 VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
+API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
 
 
 @dataclass

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .settings import Settings
+from .settings import API_TRACE, Settings
 from .status import Status
 
 _RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -70,7 +70,10 @@ def start() -> None:
 
     def attach(paddle: Any) -> None:
         with status.own_work():
-            from .hooks import install
+            if API_TRACE in settings.env:
+                from .api_script import install
+            else:
+                from .hooks import install
 
             paddle.seed(seed)
             install(settings, status, current_rank())

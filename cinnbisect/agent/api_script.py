@@ -1,0 +1,54 @@
+"""Trace the API calls of a script that knows nothing of it."""
+
+from __future__ import annotations
+
+import json
+import os
+
+import paddle
+
+from .api_hooks import ApiHooks
+from .api_writer import TraceOptions
+from .hooks import _report_the_ending, check_supported
+from .patching import wrap
+from .recorder import Recorder
+from .settings import API_TRACE, Settings
+from .status import Status
+from .steps import Steps
+
+
+class _ApiRecorder(Recorder):
+    """Counts steps and stops the script as the recorder of programs does."""
+
+    def __init__(self, settings: Settings, status: Status, rank: int, hooks: ApiHooks) -> None:
+        super().__init__(settings, status, rank)
+        self._hooks = hooks
+        hooks.on_first_call = lambda: status.update(directory=f"rank-{rank}")
+        if self.recording:
+            hooks.begin(0)
+
+    def end_step(self) -> None:
+        self._hooks.end(gradients_may_follow=not self.has_optimizer)
+        super().end_step()
+        if self.recording:
+            self._hooks.begin(self.step)
+
+    def close(self) -> None:
+        with self.status.own_work():
+            self._hooks.end()
+        super().close()
+
+
+def install(settings: Settings, status: Status, rank: int | None) -> None:
+    check_supported()
+    with open(settings.env[API_TRACE], encoding="utf-8") as file:
+        options = TraceOptions(**json.load(file))
+    options.budget /= int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
+    hooks = ApiHooks(options, rank or 0)
+    hooks.install()
+    hooks.allow_to_static(False)
+    wrap(paddle.jit, "enable_to_static", lambda original, *_, **__: original(False))
+    recorder = _ApiRecorder(settings, status, rank or 0, hooks)
+    Steps(recorder).install()
+    _report_the_ending(status, recorder.close)
+    status.update(paddle=paddle.__version__, rank=rank)

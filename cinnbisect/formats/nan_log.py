@@ -1,0 +1,195 @@
+"""The logs that Paddle writes under ``FLAGS_check_nan_inf``, read a line at a time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from cinnbisect.model.errors import InputError
+
+MARK = "[PRECISION]"
+_BLOCK = 1 << 20  # characters; of a longer line only the end is kept
+_MAX_SITES = 200_000
+
+_NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
+_COUNT = r"([0-9]{1,19})"
+_ROW = re.compile(
+    r"\[PRECISION\] (?:\[ERROR\] )?in \[device=[^,]{0,80}, (op=[^\]]{1,1000}\], numel=[0-9]{1,19}), "
+    rf"(?:num_nan={_COUNT}, num_inf={_COUNT}, )?(?:num_zero={_COUNT}, )?"
+    rf"max={_NUMBER}, min={_NUMBER}, mean={_NUMBER}"
+)
+_SITE = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
+_SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6}e[-+][0-9]{2}")
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+_ADDRESS = re.compile(r"0x[0-9a-f]+_?")
+_CAST_SUFFIX = re.compile(r"\.cast_(?:fp16|bf16|fp32)(?:_[0-9]+)?")
+# Names that only count a program's values, so that one more op shifts them all.
+_COUNTED = re.compile(r"(?:\w*(?:inner_var|middle|output|input|_grad|eager_\w*tmp|generated_tensor)_[0-9]+)?")
+_MOVES = frozenset(
+    {"cast", "cast_grad", "transfer_dtype", "transfer_layout", "onednn_to_paddle_layout", "share_buffer"}
+    | {"memcpy", "memcpy_d2h", "memcpy_h2d", "shadow_feed", "feed"}
+)
+_OPTIMIZER = re.compile(
+    r"(?:merged_|fused_|lars_)?(?:sgd|momentum|[nr]?adam[wx]?|adamax|adagrad|adadelta|rmsprop|lamb)"
+)
+
+
+class Site(Struct, gc=False):
+    """What a line says before its numbers. Every step repeats it, so it is parsed once."""
+
+    op: str
+    tensor: str
+    dtype: str
+    numel: int
+    name: str  # the tensor's, without what changes from run to run
+    key: str  # equal for the rows that may be partners
+    moves: bool  # a cast or a copy, which one run may have and the other lack
+    gradient: bool  # the op is a backward op
+    optimizer: bool
+
+
+class Row(Struct, gc=False):
+    site: Site
+    line: int
+    nan: int
+    inf: int
+    max: float
+    min: float
+    mean: float
+    zero_text: str  # the numbers as they were printed, which is quicker than printing them again
+    max_text: str
+    min_text: str
+    mean_text: str
+    position: int = 0  # set while pairing
+    repeats: bool = False  # likewise: an in-place op's second line about one tensor
+    taken: bool = False
+
+
+def _site(text: str) -> Site | None:
+    found = _SITE.fullmatch(text)
+    if found is None:
+        return None
+    op, tensor, dtype, numel = found.groups()
+    dtype = _DTYPES.get(dtype, dtype)
+    name = _CAST_SUFFIX.sub("", _ADDRESS.sub("", tensor))
+    plain = op.removeprefix("pd_op.").rstrip("_").removesuffix("_intermediate")
+    moves = plain in _MOVES
+    key = f"{plain} {numel} {dtype if moves else ''} {'' if _COUNTED.fullmatch(name) else name}"
+    optimizer = _OPTIMIZER.fullmatch(plain) is not None
+    return Site(op, tensor, dtype, int(numel), name, key, moves, plain.endswith("_grad"), optimizer)
+
+
+def _lines(path: Path) -> Iterator[list[str]]:
+    try:
+        with open(path, "rb") as raw:
+            wide = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes
+        with open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
+            rest = ""
+            while block := file.read(_BLOCK):
+                *lines, rest = (rest[-_BLOCK:] + block).split("\n")
+                yield lines
+            yield [rest]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+class Log:
+    """One worker's rows. Lines of any other kind are skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged = 0  # rows that were cut short or garbled
+        self.first_damaged = 0
+        self._sites: dict[str, Site | None] = {}
+
+    def __iter__(self) -> Iterator[Row]:
+        number = 0
+        for lines in _lines(self.path):
+            for line in lines:
+                number += 1
+                found = _ROW.fullmatch(line)
+                if found is not None and (row := self._row(found, number)) is not None:
+                    yield row
+                elif "PRECISION" in line:
+                    yield from self._among_other_text(line, number)
+
+    def _among_other_text(self, line: str, number: int) -> list[Row]:
+        """Take the rows of a line that a launcher has prefixed, or that two threads have shared."""
+        candidates = (self._row(found, number) for found in _ROW.finditer(" ".join(line.split())))
+        rows = [row for row in candidates if row is not None]
+        if lost := max(len(re.findall(r"\[PRECISION\]\s*(?:\[|in?\b|$)", line)) - len(rows), 0):
+            self.damaged += lost
+            self.first_damaged = self.first_damaged or number
+        return rows
+
+    def _row(self, found: re.Match[str], number: int) -> Row | None:
+        head, nan, inf, zero, high, low, mean = found.groups("")
+        site = self._sites.get(head)
+        if site is None:
+            if len(self._sites) > _MAX_SITES:
+                self._sites.clear()
+            site = self._sites[head] = _site(head)
+        if site is None or (mean[-4:-3] != "e" and _was_cut(mean, high)):
+            return None
+        nans, infs = (int(nan), int(inf)) if nan else (0, 0)
+        return Row(site, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
+
+
+def _was_cut(mean: str, high: str) -> bool:
+    """A killed run may end in `mean=3.90`, which is a number, but not the one that was meant."""
+    return mean[-1] not in "fn" and _SCIENTIFIC.fullmatch(high) is not None
+
+
+def _has_rows(path: Path) -> bool:
+    return any(MARK in line for lines in _lines(path) for line in lines)
+
+
+def _worker_files(directory: Path) -> list[Path]:
+    try:
+        files = [path for path in directory.iterdir() if path.is_file() and not path.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"cannot read {directory}: {error.strerror}. Check its permissions.") from error
+    files = [path for path in files if path.suffix not in (".csv", ".xlsx")]
+    # Paddle's own files, or else what its launcher kept of each rank's output.
+    found = [path for path in files if "worker_" in path.name]
+    found = found or [path for path in files if path.name.startswith("workerlog.")]
+    return sorted(found, key=lambda path: (worker_number(path), path.name))
+
+
+def worker_number(path: Path) -> int:
+    digits = re.findall(r"[0-9]{1,9}", path.name.partition("worker")[2])
+    return int(digits[-1]) if digits else 0
+
+
+def is_log(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_worker_files(path))
+    return path.is_file() and ("worker" in path.name or _has_rows(path))
+
+
+def workers(path: Path) -> list[Path]:
+    """Return a side's log files. Raise ``InputError`` if it has no row at all."""
+    advice = "Run the script with FLAGS_check_nan_inf=1 and FLAGS_check_nan_inf_level=3."
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a NaN/Inf log, or a directory of worker_* files.")
+    if not path.is_dir() and not path.is_file():
+        raise InputError(f"{path} is not a plain file. Save the log to one first.")
+    files = _worker_files(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path} holds no worker_* file. {advice}")
+    for file in files:
+        if file != path and not file.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"{file} is a link that leads out of {path}. Copy the log there, or name it.")
+        log = Log(file)
+        if next(iter(log), None) is None:
+            if log.damaged:
+                raise InputError(
+                    f"{file} has {MARK} lines, but none is in Paddle's format; the first is line "
+                    f"{log.first_damaged}. Use the log as Paddle wrote it."
+                )
+            raise InputError(f"{file} has no {MARK} line. {advice}")
+    return files

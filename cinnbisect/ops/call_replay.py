@@ -1,0 +1,164 @@
+"""Replay one call at one dtype, forward and then backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from cinnbisect.agent.store import TensorStore
+from cinnbisect.analysis.compare import widen
+from cinnbisect.formats.apex_trace import dtype_named
+from cinnbisect.formats.ops_replay import Outcome, ReplayedCall
+from cinnbisect.formats.ops_trace import Argument, TracedCall, TracedTensor, arguments
+from cinnbisect.formats.run_files import TensorEntry
+from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.graph import Phase
+from cinnbisect.model.tensor import Array, is_inexact
+from cinnbisect.ops import inputs
+from cinnbisect.ops.worker import CallError, Worker
+
+Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
+
+# Two sizes of nudge, in rounding steps. A smooth result moves eight times as far under the second;
+# a jump, as of `floor` or a tie in `max`, moves as far under both, and excuses nothing.
+_SMALL, _LARGE, _SMOOTH = 4, 32, 3
+
+
+@dataclass
+class Setup:
+    worker: Worker
+    store: TensorStore
+    dtype: str | None
+    round_to: str | None
+    repeat: int
+
+
+class CallReplay:
+    def __init__(self, call: TracedCall, data: Callable[[TracedTensor], Array | None], setup: Setup) -> None:
+        self._call, self._data, self._setup = call, data, setup
+        self._arguments = msgspec.to_builtins({"args": call.args, "kwargs": call.kwargs})
+        self._originals: Feeds = {}
+
+    def run(self, result: ReplayedCall) -> None:
+        phase: Phase = "forward"
+        try:
+            if self._call.skipped:
+                raise ReplayError(self._call.skipped)
+            feeds = {
+                n: self._feed(n, tensor, self._setup.dtype) for n, tensor in enumerate(self._call.inputs)
+            }
+            result.dtype = inputs.coarsest(array.dtype.name for array in feeds.values())
+            answer, outputs = self._ask(phase, feeds, repeat=self._setup.repeat)
+            self._check_cast(feeds, outputs)
+            result.random = self._is_random(feeds, outputs)
+            result.outcomes[phase] = self._outcome(phase, feeds, answer, outputs)
+            if gradients := self._gradients(outputs, answer["differentiable"]):
+                phase, feeds = "backward", feeds | gradients
+                answer, outputs = self._ask(phase, feeds, repeat=self._setup.repeat)
+                self._check_cast(feeds, outputs)
+                result.outcomes[phase] = self._outcome(phase, feeds, answer, outputs)
+        except ReplayError as error:
+            result.outcomes[phase] = Outcome(
+                error.state if isinstance(error, CallError) else "skipped", str(error)
+            )
+
+    def _feed(self, number: int, tensor: TracedTensor, dtype: str | None) -> Array:
+        array = self._data(tensor)
+        if array is None:
+            array = inputs.draw(tensor, inputs.generator(self._call.name, number))
+        self._originals[number] = array = inputs.cast(
+            inputs.cast(array, self._setup.round_to), array.dtype.name
+        )
+        return inputs.cast(array, dtype)
+
+    def _gradients(self, outputs: list[Array], differentiable: list[bool]) -> Feeds:
+        """Use the recorded gradients. If none fits, as in a step without a backward pass, draw them."""
+        if all(tensor.stop_gradient for tensor in self._call.inputs):
+            return {}
+        wanted = {n: out for n, out in enumerate(outputs) if differentiable[n] and is_inexact(out.dtype.name)}
+        tensors = {
+            n: t for n, t in self._call.gradients.items() if n in wanted and t.shape == wanted[n].shape
+        }
+        tensors = tensors or {
+            # bfloat16 holds these exactly, as does every wider dtype.
+            n: TracedTensor("complex64" if out.dtype.kind == "c" else "bfloat16", out.shape, min=-1, max=1)
+            for n, out in list(wanted.items())[: 1 if "_C_ops" in self._call.api else None]
+        }
+        with np.errstate(all="ignore"):
+            return {
+                -1 - n: widen(self._feed(-1 - n, t, None)).astype(wanted[n].dtype) for n, t in tensors.items()
+            }
+
+    def _ask(
+        self, phase: Phase, feeds: Feeds, seed: int = 0, repeat: int | None = None
+    ) -> tuple[dict[str, Any], list[Array]]:
+        stopped = [tensor.stop_gradient or not is_inexact(tensor.dtype) for tensor in self._call.inputs]
+        request = {
+            "api": self._call.api,
+            "phase": phase,
+            "stop_gradient": stopped,
+            "seed": seed,
+            "repeat": repeat,
+        }
+        return self._setup.worker.ask(request | self._arguments, feeds)
+
+    def _check_cast(self, feeds: Feeds, outputs: list[Array]) -> None:
+        """A result in another precision would pass for a test of this one."""
+        dtype, found = self._setup.dtype, {out.dtype.name for out in outputs} & set(inputs.FLOATS)
+        if not found or dtype in found or not any(array.dtype.name == dtype for array in feeds.values()):
+            return
+        values = arguments([*self._call.args, *self._call.kwargs.values()])
+        named = {dtype_named(v.text if isinstance(v, Argument) else str(v)) for v in values}
+        if not found & named:  # else the call asks for that dtype, as `astype` does
+            raise CallError("not cast", f"its {dtype} inputs gave {' and '.join(sorted(found))}")
+
+    def _is_random(self, feeds: Feeds, outputs: list[Array]) -> bool:
+        """Another seed changes the result, and the same seed does not, as it would for racing threads."""
+        first = inputs.digest(outputs)
+        with contextlib.suppress(CallError):
+            changed = any(inputs.digest(self._ask("forward", feeds, seed)[1]) != first for seed in (1, 2))
+            return changed and inputs.digest(self._ask("forward", feeds)[1]) == first
+        return False
+
+    def _outcome(self, phase: Phase, feeds: Feeds, answer: dict[str, Any], outputs: list[Array]) -> Outcome:
+        store = self._setup.store
+        return Outcome(
+            "ran",
+            outputs=[msgspec.convert(store.put(out, out.dtype.name), TensorEntry) for out in outputs],
+            sensitivity=self._sensitivity(phase, feeds, outputs),
+            inputs=inputs.digest(self._originals.values(), msgspec.json.encode(self._arguments)),
+            microseconds=answer["microseconds"],
+            peak_bytes=answer["peak_bytes"],
+        )
+
+    def _sensitivity(self, phase: Phase, feeds: Feeds, outputs: list[Array]) -> list[float]:
+        """Measure how much rounding can do to each output. A sum that cancels is far off in any precision."""
+        step = inputs.epsilon(inputs.coarsest(array.dtype.name for array in feeds.values()))
+        if not step or not any(is_inexact(out.dtype.name) for out in outputs):
+            return []
+        moves = []
+        try:
+            for size in (_SMALL, _LARGE):
+                moved = {
+                    n: inputs.nudged(array, size * step, inputs.generator(n)) for n, array in feeds.items()
+                }
+                moves.append([_largest_move(*pair) for pair in zip(outputs, self._ask(phase, moved)[1])])
+        except CallError:  # a nudged input may be out of the API's domain
+            return []
+        return [
+            min(large / (_LARGE * step), 1e300) if large >= _SMOOTH * small else 0.0
+            for small, large in zip(*moves)
+        ]
+
+
+def _largest_move(before: Array, after: Array) -> float:
+    if before.shape != after.shape or not is_inexact(before.dtype.name):
+        return 0.0
+    with np.errstate(all="ignore"):
+        gaps = np.abs(widen(after) - widen(before))
+    return float(np.max(gaps, where=np.isfinite(gaps), initial=0.0))

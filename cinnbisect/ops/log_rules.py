@@ -1,0 +1,147 @@
+"""When two rows of NaN/Inf logs agree.
+
+It is the comparator's rule, on the three numbers that a row has: the maximum, the minimum and the
+mean. A log has no RMS, so the larger extreme sets the scale.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+
+from cinnbisect.analysis.compare import DEFAULT_RTOL
+from cinnbisect.formats.nan_log import Row
+from cinnbisect.model.result import Tolerance
+
+AGREES, NOISE, BASE_ONLY, OTHER_ONLY = "agrees", "noise", "base only", "other only"
+NAN, OVERFLOW, DEPARTS = WRONG = "nan", "overflow", "departs"
+
+_PRINTED = 2e-6  # a log has seven digits
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.389532e38, "float32": 3.402824e38}
+# Sums of gradients and decomposed backward ops have ordinary names. A row this soon after a
+# gradient may be one too.
+_BACKWARD_ROWS = 64
+# Paddle's sums leave about 1e-7 of their terms in float32 where the exact result is zero.
+_RESIDUE = {"float16": 1e-2, "bfloat16": 3.2e-2, "float32": 1e-5}
+
+
+def magnitude(row: Row) -> float:
+    return row.max if row.max > -row.min else -row.min
+
+
+def beyond_range(base: Row, other: Row, factor: float) -> bool:
+    """Say whether the base's values cannot be held in the other's own dtype."""
+    return math.inf > magnitude(base) * factor > _LARGEST.get(other.site.dtype, math.inf)
+
+
+class Rules:
+    """One worker's. They follow the log, because what came before a row sets its tolerance."""
+
+    def __init__(self, tolerance: Tolerance, loss_scale: float) -> None:
+        self._fixed, self._atol, self._loss_scale = tolerance.rtol is not None, tolerance.atol, loss_scale
+        self.rtol = _PRINTED if tolerance.rtol is None else tolerance.rtol
+        self._dtypes: set[str] = set()
+        self._backward_until = -1
+        self._recent: deque[Row] = deque(maxlen=9)
+        self._shared: set[tuple[int, int, int]] = set()  # the non-finite tensors that both logs have
+
+    def meet(self, dtype: str) -> None:
+        """A float32 op that reads a float16 result is no more exact than that."""
+        if dtype not in self._dtypes:
+            self._dtypes.add(dtype)
+            if not self._fixed:
+                self.rtol = max(self.rtol, DEFAULT_RTOL.get(dtype, DEFAULT_RTOL["float32"]))
+
+    def factor(self, base: Row, other: Row) -> float:
+        """Return what the base's numbers are multiplied by: the loss scale, or 1."""
+        site, scale = other.site, self._loss_scale
+        if scale == 1 or site.gradient:
+            return scale
+        # The loss itself is scaled, and a gradient is scaled until the optimizer has undone that.
+        if other.position <= self._backward_until or site.numel == 1 or "grad" in site.name.lower():
+            size = magnitude(base)
+            if abs(magnitude(other) - size * scale) * min(1 / scale, 1) < abs(magnitude(other) - size):
+                return scale
+        return 1.0
+
+    def distance(self, base: Row, other: Row) -> float:
+        """Return the largest difference, as a share of what is allowed. Up to 1 the rows agree."""
+        if base.nan != other.nan or base.inf != other.inf:
+            return math.inf
+        factor = 1.0 if self._loss_scale == 1 else self.factor(base, other)
+        high, low, mean, rtol = base.max * factor, base.min * factor, base.mean * factor, self.rtol
+        size = high if high > -low else -low
+        if (
+            self._atol is None
+            and 0 < size * rtol < math.inf
+            and mean + other.mean + other.max + other.min < math.inf
+        ):
+            return (
+                max(
+                    abs(other.max - high) / (size + abs(high)),
+                    abs(other.min - low) / (size + abs(low)),
+                    abs(other.mean - mean) / (size + abs(mean)),
+                )
+                / rtol
+                if mean > -math.inf
+                else math.inf
+            )
+        return self._careful_distance((high, low, mean), (other.max, other.min, other.mean))
+
+    def _careful_distance(self, base: tuple[float, ...], other: tuple[float, ...]) -> float:
+        size = max((abs(number) for number in base if math.isfinite(number)), default=0.0)
+        atol, largest = self.rtol * size if self._atol is None else self._atol, 0.0
+        for wanted, found in zip(base, other):
+            if wanted == found or (math.isnan(wanted) and math.isnan(found)):
+                continue
+            allowed = atol + self.rtol * abs(wanted)
+            if not (math.isfinite(wanted) and math.isfinite(found) and allowed):
+                return math.inf
+            largest = max(largest, abs(found - wanted) / allowed)
+        return largest
+
+    def judge(self, base: Row, other: Row, distance: float) -> str:
+        if distance <= 1 and (base.zero_text == other.zero_text or self._zeros_agree(base, other)):
+            status = AGREES
+            if other.nan or other.inf:
+                self._shared.add((other.site.numel, other.nan, other.inf))
+        elif other.nan > base.nan:
+            status = NAN
+        elif other.inf > base.inf or beyond_range(base, other, self.factor(base, other)):
+            status = OVERFLOW
+        else:
+            status = NOISE if self._is_noise(base, other) else DEPARTS
+        if self._loss_scale != 1 and self.factor(base, other) != 1:
+            self._backward_until = other.position + _BACKWARD_ROWS
+        self._recent.append(base)
+        return status
+
+    def alone(self, row: Row, in_base: bool) -> str:
+        """Judge a row without a partner. Only a NaN or an infinity speaks for itself."""
+        if not (row.nan or row.inf) or (row.site.numel, row.nan, row.inf) in self._shared:
+            return BASE_ONLY if in_base else OTHER_ONLY
+        if in_base:  # the other run may not have come so far, but it needs no cast to do so
+            return DEPARTS if row.site.moves else BASE_ONLY
+        return NAN if row.nan else OVERFLOW
+
+    def _zeros_agree(self, base: Row, other: Row) -> bool:
+        """Half precision flushes small values to zero, so only wider runs are held to the count."""
+        if self.rtol > DEFAULT_RTOL["float32"] or not (base.zero_text and other.zero_text):
+            return True
+        return abs(int(base.zero_text) - int(other.zero_text)) <= 2 + base.site.numel / 10
+
+    def _is_noise(self, base: Row, other: Row) -> bool:
+        """Say whether both rows are what is left of a sum that cancels, as a key's bias gradient is."""
+        if self._atol is not None or base.nan or base.inf or not self._recent:
+            return False
+        if not (base.min < 0 < base.max or base.site.numel == 1):
+            return False
+        residue = _RESIDUE.get(base.site.dtype, 1e-12)
+        if magnitude(base) > residue * magnitude(self._recent[-1]) and magnitude(base) > residue * magnitude(
+            self._recent[0]
+        ):
+            return False
+        around = statistics.median_low(map(magnitude, self._recent))
+        found = magnitude(other) / self.factor(base, other)
+        return magnitude(base) <= residue * around < math.inf and found <= self.rtol * around

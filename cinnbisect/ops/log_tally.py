@@ -1,0 +1,138 @@
+"""What is kept of one worker's comparison: counts and first cases, however long the logs are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cinnbisect.formats.nan_log import Log, Row
+from cinnbisect.model.result import Tolerance
+from cinnbisect.ops import log_rules
+from cinnbisect.ops.log_pairs import Pairing
+from cinnbisect.ops.log_rules import Rules
+from cinnbisect.ops.log_table import Table
+from cinnbisect.report.words import plural
+
+
+@dataclass
+class Case:
+    status: str
+    base: Row | None
+    other: Row | None
+    row: Row  # the other's, if there is one
+    step: int
+    factor: float
+
+    def describe(self) -> str:
+        base, other, site = self.base, self.other, self.row.site
+        what = f"{site.dtype} tensor{f' {site.name}' if site.name else ''} of {plural(site.numel, 'element')}"
+        if other is None:
+            return f"only the base has this {what}, with {specials(self.row)}"
+        verb = {log_rules.NAN: "turns NaN", log_rules.OVERFLOW: "overflows"}.get(self.status, "departs")
+        if base is None:
+            return f"{verb}: {specials(other)} in a {what}; the base has no such row"
+        changes = [
+            f"{name} {before * self.factor:.7g} became {after:.7g}"
+            for name, before, after in (
+                ("max", base.max, other.max),
+                ("min", base.min, other.min),
+                ("mean", base.mean, other.mean),
+            )
+            if f"{before * self.factor:.7g}" != f"{after:.7g}"
+        ]
+        if (base.nan, base.inf) != (other.nan, other.inf):
+            changes = [f"{specials(base)} became {specials(other)}"]
+        elif base.zero_text != other.zero_text and base.zero_text and other.zero_text:
+            changes.append(f"{base.zero_text} zeros became {other.zero_text}")
+        scaled = f", times the loss scale {self.factor:g}" if self.factor != 1 else ""
+        return f"{verb}: in a {what}, {', '.join(changes)} (the base's line {base.line}{scaled})"
+
+
+def specials(row: Row) -> str:
+    counts = [f"{count:,} {name}" for name, count in (("NaN", row.nan), ("Inf", row.inf)) if count]
+    return " and ".join(counts) or "no NaN or Inf"
+
+
+class Tally:
+    def __init__(self, base: Path, other: Path, rank: int) -> None:
+        self.base, self.other, self.rank = Log(base), Log(other), rank
+        self.counts: Counter[str] = Counter()
+        self.firsts: dict[str, Case] = {}  # by status, in the order in which they came
+        self.base_special: Row | None = None  # the base's own first NaN or infinity
+        self.pairs = 0
+        self.unpaired: Counter[str] = Counter()  # by side, without casts and repeats
+        self.rtol = 0.0
+
+    def compare(self, tolerance: Tolerance, loss_scale: float, table: Table) -> None:
+        rules, counts = Rules(tolerance, loss_scale), self.counts
+        table.start(self.other.path.name)
+        step, in_backward, updating = 0, False, False
+        for base, other, status in Pairing(self.base, self.other, rules):
+            row = other or base
+            assert row is not None
+            table.add(base, other, status, row)
+            if other is not None:
+                if updating and not row.site.optimizer:
+                    step, updating = step + 1, False
+                if in_backward and row.site.optimizer:
+                    in_backward, updating = False, True
+                in_backward = in_backward or row.site.gradient
+            counts[status] += 1
+            if status not in self.firsts:
+                factor = rules.factor(base, other) if base and other else 1.0
+                self.firsts[status] = Case(
+                    status,
+                    base,
+                    other,
+                    row,
+                    step - (row.site.optimizer and not updating and step > 0),
+                    factor,
+                )
+            self._count(base, other, row)
+        self.rtol = rules.rtol
+
+    def _count(self, base: Row | None, other: Row | None, row: Row) -> None:
+        if base is not None and other is not None:
+            self.pairs += 1
+        elif not (row.site.moves or row.repeats):
+            self.unpaired["other" if base is None else "base"] += 1
+        if (
+            base is not None
+            and (base.nan or base.inf)
+            and (self.base_special is None or base.line < self.base_special.line)
+        ):
+            self.base_special = base
+
+    def wrong(self) -> list[Case]:
+        return [case for status, case in self.firsts.items() if status in log_rules.WRONG]
+
+    def doubt(self) -> str:
+        """Say why agreeing rows do not make a match, if they do not."""
+        for log in (self.base, self.other):
+            if log.damaged:
+                return (
+                    f"{log.path} has {plural(log.damaged, 'unreadable row')}, "
+                    f"the first at line {log.first_damaged}"
+                )
+        if self.counts[log_rules.AGREES] < max([1, *self.unpaired.values()]):
+            return (
+                f"most rows of {self.base.path} and {self.other.path} have no partner. "
+                "Log the same steps of the same script, both at FLAGS_check_nan_inf_level=3"
+            )
+        return ""
+
+    def notices(self) -> Iterator[str]:
+        if (row := self.base_special) is not None:
+            yield f"the base itself has {specials(row)}, first in {row.site.op} at line {row.line}"
+        for status, text in (
+            (log_rules.BASE_ONLY, "only in the base"),
+            (log_rules.OTHER_ONLY, "only in the other log"),
+            (log_rules.NOISE, "too close to zero to judge"),
+        ):
+            if (case := self.firsts.get(status)) is not None:
+                yield (
+                    f"{plural(self.counts[status], 'row')} {text}, "
+                    f"such as {case.row.site.op} at line {case.row.line}"
+                )

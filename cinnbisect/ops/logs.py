@@ -1,0 +1,162 @@
+"""Compare two sets of NaN/Inf logs, for ``cinnbisect diff`` and for Python."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+from cinnbisect.formats import nan_log
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Phase, Source
+from cinnbisect.model.result import Check, Coverage, Finding, Group, Result, Tolerance, Verdict
+from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.ops import log_rules
+from cinnbisect.ops.log_table import open_table
+from cinnbisect.ops.log_tally import Case, Tally
+from cinnbisect.ops.naming import side_names
+from cinnbisect.pipeline.out_dir import OutDir
+
+TABLE = "tensors.csv"
+_MAX_NOTICES = 6
+
+recognises = nan_log.is_log
+
+
+def diff(
+    base: Path, other: Path, tolerance: Tolerance, out: OutDir, args: argparse.Namespace
+) -> tuple[Result, tuple[Run, Run]]:
+    table: Path | None = args.table
+    if table is not None and table.exists() and not args.force:
+        raise InputError(f"{table} exists. Add --force to replace it, or choose another --table.")
+    if table is None or table.resolve().parent == out.path.resolve():
+        table = out.own(table.name if table else TABLE)
+    result = compare_logs(base, other, table, tolerance, 1 if args.loss_scale is None else args.loss_scale)
+    return result, (Run(result.base), Run(result.other))
+
+
+def compare_accuracy(
+    dump_path: str | os.PathLike[str],
+    another_dump_path: str | os.PathLike[str],
+    output_filename: str | os.PathLike[str],
+    loss_scale: float = 1,
+    dump_all_tensors: bool = False,
+) -> Result:
+    """Compare two ``FLAGS_check_nan_inf`` logs, as ``paddle.amp.debugging.compare_accuracy`` does.
+
+    ``dump_path`` is the reference: a directory of ``worker_*`` files, or one log. The gradients of
+    ``another_dump_path`` are ``loss_scale`` times as large. ``output_filename`` ends in ``.csv`` or
+    ``.xlsx``, and is replaced if it exists. It gets every row, whatever ``dump_all_tensors`` says.
+
+    The result's ``verdict`` and ``findings`` are those of ``cinnbisect diff``. Raise ``InputError``
+    if a side is missing or empty.
+    """
+    return compare_logs(
+        Path(dump_path), Path(another_dump_path), Path(output_filename), Tolerance(), loss_scale
+    )
+
+
+def compare_logs(
+    base: Path, other: Path, table_path: Path, tolerance: Tolerance, loss_scale: float
+) -> Result:
+    if not 0 < loss_scale < math.inf:
+        raise InputError(
+            f"the loss scale is {loss_scale}. Give the number above zero that the loss was multiplied by."
+        )
+    pairs = _pair_workers(base, other)
+    if table_path.resolve() in {path.resolve() for pair in pairs for path in pair}:
+        raise InputError(f"the table would replace the log {table_path}. Choose another file.")
+    numbers = [nan_log.worker_number(path) for _, path in pairs]
+    ranks = numbers if len(set(numbers)) == len(numbers) else range(len(numbers))
+    tallies = [Tally(*pair, rank) for pair, rank in zip(pairs, ranks)]
+    with open_table(table_path) as table:
+        for tally in tallies:
+            tally.compare(tolerance, float(loss_scale), table)
+    result = _result(base, other, tallies, tolerance)
+    workers = [
+        {
+            "base": str(t.base.path),
+            "other": str(t.other.path),
+            "rank": t.rank,
+            "rtol": t.rtol,
+            "rows": dict(t.counts),
+        }
+        for t in tallies
+    ]
+    result.details["nan_logs"] = {
+        "table": str(table_path),
+        "loss_scale": float(loss_scale),
+        "workers": workers,
+    }
+    return result
+
+
+def _pair_workers(base: Path, other: Path) -> list[tuple[Path, Path]]:
+    """Pair by name, or else by number, so that a CPU run can be the base of a GPU run."""
+    left, right = nan_log.workers(base), nan_log.workers(other)
+    if len(left) == len(right) == 1:
+        return [(left[0], right[0])]
+    numbers = [nan_log.worker_number(path) for path in left]
+    if numbers == [nan_log.worker_number(path) for path in right] and len(set(numbers)) == len(numbers):
+        return list(zip(left, right))
+    for files, side, opposite in ((left, other, right), (right, base, left)):
+        if missing := [path for path in files if path.name not in {found.name for found in opposite}]:
+            raise InputError(
+                f"{side} has no log to go with {missing[0]}. Add it, or compare two single files."
+            )
+    return list(zip(left, right))
+
+
+def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance) -> Result:
+    # Each worker's first case comes before any worker's second.
+    cases = [
+        (case.step, order, case.row.line, tally, case)
+        for tally in tallies
+        for order, case in enumerate(tally.wrong())
+    ]
+    cases.sort(key=lambda entry: (entry[1], entry[0], entry[2]))
+    found = [_finding(number, tally, case) for number, (*_, tally, case) in enumerate(cases)]
+    doubts = [doubt for tally in tallies if (doubt := tally.doubt())]
+    verdict: Verdict = "mismatch" if found else "inconclusive" if doubts else "match"
+    notices = [
+        f"{tally.other.path.name}: {text}" if len(tallies) > 1 else text
+        for tally in tallies
+        for text in tally.notices()
+    ]
+    if len(notices) > _MAX_NOTICES:
+        notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
+    judged = (log_rules.AGREES, *log_rules.WRONG)
+    base_name, other_name = side_names(base, other)
+    return Result(
+        verdict=verdict,
+        profile=other_name,
+        reason=doubts[0] if verdict == "inconclusive" else "",
+        remark="NaN/Inf logs",
+        coverage=Coverage(
+            sum(tally.counts.total() for tally in tallies),
+            sum(t.counts[status] for t in tallies for status in judged),
+        ),
+        findings=[finding for _, finding in found],
+        groups=[group for group, _ in found],
+        base=RunInfo(base_name, str(base.absolute()), compiler=""),
+        other=RunInfo(other_name, str(other.absolute()), compiler=""),
+        tolerance=tolerance,
+        ranks=[tally.rank for tally in tallies],
+        notices=[*(doubts[:1] if found else []), *notices],
+    )
+
+
+def _finding(number: int, tally: Tally, case: Case) -> tuple[Group, Finding]:
+    site, log = case.row.site, tally.base if case.other is None else tally.other
+    phase: Phase = (
+        "backward" if site.gradient or case.factor != 1 or "grad" in site.name.lower() else "forward"
+    )
+    names, sources = [site.op], [Source(str(log.path.absolute()), case.row.line)]
+    check = Check(0, None, tally.rank, case.step, "wrong", None)
+    group = Group(number, log.path.name, phase, names, names, sources, status="wrong", checks=[check])
+    finding = Finding(
+        number, False, tally.rank, case.step, phase, names, names, sources, note=case.describe()
+    )
+    finding.groups, finding.steps, finding.ranks = [number], [case.step], [tally.rank]
+    return group, finding

@@ -1,0 +1,154 @@
+"""Replay a whole trace, into one directory for each dtype."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cinnbisect.agent.store import TensorStore
+from cinnbisect.formats import apex_trace, ops_trace
+from cinnbisect.formats.ops_replay import ReplayedCall, ReplayFile, write_replay
+from cinnbisect.formats.ops_trace import Trace, TracedCall
+from cinnbisect.formats.yaml_file import suggestion
+from cinnbisect.model.errors import InputError
+from cinnbisect.ops.call_replay import CallReplay, Setup
+from cinnbisect.ops.inputs import FLOATS
+from cinnbisect.ops.worker import Worker
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.report.tables import write_csv
+from cinnbisect.report.words import plural
+from cinnbisect.runner.recording import Progress
+
+RECORDED = "recorded"
+TABLE = "calls.csv"
+_SHOWN = 4
+
+
+@dataclass
+class Chosen:
+    name: str  # with its part's in front, where the trace has several
+    part: str
+    call: TracedCall
+
+
+def open_trace(path: Path, real: Path | None = None, statistics: bool = False) -> Trace:
+    if ops_trace.is_trace(path):
+        if real is not None:
+            raise InputError(
+                f"--real is for PaddleAPEX's traces, and {path} holds its own data. Leave it out."
+            )
+        trace = ops_trace.read_trace(path)
+    elif apex_trace.trace_files(path):
+        trace = apex_trace.read_apex_trace(path, real)
+    else:
+        state = "is not a trace" if path.exists() else "does not exist"
+        raise InputError(f"{path} {state}. Give what `cinnbisect ops trace`, a Tracer or PaddleAPEX wrote.")
+    if not any(part.calls for part in trace.parts.values()):
+        raise InputError(f"{path} holds no call. Trace a step in which the script calls the target APIs.")
+    if statistics:
+        kept = trace.data
+        trace.data = lambda part, tensor: (
+            kept(part, tensor) if tensor.data and "int" in tensor.dtype else None
+        )
+    return trace
+
+
+def parse_dtypes(text: str) -> list[str]:
+    names = list(dict.fromkeys(map(apex_trace.dtype_named, text.replace("，", ",").split(","))))
+    for name in names:
+        if name not in (*FLOATS, RECORDED):
+            raise InputError(f"cannot replay at the dtype {name!r}. {suggestion(name, (*FLOATS, RECORDED))}")
+    return names
+
+
+def choose(trace: Trace, patterns: Sequence[str]) -> list[Chosen]:
+    """A pattern is a call's name, an API's, its last word, or a wildcard."""
+    several = len(trace.parts) > 1
+    calls = [
+        Chosen(f"{name}/{call.name}" if several else call.name, name, call)
+        for name, part in trace.parts.items()
+        for call in part.calls
+    ]
+    wanted: set[str] = set()
+    for pattern in patterns:
+        exact = {
+            c.name for c in calls if pattern in (c.name, c.call.name, c.call.api, c.call.api.split(".")[-1])
+        }
+        # `paddle.add*1` names one call, and must not pass for a wildcard that finds `paddle.add*11`.
+        wild = {
+            c.name for c in calls if fnmatch.fnmatchcase(c.call.api, pattern) and not pattern[-1:].isdigit()
+        }
+        if not exact | wild:
+            apis = sorted({c.call.api for c in calls})
+            raise InputError(f"the trace has no call {pattern!r}. {suggestion(pattern, apis)}")
+        wanted |= exact | wild
+    return [call for call in calls if not patterns or call.name in wanted]
+
+
+def replay(
+    trace: Trace,
+    calls: list[Chosen],
+    dtype: str,
+    out: OutDir,
+    worker: Worker,
+    round_to: str | None,
+    repeat: int,
+    progress: Progress,
+) -> ReplayFile:
+    """If this is interrupted, the calls so far are kept, and marked incomplete."""
+    worker.start()
+    directory = out.own(dtype)
+    store = TensorStore(directory / "tensors")
+    setup = Setup(worker, store, None if dtype == RECORDED else dtype, round_to, repeat)
+    content = ReplayFile(dtype, worker.device, worker.paddle, [], complete=False)
+    try:
+        for number, chosen in enumerate(calls, 1):
+            progress(f"{dtype}: call {number} of {len(calls)}, {chosen.name}")
+            part, call = trace.parts[chosen.part], chosen.call
+            result = ReplayedCall(call.api, chosen.name, part.rank, part.step, call.source)
+            CallReplay(call, functools.partial(trace.data, chosen.part), setup).run(result)
+            content.calls.append(result)
+        content.complete = True
+    finally:
+        if content.calls:
+            write_replay(directory, content)
+            _write_table(directory / TABLE, content)
+        else:
+            out.remove(directory)
+    return content
+
+
+def _write_table(path: Path, content: ReplayFile) -> None:
+    rows = (
+        (call.name, phase, outcome.state, outcome.microseconds, outcome.peak_bytes, outcome.message)
+        for call in content.calls
+        for phase, outcome in call.outcomes.items()
+    )
+    write_csv(path, ("call", "direction", "state", "microseconds", "peak_bytes", "message"), rows)
+
+
+def ran(content: ReplayFile) -> int:
+    return sum(call.outcomes["forward"].state == "ran" for call in content.calls)
+
+
+def summary(content: ReplayFile) -> str:
+    backward = sum(
+        o.state == "ran" for call in content.calls for p, o in call.outcomes.items() if p == "backward"
+    )
+    return (
+        f"{ran(content):,} of {plural(len(content.calls), 'call')} ran on {content.device}, "
+        f"{backward:,} backward too"
+    )
+
+
+def failures(content: ReplayFile) -> Iterator[tuple[str, str]]:
+    found = [(c.name, p, o) for c in content.calls for p, o in c.outcomes.items() if o.state != "ran"]
+    found.sort(key=lambda entry: entry[2].state != "crashed")
+    for name, phase, outcome in found[:_SHOWN]:
+        yield outcome.state.replace("no kernel", "kernel"), f"{name}, {phase}: {outcome.message}"
+    if rest := Counter(outcome.state for *_, outcome in found[_SHOWN:]):
+        yield "more", ", ".join(f"{count} {state}" for state, count in rest.items()) + f"; see {TABLE}"

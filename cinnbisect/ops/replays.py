@@ -1,0 +1,116 @@
+"""``cinnbisect diff`` on replays of API calls: ours, PaddleAPEX's, and PaddleAPEX's tables of details."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from cinnbisect.formats import apex_details, apex_results, apex_trace, ops_replay, ops_trace
+from cinnbisect.formats.ops_replay import Replay, ReplayedCall
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Phase
+from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.ops import graded_report, standards
+from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
+from cinnbisect.ops.metrics import Metrics
+from cinnbisect.ops.naming import side_names
+from cinnbisect.ops.standards import Ruling
+from cinnbisect.pipeline.out_dir import OutDir
+
+
+def _is_replay(path: Path) -> bool:
+    return ops_replay.is_replay(path) or apex_results.is_results(path)
+
+
+def _replays_in(path: Path) -> list[Path]:
+    """Both tools write one directory for each dtype, so their parent may be named too."""
+    return [path] if _is_replay(path) else sorted(filter(_is_replay, path.glob("*")))
+
+
+def _is_trace(path: Path) -> bool:
+    return ops_trace.is_trace(path) or (path.is_dir() and bool(apex_trace.trace_files(path)))
+
+
+def recognises(path: Path) -> bool:
+    return bool(_replays_in(path)) or apex_details.is_details(path) or _is_trace(path)
+
+
+def open_replay(path: Path) -> Replay:
+    found = _replays_in(path)
+    if len(found) > 1:
+        raise InputError(f"{path} holds several replays. Name one of them: {', '.join(map(str, found))}.")
+    if found:
+        return (ops_replay.read_replay if ops_replay.is_replay(found[0]) else apex_results.read_results)(
+            found[0]
+        )
+    if _is_trace(path):
+        raise InputError(
+            f"{path} is a trace, which holds no results. Run `cinnbisect ops replay` on it first."
+        )
+    state = "is not a replay" if path.exists() else "does not exist"
+    raise InputError(
+        f"{path} {state}. Give what `cinnbisect ops replay` or PaddleAPEX's run_paddle.py wrote."
+    )
+
+
+def diff(
+    base: Path, other: Path, tolerance: Tolerance, out: OutDir, args: argparse.Namespace
+) -> tuple[Result, tuple[Run, Run]]:
+    tables = apex_details.is_details(base) and apex_details.is_details(other)
+    apex = args.standard == "apex" or tables
+    if tables and (args.reference or args.standard == "default"):
+        raise InputError(
+            "tables of details hold figures alone, for PaddleAPEX's three-way standard. "
+            "Leave out --reference and --standard."
+        )
+    if apex and tolerance != Tolerance():
+        raise InputError("PaddleAPEX's standard has its own limits. Leave out --rtol and --atol.")
+    infos = [
+        RunInfo(name, str(path.absolute()), compiler="")
+        for name, path in zip(side_names(base, other), (base, other))
+    ]
+    if tables:
+        graded, doubt = _grade_tables(base, other), ""
+    else:
+        replays = [open_replay(path) for path in (base, other, args.reference) if path is not None]
+        for info, replay in zip(infos, replays):
+            info.paddle, info.device = replay.content.paddle, replay.content.device
+        graded = list(Grader(replays, apex, tolerance))
+        doubt = next(
+            (f"the replay into {r.path} was interrupted" for r in replays if not r.content.complete), ""
+        )
+    three_way = tables or args.reference is not None
+    graded_report.write_summary(out.own(graded_report.SUMMARY), graded)
+    graded_report.write_details(out.own(graded_report.DETAILS), graded, three_way)
+    result = graded_report.result_of(graded, infos[0], infos[1], doubt)
+    remarks = [
+        "API calls",
+        *(["three-way"] if three_way else []),
+        *(["PaddleAPEX's standard"] if apex else []),
+    ]
+    result.tolerance, result.remark = tolerance, ", ".join(remarks)
+    result.details["ops"] |= {
+        "standard": "apex" if apex else "default",
+        "reference": str(args.reference or ""),
+    }
+    return result, (Run(result.base), Run(result.other))
+
+
+def _grade_tables(base: Path, other: Path) -> list[Graded]:
+    """Each table measures one device against the same reference."""
+    left, right = apex_details.read_details(base), apex_details.read_details(other)
+    outputs: dict[tuple[str, Phase], list[GradedOutput]] = {}
+    for key in right | left:
+        output = GradedOutput(key[2], Ruling("unchecked", "only one table has it"))
+        if key in left and key in right:
+            before, after = left[key].figures, right[key].figures
+            output.ruling = standards.apex_three_way(right[key].dtype, before, after)
+            output.base_type, output.other_type = left[key].dtype, right[key].dtype
+            output.metrics, output.ratios = Metrics(), standards.ratios(before, after)
+            vars(output.metrics).update(after)
+        outputs.setdefault(key[:2], []).append(output)
+    return [
+        Graded(ReplayedCall(name.partition("*")[0], name), phase, worst(found), found)
+        for (name, phase), found in outputs.items()
+    ]

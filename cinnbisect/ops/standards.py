@@ -1,0 +1,185 @@
+"""The rules that turn an output's figures into pass, warning or error: ours, and PaddleAPEX's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from cinnbisect.analysis.compare import DEFAULT_RTOL, compare
+from cinnbisect.model.result import Tolerance
+from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.ops.inputs import coarsest, epsilon
+from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
+from cinnbisect.report import words
+
+Grade = Literal["pass", "unchecked", "warning", "error"]
+BY_SEVERITY: tuple[Grade, ...] = ("pass", "unchecked", "warning", "error")
+
+# The nudge that measures sensitivity rounds each input once. A kernel rounds many times over.
+_ROUNDINGS = 8
+_DROPOUT_GAP, _DROPOUT_SIZE = 0.1, 100  # PaddleAPEX's
+# PaddleAPEX's limits on the ratio of two errors. Balance is reported, and decides nothing.
+APEX_LIMITS = {"small_error_rate": 2, "rmse": 2, "max_rel_error": 10, "mean_rel_error": 2}
+RATIOS = (*APEX_LIMITS, "max_abs_error", "balance")
+_OUR_LIMITS = {
+    "rmse": 2,
+    "max_abs_error": 10,
+}  # relative errors are left out: the element nearest zero decides them
+
+
+class Ruling(NamedTuple):
+    grade: Grade
+    message: str = ""
+    error: float | None = 0.0  # the `rtol` that would pass, where a rule knows it
+
+
+@dataclass
+class Outputs:
+    """One output of a call on two sides, with one shape and dtypes of one family."""
+
+    base: Tensor
+    other: Tensor
+    input_dtype: str = ""  # the least exact that went in on either side
+    sensitivity: float = 0.0
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return measure(self.base, self.other)
+
+    @property
+    def dtype(self) -> str:
+        return coarsest((self.base.dtype, self.other.dtype, self.input_dtype))
+
+
+def exact(metrics: Metrics) -> Ruling:
+    if not metrics.unequal:
+        return Ruling("pass")
+    return Ruling(
+        "error", f"{round(metrics.unequal * metrics.size):,} of {metrics.size:,} elements differ", None
+    )
+
+
+def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
+    """The project's rule of agreement, at the less exact of the two precisions."""
+    metrics, dtype = outputs.metrics, outputs.dtype
+    if not is_inexact(outputs.base.dtype):
+        return exact(metrics)
+    rtol = DEFAULT_RTOL[dtype] if tolerance.rtol is None else tolerance.rtol
+    found = compare(Widened(outputs.base), Widened(outputs.other), Tolerance(rtol, tolerance.atol))
+    by_default, needed = tolerance == Tolerance(), found.needed_rtol
+    if not found.agrees:
+        problem = words.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
+    elif by_default and metrics.clearly_off > max(metrics.size / 10, 8):
+        problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
+    elif found.error > max(rtol / 10, 2 * epsilon(dtype)):
+        return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
+    else:
+        return Ruling("pass", "", needed)
+    rounding = _ROUNDINGS * epsilon(dtype) * outputs.sensitivity
+    if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
+        return Ruling("warning", f"rounding its inputs to {dtype} moves it about as much: {problem}", needed)
+    return Ruling("error", problem, needed)
+
+
+def apex(outputs: Outputs) -> Ruling:
+    """PaddleAPEX's direct standard."""
+    metrics, dtype = outputs.metrics, outputs.other.dtype
+    if not is_inexact(dtype):
+        return exact(metrics)
+    if "complex" in dtype:
+        return Ruling("error", "PaddleAPEX's standard does not compare complex numbers")
+    if metrics.not_finite:
+        return Ruling("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
+    if metrics.size > 1 and min(metrics.base_zeros, metrics.other_zeros) < metrics.size:
+        if metrics.cosine is None:
+            return Ruling("error", "one side is all zero")
+        if metrics.cosine <= 0.99:
+            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above 0.99")
+    if (metrics.max_abs_error or 0) < 1e-3:
+        return Ruling("pass")
+    shares = [
+        (1e-2, metrics.within_1_percent),
+        (1e-3, metrics.within_0_1_percent),
+        (1e-4, metrics.within_0_01_percent),
+    ]
+    grades: tuple[Grade, ...] = ("error", "warning")
+    for grade, (limit, share) in zip(grades, shares if dtype in HALF else shares[1:]):
+        if not (share or 0) > 1 - limit:
+            return Ruling(
+                grade, f"only {100 * (share or 0):.6g}% of the elements are within {100 * limit:g}%"
+            )
+    return Ruling("pass")
+
+
+def dropout(metrics: Metrics, strict: bool) -> Ruling:
+    """Two masks can only be compared by how much they drop. ``strict`` is PaddleAPEX's rule."""
+    before, after = metrics.base_zeros / metrics.size, metrics.other_zeros / metrics.size
+    chance = 0 if strict else 5 * math.sqrt(0.5 / metrics.size)  # five deviations, at the worst rate
+    if metrics.size >= _DROPOUT_SIZE and abs(after - before) >= max(_DROPOUT_GAP, chance):
+        return Ruling("error", f"{before:.0%} zeros became {after:.0%}", None)
+    return (
+        Ruling("pass") if strict else Ruling("unchecked", "its masks differ, and drop about the same share")
+    )
+
+
+def ratios(base: Mapping[str, float | None], other: Mapping[str, float | None]) -> dict[str, float]:
+    """Divide the other's errors by the base's. As in PaddleAPEX, 0/0 is 1 and x/0 is 10,000."""
+    pairs = ((name, base.get(name), other.get(name)) for name in RATIOS)
+    return {
+        name: b / a if a else 1e4 if b else 1.0 for name, a, b in pairs if a is not None and b is not None
+    }
+
+
+def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> Ruling:
+    grades: tuple[Grade, ...] = ("error", "warning")
+    for grade in grades:
+        over = [
+            n
+            for n in limits
+            if n in found and not found[n] <= (limits[n] if grade == "error" else warn_above)
+        ]
+        if over:
+            told = ", ".join(f"{name} {found[name]:.3g} times" for name in over)
+            return Ruling(grade, f"further from the reference than the base is: {told}")
+    return Ruling("pass")
+
+
+def apex_three_way(dtype: str, base: Mapping[str, float | None], other: Mapping[str, float | None]) -> Ruling:
+    if not is_inexact(dtype):
+        if other.get("unequal") is None:
+            return Ruling("unchecked", "it has no figures")
+        return Ruling("error", "it differs from the reference", None) if other["unequal"] else Ruling("pass")
+    if dtype == "float64" or "complex" in dtype:
+        return Ruling("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
+    found = ratios(base, other)
+    return (
+        _by_ratio(found, APEX_LIMITS, 1)
+        if found.keys() & APEX_LIMITS
+        else Ruling("unchecked", "it has no figures")
+    )
+
+
+def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ruling:
+    """Each holds the reference and one side. An error within one rounding counts as one rounding."""
+    before, after = default(base, tolerance), default(other, tolerance)
+    if after.grade == "error" and before.grade != "error":
+        return after._replace(message=f"against the reference, which the base agrees with: {after.message}")
+    left, right = base.metrics, other.metrics
+    if right.not_finite_unequal > left.not_finite_unequal or (
+        not is_inexact(other.other.dtype) and (right.unequal or 0) > (left.unequal or 0)
+    ):
+        return after
+    floor = epsilon(other.dtype) * max(left.base_rms, other.sensitivity)
+    found = ratios(
+        {"rmse": max(left.whole_rmse, floor / 2), "max_abs_error": max(left.max_abs_error or 0, floor)},
+        {"rmse": right.whole_rmse, "max_abs_error": right.max_abs_error or 0},
+    )
+    ruling = _by_ratio(found, _OUR_LIMITS, 1.5)._replace(error=after.error)
+    if ruling.grade == "pass" and after.grade == "error":
+        return Ruling("warning", f"both sides are far from the reference: {after.message}", after.error)
+    return ruling
