@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .eager_format import STOPPED
 from .eager_tensors import Copy, copy_of, copy_of_gradient, is_tensor
 from .writer import CallWriter
 
@@ -26,6 +27,8 @@ class FunctionGraph:
         self.reached = False  # by a backward pass
         self._copies: dict[int, Copy] = {}
         self._gradients: dict[int, int] = {}
+        self._unnamed: dict[int, Json] = {}  # nodes by value
+        self._watched: set[int] = set()
         self._results: set[int] = set()
         self._hooks: list[tuple[Any, int]] = []  # on leaves, which outlive the call
         self._writer: CallWriter | None = None
@@ -43,9 +46,15 @@ class FunctionGraph:
         value = self._new_value(copy)
         self.nodes.append({"name": name, "inputs": sorted(set(inputs)), "outputs": [value], **place})
         self.nodes[-1]["block"] = "forward"
+        self._unnamed[value] = self.nodes[-1]
         if label:
             self.outputs[label] = value
         return value
+
+    def rename(self, value: int, name: str) -> None:
+        """A tensor goes by the first of the user's variables that holds it."""
+        if value in self._unnamed:
+            self._unnamed.pop(value)["name"] = name
 
     def add_result(self, number: int, result: Any, inputs: Iterable[int], place: Json) -> None:
         copy = copy_of(result)
@@ -58,6 +67,7 @@ class FunctionGraph:
     def watch(self, value: int, tensor: Any) -> None:
         """A hook sits on the tensor's gradient node, so a later write in place does not move it."""
         if is_tensor(tensor) and not tensor.stop_gradient:
+            self._watched.add(value)
             # The hook returns None, which leaves the gradient as it is.
             hook = tensor._register_grad_hook(lambda gradient: self._take_gradient(value, gradient))
             if tensor.is_leaf:
@@ -101,6 +111,8 @@ class FunctionGraph:
         ]
         node = dict(readers[0]) if readers else {}
         node.update(name=f"gradient of {what}", phase="backward", block="backward", shape_inputs=[value])
+        if value not in self._watched:
+            node["attrs"] = STOPPED
         self.nodes.append(node | {"inputs": [value, *later], "outputs": [self._gradients[value]]})
 
     def as_json(self) -> Json:

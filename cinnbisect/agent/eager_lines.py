@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any
 
 from .eager_graph import FunctionGraph, Json
-from .eager_tensors import PADDLE, attributes, copy_of, is_layer, is_the_users, tensors_in
+from .eager_tensors import PADDLE, attributes, copy_of, is_layer, is_tensor, is_the_users, tensors_in
 
 Name = tuple[str, ...]  # such as ("self", "cache")
 
@@ -170,15 +170,21 @@ class LineTracer:
                 if event == "line":
                     self._start_line(frame)
                 else:
-                    returned = self.values_of(argument, f"result of {frame.f_code.co_name}")
+                    returned = self._named(argument, f"result of {frame.f_code.co_name}", frame)
                     self._stack.pop()
                     self._stack[-1].reads.update(returned)
         return self._on_event
 
+    def _named(self, thing: Any, name: str, frame: FrameType) -> list[int]:
+        values = self.values_of(thing, name)
+        if values and is_tensor(thing) and is_the_users(frame.f_code.co_filename):
+            self._graph.rename(values[0], name)
+        return values
+
     def _finish_line(self, frame: FrameType) -> None:
         statement = self._stack[-1].statement
         for name, thing in list(frame.f_locals.items()):
-            self.values_of(thing, f"value of {name}")
+            self._named(thing, f"value of {name}", frame)
         for dotted in (statement and statement.names) or ():
             if len(dotted) > 1 or dotted[0] not in frame.f_locals:
                 self.values_of(_resolve(dotted, frame), f"value of {'.'.join(dotted)}")

@@ -7,19 +7,21 @@ the verdict. Afterwards the result is pointed back at the static run's own calls
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
 from cinnbisect.analysis.cuts import Cut
 from cinnbisect.analysis.diff import diff_runs, inconclusive, why_unusable
-from cinnbisect.analysis.eager_meeting import Meeting, Parting
+from cinnbisect.analysis.eager_meeting import Meeting
+from cinnbisect.analysis.eager_parting import IN_ORDER_FLAG, REORDERED, Halves, Parting, rule
 from cinnbisect.analysis.eager_twins import StaticCall, is_function, lines_of, static_calls
 from cinnbisect.analysis.judge import Ruling
 from cinnbisect.analysis.ledger import Ledger
+from cinnbisect.analysis.pairing import CallPair
 from cinnbisect.analysis.walk import Fault, Outcome, Walk
 from cinnbisect.model.result import Finding, Group, Pair, Result, Tolerance
-from cinnbisect.model.run import Call, Program, Run
+from cinnbisect.model.run import Call, Run
 
 _ENDED_WELL = ("finished", "stopped")
 
@@ -51,22 +53,25 @@ def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Result:
     if reason := _why_incomparable(base, other, functions, strays):
         return inconclusive(base.info, other.info, reason)
     meetings, alone = _meet(base, functions, tolerance)
-    _rule(meetings, base, other)
+    rulings = _rule(meetings, base, other)
     tensors = {meeting.eager: meeting.base for meeting in meetings}
     eager = Run(base.info, [replace(call, tensors=tensors.get(call, call.tensors)) for call in base.calls])
     calls = [replace(m.eager, tensors={v: twin.tensor for v, twin in m.twins.items()}) for m in meetings]
     first = {meeting.eager.program: meeting for meeting in reversed(meetings)}
-    result = diff_runs(
-        eager,
-        Run(other.info, calls),
-        tolerance,
-        walker=lambda pair, ledger: _walk(meetings[pair.index], ledger, first),
-    )
+
+    def walker(pair: CallPair, ledger: Ledger) -> Walk:
+        meeting = meetings[pair.index]
+        return _walk(meeting, rulings[meeting], ledger, first[meeting.eager.program] is meeting)
+
+    result = diff_runs(eager, Run(other.info, calls), tolerance, walker=walker)
     for finding in result.findings:
-        _describe(finding, result.groups[finding.group], meetings[finding.call])
+        meeting = meetings[finding.call]
+        _describe(finding, result.groups[finding.group], meeting, rulings[meeting][finding.phase].parting)
     for group in result.groups:
         _point_at_static(group, meetings)
-    _add_caveats(result, meetings, alone, strays)
+    _add_notices(result, alone, strays)
+    if result.verdict in ("match", "inconclusive") and (doubt := _doubt(rulings, other)):
+        result.verdict, result.reason = "inconclusive", doubt
     return result
 
 
@@ -89,12 +94,15 @@ def _meet(base: Run, functions: list[StaticCall], tolerance: Tolerance) -> tuple
     for call in reversed(base.calls):
         waiting[call.rank, call.process, call.step, call.program.key].append(call)
     meetings, alone = [], []
+    earlier: dict[tuple[int, int], list[StaticCall]] = defaultdict(list)
     for function in functions:
         call = function.call
+        before = earlier[call.rank, call.process]
         if partners := waiting[call.rank, call.process, call.step, call.program.key]:
-            meetings.append(Meeting(partners.pop(), function, tolerance))
+            meetings.append(Meeting(partners.pop(), function, tolerance, before))
         else:
             alone.append(call)
+        before.append(function)
     return meetings, alone
 
 
@@ -104,44 +112,47 @@ def _has_gradients(call: Call) -> bool:
     )
 
 
-def _rule(meetings: list[Meeting], base: Run, other: Run) -> None:
-    parted_at = math.inf
+def _rule(meetings: list[Meeting], base: Run, other: Run) -> dict[Meeting, Halves]:
+    rulings, parted_at = {}, math.inf
+    in_order = other.info.flags.get(IN_ORDER_FLAG) == "True"
     for meeting in sorted(meetings, key=lambda meeting: meeting.eager.step):
         # A run that was cut short lacks gradients that it would have computed.
         sides = (base, meeting.eager), (other, meeting.static.call)
         backward = all(run.info.ending in _ENDED_WELL or _has_gradients(call) for run, call in sides)
-        meeting.rule(strict=meeting.eager.step > parted_at, backward=backward)
-        if any(half.parting for half in meeting.halves.values()):
+        rulings[meeting] = rule(meeting, meeting.eager.step > parted_at, backward, in_order)
+        if any(half.parting for half in rulings[meeting].values()):
             parted_at = min(parted_at, meeting.eager.step)
-    _excuse_shared_gradients(meetings)
+    _excuse_shared_gradients(rulings)
+    return rulings
 
 
-def _excuse_shared_gradients(meetings: list[Meeting]) -> None:
+def _excuse_shared_gradients(rulings: dict[Meeting, Halves]) -> None:
     """A parameter's gradient sums all the calls that one backward pass goes through.
 
     So where no line shows the error, it may be that of another call that ends in the same gradient.
     """
-
-    def sums(meeting: Meeting) -> set[str | None]:
-        return {
-            meeting.eager.tensors[v].digest
-            for v in meeting.halves["backward"].wrong
-            if v in meeting.eager.tensors
-        }
-
-    for meeting in meetings:
-        half = meeting.halves["backward"]
+    sums = {
+        meeting: {meeting.base[value].digest for value in halves["backward"].trail if value in meeting.base}
+        - {None}
+        for meeting, halves in rulings.items()
+    }
+    for meeting, halves in rulings.items():
+        half = halves["backward"]
         if half.parting is not None and half.parting.value == half.parting.result:
-            others = (m for m in meetings if m is not meeting and any(h.parting for h in m.halves.values()))
-            if any(sums(meeting) & sums(rival) for rival in others):
+            rivals = (
+                m
+                for m in rulings
+                if m is not meeting and any(h.parting or h.excuse == REORDERED for h in rulings[m].values())
+            )
+            if any(meeting.base[half.parting.value].digest in sums[rival] for rival in rivals):
                 half.parting, half.excuse = None, "another call adds to the same gradient"
 
 
-def _walk(meeting: Meeting, ledger: Ledger, first: dict[Program, Meeting]) -> Walk:
+def _walk(meeting: Meeting, halves: Halves, ledger: Ledger, is_first: bool) -> Walk:
     """Give each line's tensor its outcome. One without a twin has none if the results vouch for it."""
     walk = Walk(ledger)
     for unit in ledger.alignment.units:
-        half = meeting.halves[unit.phase]
+        half = halves[unit.phase]
         for value in unit.outputs[:1]:
             seen, parting = meeting.seen.get(value), half.parting
             outcome = Outcome(error=seen.needed_rtol if seen else None, ops=list(unit.ops))
@@ -158,15 +169,14 @@ def _walk(meeting: Meeting, ledger: Ledger, first: dict[Program, Meeting]) -> Wa
                 value in half.trail
                 and value in meeting.base
                 # Once a line has been judged, its drift in later calls is no gap in the coverage.
-                and (value > parting.value if parting else first[meeting.eager.program] is meeting)
+                and (value > parting.value if parting else is_first)
             ):
                 outcome.status, outcome.reason, outcome.differs = "inherits", half.excuse, True
                 walk.outcomes[unit] = outcome
     return walk
 
 
-def _describe(finding: Finding, group: Group, meeting: Meeting) -> None:
-    parting = meeting.halves[finding.phase].parting
+def _describe(finding: Finding, group: Group, meeting: Meeting, parting: Parting | None) -> None:
     assert parting is not None
     made = meeting.static.made_at(finding.phase, lines_of(parting.suspects))
     twin = meeting.twins.get(parting.value)
@@ -215,21 +225,30 @@ def _point_at_static(group: Group, meetings: list[Meeting]) -> None:
         group.kernels = [first.node.name]
 
 
-def _add_caveats(result: Result, meetings: list[Meeting], alone: list[Call], strays: list[Call]) -> None:
+def _add_notices(result: Result, alone: list[Call], strays: list[Call]) -> None:
     result.notices = [text.replace(", so judging it needs replay", "") for text in result.notices]
-    if result.verdict == "crash":
-        return
-    for calls, what in (
-        (alone, "a function that the eager run did not make"),
-        (strays, "a program outside the recorded functions"),
-    ):
-        if calls:
-            name = Counter(call.program.name for call in calls).most_common(1)[0][0]
-            result.notices.append(f"not compared: {len(calls)} calls of {what}, such as {name}")
-    if result.verdict == "match" and not any(meeting.static.programs for meeting in meetings):
-        result.verdict = "inconclusive"
-        result.reason = "nothing was compiled: the to_static functions ran eagerly in both runs"
-        if not result.other.settings.get("eager"):
-            result.reason += (
-                ". SOT does that to graphs of fewer than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
+    kinds = {
+        "a function that the eager run did not make": alone,
+        "a program outside any recorded function": strays,
+    }
+    for what, calls in kinds.items():
+        if calls and result.verdict != "crash":
+            result.notices.append(
+                f"not compared: {len(calls)} calls of {what}, such as {calls[0].program.name}"
             )
+
+
+def _doubt(rulings: dict[Meeting, Halves], other: Run) -> str:
+    """Say why the absence of a finding is no match, whatever the coverage."""
+    if not rulings or other.info.ending not in _ENDED_WELL:
+        return ""
+    start = min(meeting.eager.step for meeting in rulings)
+    for meeting, halves in rulings.items():
+        for half in halves.values():
+            if half.excuse == REORDERED or (half.excuse and meeting.eager.step == start):
+                what, step = meeting.node(half.wrong[0]).name, meeting.eager.step
+                return f"{what} of {meeting.eager.program.name} differs at step {step}, but {half.excuse}"
+    if any(meeting.static.programs for meeting in rulings):
+        return ""
+    advice = ". SOT does that to graphs of fewer than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
+    return f"nothing was compiled: the to_static functions ran eagerly{'' if is_eager(other) else advice}"

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import networkx as nx
 import numpy as np
 
 from cinnbisect.agent.eager_format import FUNCTION_KEY, PARTLY_EAGER
@@ -57,10 +58,9 @@ class Twin:
     @property
     def leaves_its_line(self) -> bool:
         node, graph = self.node, self.graph
-        readers = (graph.nodes[index] for index in graph.consumers.get(self.value, ()))
-        return self.value not in graph.consumers or any(
-            node and reader.source != node.source and reader.phase == node.phase for reader in readers
-        )
+        readers = [graph.nodes[index] for index in graph.consumers.get(self.value, ())]
+        sources = {reader.source for reader in readers if node and reader.phase == node.phase}
+        return node is None or sources != {node.source}
 
 
 class StaticCall:
@@ -68,15 +68,18 @@ class StaticCall:
 
     def __init__(self, index: int, call: Call, programs: dict[int, Call]) -> None:
         self.index, self.call, self.programs = index, call, programs
-        self._by_type: dict[tuple[str, tuple[int, ...]], list[Twin]] = defaultdict(list)
+        self._by_type: dict[tuple[Phase, str, tuple[int, ...]], list[Twin]] = defaultdict(list)
         self._by_line: dict[tuple[Phase, Line], list[Twin]] = defaultdict(list)
         for number, part in (*programs.items(), (index, call)):
+            labels = part.program.kernels.inputs
+            given = {value for label, value in labels.items() if label.startswith("grad:")}
             for value in sorted(part.tensors):
                 twin = Twin(number, value, part.tensors[value], part.program.kernels)
-                self._by_type[twin.tensor.dtype, twin.tensor.shape].append(twin)
+                phase = twin.node.phase if twin.node else "backward" if value in given else "forward"
+                self._by_type[phase, twin.tensor.dtype, twin.tensor.shape].append(twin)
                 if part is not call and twin.node:
                     for line in lines_of([twin.node]):
-                        self._by_line[twin.node.phase, line].append(twin)
+                        self._by_line[phase, line].append(twin)
 
     @cached_property
     def is_whole(self) -> bool:
@@ -109,13 +112,31 @@ class StaticCall:
         tensor = self.call.tensors.get(value)
         return None if tensor is None else Twin(self.index, value, tensor, graph)
 
+    def returns(self, tensor: Tensor) -> bool:
+        labels = (label for label in self.call.program.ops.outputs if label.startswith("output:"))
+        return any(twin and twin.tensor.digest == tensor.digest for twin in map(self.labelled, labels))
+
+    def operands(self, twin: Twin) -> list[Twin]:
+        tensors, values = self.programs[twin.call].tensors, twin.node.inputs if twin.node else ()
+        return [Twin(twin.call, value, tensors[value], twin.graph) for value in values if value in tensors]
+
+    def may_reorder_draws(self, lines: set[Line]) -> bool:
+        """Paddle's executor runs an op once its inputs are ready, and all draw from one generator."""
+        for graph in self._graphs():
+            draws = {index for index, node in enumerate(graph.nodes) if node.kind == "random"}
+            ours = [index for index in draws if lines_of([graph.nodes[index]]) & lines]
+            edges = graph.digraph() if ours else nx.DiGraph()
+            if any(draws - {i} - nx.ancestors(edges, i) - nx.descendants(edges, i) for i in ours):
+                return True
+        return False
+
     def made_at(self, phase: Phase, lines: set[Line]) -> list[Twin]:
         found = (twin for line in lines for twin in self._by_line.get((phase, line), ()))
         return sorted(found, key=lambda twin: (twin.call, twin.value))
 
     def find(self, tensor: Tensor, node: Node, tolerance: Tolerance) -> Twin | None:
         """Return a tensor that agrees with an eager one, from the same line if that has any."""
-        pool = self._by_type.get((tensor.dtype, tensor.shape), [])
+        pool = self._by_type.get((node.phase, tensor.dtype, tensor.shape), [])
         near = [twin for twin in pool if tensor.digest and twin.tensor.digest == tensor.digest]
         if not near and is_inexact(tensor.dtype) and tensor.size:
             (rtol, atol), rms = limits(tensor, tolerance), rms_of(tensor)

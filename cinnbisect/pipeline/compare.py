@@ -48,7 +48,7 @@ def compare_directories(base: Path, other: Path, tolerance: Tolerance, python: s
 
 
 def deniable_ops(result: Result, finding: Finding) -> list[str]:
-    """Return the names that keep a finding's ops out of CINN, which tests them before and after converting."""
+    """Return names that keep a finding's ops out of CINN. It tests them before and after converting."""
     members = [name for number in finding.groups for name in result.groups[number].members]
     names = (name.partition(".")[2] for name in (*finding.ops, *members))
     return sorted({name for name in names if name not in ("full", "full_int_array", "generate_shape", "")})
