@@ -153,7 +153,15 @@ def _type(node: ast.expr) -> Type:
     if not isinstance(node, ast.Call) or _method(node) != "t_dtensor":
         return _OPAQUE
     dtype = _method(node.args[1]).removeprefix("t_")
-    return _DTYPES.get(dtype, dtype), [int(size) for size in ast.literal_eval(node.args[0])]
+    return _DTYPES.get(dtype, dtype), [_integer(size) for size in _elements(node.args[0])]
+
+
+def _integer(node: ast.expr) -> int:
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_integer(node.operand)
+    if not isinstance(node, ast.Constant) or not isinstance(node.value, int) or node.value >> 64:
+        raise ValueError("not an integer")
+    return node.value
 
 
 def _elements(node: ast.expr | None) -> list[ast.expr]:
@@ -193,13 +201,13 @@ def _declarations(statements: list[ast.stmt]) -> dict[str, Op]:
     for statement in statements:
         call = getattr(statement, "value", None)
         if isinstance(statement, ast.Assign) and isinstance(call, ast.Call) and _method(call) == "Op":
-            name, number = (ast.literal_eval(argument) for argument in call.args[:2])
+            name, number = _value_text(call.args[0]), _integer(call.args[1])
             outputs, inputs = (
                 [_type(node) for node in _elements(_keyword(call, side))]
                 for side in ("output_types", "input_types")
             )
             attrs = _attrs_text(_keyword(call, "attrs"))
-            declared[_attribute(statement.targets[0])] = Op(str(name), int(number), outputs, inputs, attrs)
+            declared[_attribute(statement.targets[0])] = Op(name, number, outputs, inputs, attrs)
     return declared
 
 

@@ -22,7 +22,7 @@ _DOT_LOOKS = {
 
 
 def _facts(group: Group) -> dict[str, Any]:
-    texts = (" ".join(group.kernels), " ".join(group.ops), words.places(group.sources))
+    texts = (", ".join(group.kernels), ", ".join(group.ops), words.places(group.sources))
     cells = (
         group.status,
         words.largest_error(group),
@@ -60,7 +60,7 @@ def dot_lines(graph: nx.DiGraph[int]) -> Iterator[str]:
     yield "digraph groups {\n"
     yield '  node [shape=box, fontname="sans-serif"];\n'
     for number, facts in graph.nodes(data=True):
-        kernels, ops = words.listed(facts["kernels"].split()), words.op_chain(facts["ops"].split())
+        kernels, ops = words.listed(facts["kernels"].split(", ")), words.op_chain(facts["ops"].split(", "))
         label = "\n".join(filter(None, [f"{number}: {facts['status']}", kernels, ops, facts["source"]]))
         fill, style = _DOT_LOOKS[facts["status"]]
         yield f'  {number} [label={_quoted(label)}, fillcolor="{fill}", style="{style}"];\n'

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -16,11 +15,6 @@ from cinnbisect.report.views import ErrorMap, GroupView
 _STYLES = {"wrong": "bold red", "inherits": "yellow", "unchecked": "", "agrees": ""}
 MAX_CHECKS = 24
 MAP_ROWS, MAP_COLUMNS = 16, 64
-
-
-def status_counts(groups: Sequence[Group]) -> str:
-    counts = Counter[str](group.status for group in groups)
-    return " · ".join(f"{status} {counts[status]:,}" for status in _STYLES if counts[status])
 
 
 def print_groups(screen: Screen, groups: Sequence[Group], compared: bool) -> None:
@@ -74,6 +68,7 @@ def print_group(
         ("reads", words.counted("group", group.parents) if group.parents else ""),
         ("read by", words.counted("group", readers) if readers else ""),
         ("reason", group.reason * compared),
+        ("checked", words.why_unmeasured(group)),
         ("with", words.blamed_with(group, finding)),
         *told,
     ]

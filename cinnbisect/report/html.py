@@ -51,7 +51,7 @@ def render(
         words=words,
         version=__version__,
         notices=[*words.notices(result), *notices],
-        facts=_run_facts(result.base, result.other),
+        facts=_run_facts(result.base, result.other, result.reason),
         flags=_differences(result.base.flags, result.other.flags),
         settings=_differences(result.base.settings, result.other.settings),
         details=msgspec.to_builtins(result.details),
@@ -65,7 +65,7 @@ def render(
     )
 
 
-def _run_facts(base: RunInfo, other: RunInfo) -> list[tuple[str, str, str]]:
+def _run_facts(base: RunInfo, other: RunInfo, reason: str) -> list[tuple[str, str, str]]:
     left, right = (
         {
             "compiler": info.compiler,
@@ -73,7 +73,7 @@ def _run_facts(base: RunInfo, other: RunInfo) -> list[tuple[str, str, str]]:
             "device": info.device,
             "Python": info.python,
             "command": shlex.join(info.command),
-            "ending": ": ".join(filter(None, [info.ending, info.detail])),
+            "ending": info.ending if info.detail in reason else f"{info.ending}: {info.detail}",
             "took": f"{info.seconds:.1f} s" if info.seconds else "",
             "path": info.path,
         }
@@ -83,7 +83,7 @@ def _run_facts(base: RunInfo, other: RunInfo) -> list[tuple[str, str, str]]:
 
 
 def _differences(base: dict[str, Any], other: dict[str, Any]) -> list[tuple[str, str, str]]:
-    names = sorted(name for name in {*base, *other} if base.get(name) != other.get(name))
+    names = sorted(name for name in {*base, *other} - {"name"} if base.get(name) != other.get(name))
     return [(name, _setting(base.get(name)), _setting(other.get(name))) for name in names]
 
 

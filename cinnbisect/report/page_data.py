@@ -102,6 +102,7 @@ class _Page:
             ("layer", group.layer),
             ("program", group.program),
             ("reason", group.reason),
+            ("checked", words.why_unmeasured(group)),
             ("with", words.blamed_with(group, finding)),
         ]
         if finding and finding is not self._result.findings[0]:  # the first heads the page

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from cinnbisect.model.graph import Source
-from cinnbisect.model.result import Check, Comparison, Finding, Group, Proof, Result
+from cinnbisect.model.result import Check, Comparison, Finding, Group, Proof, Result, Status
 from cinnbisect.model.run import RunInfo
 
 MAX_NAMES = 12
+WORST_FIRST: tuple[Status, ...] = ("wrong", "inherits", "unchecked", "agrees")
 _IDENTITY = ("kernel", "kernels", "fuses", "op", "source", "layer")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -109,7 +111,7 @@ def tolerance_needed(comparison: Comparison) -> str:
     needed = comparison.needed_rtol
     if needed is None:
         return "none would pass"
-    step = 10.0 ** (math.floor(math.log10(needed)) - 1) if needed else 1.0
+    step = 10.0 ** (math.floor(math.log10(needed)) - 1) if needed > 1e-300 else 1.0
     return f"--rtol {math.ceil(needed / step) * step:.2g} would pass"
 
 
@@ -165,7 +167,8 @@ def _heirs(count: int) -> str:
 
 def finding_line(finding: Finding, result: Result) -> str:
     what = op_chain(finding.ops) or listed(finding.kernels)
-    return f"{finding.group} ({when(finding, result)})  {what}  {places(finding.sources) or finding.layer}".rstrip()
+    where = places(finding.sources) or finding.layer
+    return f"{finding.group} ({when(finding, result)})  {what}  {where}".rstrip()
 
 
 def explanation(result: Result) -> str:
@@ -217,6 +220,18 @@ def measured_error(group: Group, check: Check) -> float | None:
 def largest_error(group: Group) -> float | None:
     errors = (measured_error(group, check) for check in group.checks)
     return max((error for error in errors if error is not None), default=None)
+
+
+def status_counts(groups: Iterable[Group]) -> list[tuple[Status, int]]:
+    counts = Counter(group.status for group in groups)
+    return [(status, counts[status]) for status in WORST_FIRST if counts[status]]
+
+
+def why_unmeasured(group: Group) -> str:
+    """Explain a group that agrees although it has no error figure."""
+    if group.status != "agrees" or not group.checks or largest_error(group) is not None:
+        return ""
+    return "by replay or through its readers, since the base run holds no counterpart of its output"
 
 
 def error_text(error: float | None) -> str:

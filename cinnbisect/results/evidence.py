@@ -30,8 +30,6 @@ PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 25, 1 << 25
 TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
 OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
-_WORST_FIRST = ("wrong", "inherits", "unchecked", "agrees")
-
 
 @dataclass
 class Allowance:
@@ -79,7 +77,10 @@ class Evidence:
         finding = self.finding(group)
         return min(
             checks,
-            key=lambda check: (not finding or check.call != finding.call, _WORST_FIRST.index(check.status)),
+            key=lambda check: (
+                not finding or check.call != finding.call,
+                words.WORST_FIRST.index(check.status),
+            ),
             default=None,
         )
 
@@ -166,7 +167,7 @@ class Evidence:
     def _compare(self, view: TensorView, twin: Tensor | None, tensor: Tensor, reads: Allowance) -> None:
         tolerance = self._result.tolerance
         if twin is None:
-            view.note = "the base run has no such tensor"
+            view.note = "no counterpart"
         elif (twin.digest and twin.digest == tensor.digest) or reads.take(_cost(tensor)):
             view.comparison = compare(twin, tensor, tolerance)
             # A compiler may pass a value between its kernels in another shape, or with the other sign.
@@ -186,7 +187,7 @@ class Evidence:
         return error_map(twin, View(tensor, twin.shape), self._result.tolerance)
 
     def page_views(self) -> Iterator[tuple[Group, GroupView]]:
-        """Yield every group, those nearest to the first finding first, since the limits may end the reading."""
+        """Yield every group, those nearest to a finding first, since the limits may end the reading."""
         reads, maps = Allowance(PAGE_ELEMENTS), Allowance(PAGE_MAP_ELEMENTS)
         order = {finding.group: place for place, finding in enumerate(self._result.findings)}
         centre = next(iter(order), 0)

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from cinnbisect.analysis.diff import diff_runs, inconclusive
+from cinnbisect.analysis.eager import diff_programs, is_eager
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group, Result
-from cinnbisect.model.run import Run
+from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.report import words
 from cinnbisect.results.dumps import read_dump
@@ -92,12 +93,25 @@ def _open_directory(path: Path) -> Saved:
         return Saved(path, "result", result)
     if is_run(path):
         run = open_run(path)
-        groups = diff_runs(run, run).groups
+        groups = (diff_runs(run, run) if is_eager(run) else diff_programs(run, run, diff_runs)).groups
+        for group in groups:
+            _keep_known_ops(group, run.calls[group.checks[0].call].program)
         return Saved(path, "run", _unjudged(run, groups, "a single run is compared with nothing"), run)
     inner = [entry for entry in sorted(path.iterdir()) if is_run(entry) or (entry / REPORT).is_file()]
     inner += sorted(path.glob("*_programs.*"))
     hint = f"Give one of these: {words.listed([str(entry) for entry in inner])}" if inner else _WANTED
     raise InputError(f"{path} is neither a result nor a run. {hint}")
+
+
+def _keep_known_ops(group: Group, program: Program) -> None:
+    """Without the base run's values, a whole chain of new kernels is laid to the last of them."""
+    if program.kernels is not program.ops:
+        kernels = [program.kernels.nodes[index] for index in group.kernel_nodes]
+        group.op_nodes = [node.op for node in kernels if node.op is not None]
+        ops = [program.ops.nodes[index] for index in group.op_nodes]
+        group.ops = [node.name for node in ops]
+        group.sources = list(dict.fromkeys(node.source for node in ops if node.source))
+        group.layer = next((node.layer for node in ops if node.layer), "")
 
 
 def _check_numbers(result: Result, path: Path) -> None:

@@ -20,6 +20,8 @@ def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
         return
     if saved.kind == "run":
         screen.labelled("RUN  ", _run_headline(saved), "bold")
+        if not all(group.ops for group in result.groups):
+            screen.labelled("", "Only a comparison with a base run tells which ops a new kernel replaces.")
         if result.other.ending not in ("finished", "stopped"):
             screen.labelled(f"Ended as {result.other.ending}: ", result.other.detail, "yellow")
     elif not result.groups:
@@ -29,7 +31,8 @@ def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
         if result.reason:
             screen.labelled("", words.explanation(result))
         screen.rows(words.cause_rows(result))
-        screen.labelled("Groups: ", group_text.status_counts(result.groups), "dim")
+        counts = (f"{status} {count:,}" for status, count in words.status_counts(result.groups))
+        screen.labelled("Groups: ", " · ".join(counts), "dim")
     if groups:
         screen.line()
         group_text.print_groups(screen, groups, saved.kind == "result")

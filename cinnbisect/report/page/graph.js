@@ -1,17 +1,18 @@
 // The groups around the selected one, in layers from top to bottom.
 
-const BOX = { width: 148, height: 36, across: 22, down: 24, lane: 12 };
+const BOX = { width: 164, height: 36, across: 22, down: 24, lane: 12 };
 const SIGNS = { agrees: "✓", wrong: "✕", inherits: "↓", unchecked: "?" };
-const REACH = 4; // edges followed in each direction
-const PER_SIDE = 6; // groups shown in each direction
+const REACH = 3; // edges followed in each direction
+const PER_SIDE = 5; // groups shown in each direction; both double where there is only one direction
 const MIN_ZOOM = 0.8; // below this the frame scrolls, so that the text stays legible
 
 // Within one distance, the nearest in execution order come first: a backward group reads many forward ones.
 function neighbourhood(groups, centre) {
   const found = new Set([centre]);
+  const share = groups[centre].parents.length && groups[centre].children.length ? 1 : 2;
   for (const side of ["parents", "children"]) {
-    let [front, room] = [[centre], PER_SIDE];
-    for (let distance = 0; distance < REACH; distance++) {
+    let [front, room] = [[centre], PER_SIDE * share];
+    for (let distance = 0; distance < REACH * share; distance++) {
       let next = ascending(front.flatMap((id) => groups[id][side])).filter((id) => !found.has(id));
       if (distance) next = next.filter((id) => groups[id].phase === groups[centre].phase);
       front = next.sort((a, b) => Math.abs(a - centre) - Math.abs(b - centre)).slice(0, room);
@@ -62,7 +63,7 @@ function layOut(groups, ids) {
   return { boxes, edges, width, height: layers.length * (BOX.height + BOX.down) - BOX.down + 16 };
 }
 
-// Put each slot under those that it reads, push the overlaps apart, and centre the whole again.
+// Put each slot under those that it reads, push the overlaps apart, and centre the boxes.
 function place(layer) {
   const mean = (numbers) => numbers.reduce((sum, number) => sum + number, 0) / (numbers.length || 1);
   for (const stop of layer) stop.wish = mean(stop.above.map((other) => other.x));
@@ -71,9 +72,8 @@ function place(layer) {
     stop.x = Math.max(stop.wish, edge + stop.width / 2);
     edge = stop.x + stop.width / 2;
   }
-  const shift = mean(layer.map((stop) => stop.x)) - mean(layer.map((stop) => stop.wish));
-  const middle = (layer[0].x - layer[0].width / 2 + edge) / 2 - shift;
-  for (const stop of layer) stop.x -= shift + middle / 2;
+  const middle = mean(layer.filter((stop) => stop.width > BOX.lane).map((stop) => stop.x));
+  for (const stop of layer) stop.x -= middle;
 }
 
 function edgeShape({ ends, path }, centre) {
@@ -82,15 +82,14 @@ function edgeShape({ ends, path }, centre) {
   for (const stop of path.slice(1)) {
     const last = stop === path.at(-1);
     const to = last ? stop.x + Math.max(-50, Math.min(50, (x - stop.x) / 2)) : stop.x;
-    outline += ` C${x},${y + 14} ${to},${stop.y - 18} ${to},${stop.y - 4}`;
+    outline += ` C${x},${y + 10} ${to},${stop.y - 18} ${to},${stop.y - 8}`;
     [x, y] = [to, stop.y + BOX.height];
-    outline += last ? " m-3.5,-3 l3.5,6 l3.5,-6" : ` V${y}`;
+    outline += last ? " v6 m-3,-5 l3,5 l3,-5" : ` V${y}`;
   }
   return shape("path", { d: outline, class: ends.includes(centre) ? "edge near" : "edge" });
 }
 
 function boxShape(group, { x, y }, selected, hidden) {
-  const cut = (text, size) => (text.length > size ? text.slice(0, size - 1) + "…" : text);
   const frame = (margin) => ({
     x: x - BOX.width / 2 - margin,
     y: y - margin,
@@ -106,10 +105,18 @@ function boxShape(group, { x, y }, selected, hidden) {
     shape("title", {}, about.filter(Boolean).join("\n")),
     selected ? shape("rect", { ...frame(4), class: "ring" }) : "",
     shape("rect", frame(0)),
-    shape("text", { x, y: y + 15, class: "title" }, cut(`${SIGNS[group.status]} ${group.id}  ${kernel}`, 21)),
-    shape("text", { x, y: y + 29 }, cut(fused || group.place || group.phase, 23)),
+    shape("text", { x, y: y + 15, class: "title" }, `${SIGNS[group.status]} ${group.id}  ${kernel}`),
+    shape("text", { x, y: y + 29 }, fused || group.place),
     hidden ? shape("text", { x: x + BOX.width / 2 + (selected ? 6 : 3), y: y + 22, class: "beyond" }, `+${hidden}`) : "",
   ]);
+}
+
+function shorten(label) {
+  let letters = [...label.textContent].slice(0, 60);
+  while (label.getComputedTextLength() > BOX.width - 10) {
+    letters = letters.slice(0, -1);
+    label.textContent = letters.join("") + "…";
+  }
 }
 
 function drawGraph(groups, centre) {
@@ -122,6 +129,7 @@ function drawGraph(groups, centre) {
     edges.map((edge) => edgeShape(edge, centre)),
     [...boxes].map(([id, box]) => boxShape(groups[id], box, id === centre, hidden(groups[id]))),
   ]);
+  svg.querySelectorAll("text").forEach(shorten);
   const { x, y } = boxes.get(centre);
   frame.scrollTo(x * zoom - frame.clientWidth / 2, y * zoom - frame.clientHeight / 2);
 }

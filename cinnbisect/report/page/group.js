@@ -45,7 +45,7 @@ function showGroup(data, group) {
   replace($("#group-title"), [`Group ${group.id} `, badge(group.status), element("span", { class: "dim" }, ` ${group.phase}`)]);
   const facts = [
     [group.kernels.length > 1 ? "kernels" : "kernel", group.kernels.join(", ")],
-    [group.ops.length > 1 ? "fuses" : "op", chain(group.ops)],
+    [group.ops.length > 1 ? "ops" : "op", chain(group.ops)],
     ...group.facts,
     ["reads", links(group.parents)],
     ["read by", links(group.children)],

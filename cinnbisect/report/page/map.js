@@ -1,17 +1,18 @@
 // Where a tensor's wrong elements lie. A cell with even one of them is clearly darker than a clean one.
 
-function heat(cells, describe) {
+function heat(cells, height, describe) {
   const [rows, columns] = [cells.length, cells[0].length];
-  const size = Math.floor(512 / Math.max(rows, columns));
-  const canvas = element("canvas", { width: columns * size, height: rows * size, role: "img" });
+  const [across, down] = [Math.floor(768 / columns), Math.ceil((2 * height) / rows)];
+  const canvas = element("canvas", { width: columns * across, height: rows * down, role: "img" });
+  canvas.style.height = `${height + 2}px`;
   const pen = canvas.getContext("2d");
-  const gap = size >= 16 ? 1 : 0;
+  const gap = (size, cells) => (size >= 12 && cells > 1 ? 2 : 0);
   pen.fillStyle = "#d9dee5";
   pen.fillRect(0, 0, canvas.width, canvas.height);
   cells.forEach((shares, y) =>
     shares.forEach((share, x) => {
       pen.fillStyle = share ? `hsl(4 70% ${68 - share * 0.3}%)` : "#fff";
-      pen.fillRect(x * size, y * size, size - gap, size - (rows > 1 ? gap : 0));
+      pen.fillRect(x * across, y * down, across - gap(across, columns), down - gap(down, rows));
     }),
   );
   canvas.onmousemove = (event) => {
@@ -29,8 +30,8 @@ function span(bin, bins, size) {
 
 function mapView(map) {
   const [rows, columns] = [map.cells.length, map.cells[0].length];
-  const matrix = heat(map.cells, (y, x) => `row ${span(y, rows, map.rows)}, column ${span(x, columns, map.columns)}`);
-  matrix.style.height = `${Math.min(Math.max(rows * 16, 24), 2 * 64 + 2)}px`;
+  const cellName = (y, x) => `row ${span(y, rows, map.rows)}, column ${span(x, columns, map.columns)}`;
+  const matrix = heat(map.cells, Math.min(Math.max(rows * 16, 24), 128), cellName);
   matrix.setAttribute("aria-label", printable(map.pattern.join("; ")));
   const axes = map.axes.map(([axis]) => axis);
   const outer = axes.slice(0, -1);
@@ -38,7 +39,7 @@ function mapView(map) {
   const across = axes.length ? `Across: axis ${axes.at(-1)}. ` : "";
   const strips = map.axes.flatMap(([axis, shares]) => [
     element("span", {}, `axis ${axis} (${count(map.shape[axis])})`),
-    heat([shares], (_, x) => `index ${span(x, shares.length, map.shape[axis])}`),
+    heat([shares], 10, (_, x) => `index ${span(x, shares.length, map.shape[axis])}`),
   ]);
   return element("div", {}, [
     element("h3", {}, `Where ${map.name} differs from the base run`),
