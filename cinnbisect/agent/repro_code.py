@@ -105,7 +105,7 @@ class _Speller:
 
 def _results(op: Any) -> list[Any]:
     """Return an op's results, with those that are lists unpacked."""
-    found = []
+    found: list[Any] = []
     for result in op.results():
         packed = ir.exists(result) and result.is_combine()
         splits = [user for user in result.all_used_ops() if user.name() == "builtin.split"] if packed else []
@@ -168,7 +168,8 @@ def _resolve(function: str) -> Any:
 
 def _rebuilds(call: _Call, op: Any) -> list[Any] | None:
     """If the call builds ``op``, return in a list what it returns, with each result as its position."""
-    program, stand_ins = paddle.static.Program(), {}
+    program = paddle.static.Program()
+    stand_ins: dict[int, Any] = {}
 
     def live(item: Any) -> Any:
         if isinstance(item, _Operand):

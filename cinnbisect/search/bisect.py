@@ -11,11 +11,11 @@ from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.runner.profiles import Profile, load_profile
 from cinnbisect.search.answer import Bisection, Rung
-from cinnbisect.search.journal import Journal
-from cinnbisect.search.knobs import Knobs, knobs_of, remedies
+from cinnbisect.search.journal import Journal, Outcome
+from cinnbisect.search.knobs import Knobs, Remedy, knobs_of, remedies
 from cinnbisect.search.ladder import REWRITES, Ladder, Step, level_of, stage_of
 from cinnbisect.search.minimize import Needed, needed_steps
-from cinnbisect.search.oracle import Answer, Choice, Oracle
+from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.profile_files import options_for, reference_to, runs_alike
 from cinnbisect.search.replay_trials import ReplayTrials
 from cinnbisect.search.script_trials import ScriptTrials
@@ -47,6 +47,8 @@ def bisect(ladder: Ladder, journal: Journal, command: Command) -> tuple[Result, 
     ]
     if step.fails:
         result.stage = stage_of(step.profile)
+        if answer.untried:
+            result.notices.append(f"to look for another fault above this one, add --base {step.profile.name}")
         _Search(ladder, step, journal, answer, command).run()
     answer.trials, result.remark = kept.trials, env.remark
     result.details["bisect"] = answer.as_json()
@@ -131,18 +133,23 @@ class _Search:
     def _find_remedy(self, knobs: Knobs | None, guilty: list[str]) -> None:
         step, answer = self._step, self._answer
         for remedy in remedies(step.profile, step.result, knobs, guilty):
-            oracle = Oracle(lambda _, r=remedy: self._script.run(r.profile, r.text).answer)  # type: ignore[misc]
-            oracle.flaky = answer.flaky
-            known = runs_alike(remedy.profile, step.reference)
-            if known or oracle(()) == "good":
-                answer.avoid = remedy.text
+            outcome = self._try(remedy)
+            if outcome.answer == "good":
+                answer.avoid = f"{remedy.text} ({outcome.text})" if outcome.text else remedy.text
                 answer.avoid_profile = reference_to(remedy.profile, self._ladder.out, "avoid")
-                if not known and self._journal.last is not None and self._journal.last.text:
-                    answer.avoid += f" ({self._journal.last.text})"
                 return
         below = self._ladder.steps[-2].profile if len(self._ladder.steps) > 1 else step.reference
         answer.avoid = f"nothing narrower was found than to stay at the {below.name} stage"
         answer.avoid_profile = reference_to(below, self._ladder.out, "avoid")
+
+    def _try(self, remedy: Remedy) -> Outcome:
+        outcome = Outcome("good")
+        if not runs_alike(remedy.profile, self._step.reference):
+            for _ in range(FLAKY_RUNS if self._answer.flaky else 1):
+                outcome = self._script.run(remedy.profile, remedy.text)
+                if outcome.answer != "good":
+                    break
+        return outcome
 
     def _last_good(self, profile: Profile | None) -> str:
         step, steps = self._step, self._ladder.steps

@@ -59,7 +59,6 @@ class Journal:
         self._progress, self._path = progress, path
         self._asked: Counter[str] = Counter()
         self.file = JournalFile(question)
-        self.last: Outcome | None = None
         if path is not None and path.exists():
             self.file = _read(path, question)
             progress(f"resuming, after {len(self.file.trials)} trials\n")
@@ -78,11 +77,10 @@ class Journal:
         earlier = [entry for entry in self.file.trials if entry.key == key]
         self._asked[key] += 1
         if self._asked[key] <= len(earlier):
-            self.last = earlier[self._asked[key] - 1].outcome
-            return self.last
+            return earlier[self._asked[key] - 1].outcome
         title, started = f"trial {len(self.file.trials) + 1}, {way}: {label}", time.monotonic()
         self._progress(title)
-        outcome = self.last = trial()
+        outcome = trial()
         self.file.trials.append(Trial(key, way, label, outcome, round(time.monotonic() - started, 2)))
         self.save()
         why = f" ({outcome.text})" if outcome.answer == "cannot tell" else ""

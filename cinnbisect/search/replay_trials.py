@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -94,14 +95,16 @@ class ReplayTrials:
         result = self._result
         base = open_run(Path(result.base.path))
         if result.verdict == "crash":
-            return crash_sites(base)
+            return crash_sites(base, self._decomposes)
         return [finding_site(result, base, open_run(Path(result.other.path)), self._decomposes)]
 
     @staticmethod
     def _variants(lean: Candidate) -> list[Candidate]:
         """A value that is kept alive cannot be fused away or overwritten, and a fault may need either."""
-        same = lean.site.cut(lean.ops, lean=True) == lean.site.cut(lean.ops, lean=False)
-        return [lean] if same else [lean.replace(lean=False), lean]
+        with contextlib.suppress(ReplayError):  # its trial will say why
+            if lean.site.cut(lean.ops, lean=True) != lean.site.cut(lean.ops, lean=False):
+                return [lean.replace(lean=False), lean]
+        return [lean]
 
     def _survey(self, site: Site, profile: Profile) -> None:
         request = {"program": str(site.program.replay), "passes": list(profile.passes)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +13,7 @@ import networkx as nx
 from cinnbisect.analysis.compare import compare
 from cinnbisect.analysis.pairing import CallPair, pair_calls
 from cinnbisect.model.errors import ReplayError
-from cinnbisect.model.graph import Graph
+from cinnbisect.model.graph import Graph, Node
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor, View, is_inexact
@@ -99,7 +101,8 @@ class Site:
             return (self.target,)
         own = [value for value in leaving if self.graph.producers[value] in self.suspects]
         if self.gradients is not None:
-            return tuple(value for value in own if value in self.gradients)
+            seeded = [value for value in made if value in self.gradients]
+            return tuple([value for value in seeded if value in own] or seeded)
         if self.target is None:
             return tuple(own)
         # Rounding alone flips a mask, so a float that differs must not be traded for one.
@@ -135,7 +138,7 @@ class Site:
             yield last
 
 
-def crash_sites(base: Run) -> list[Site]:
+def crash_sites(base: Run, decomposes: bool) -> list[Site]:
     """A crash leaves no finding, so each block of each program is a suspect, in order of execution."""
     sites = []
     for program in dict.fromkeys(call.program for call in base.calls):
@@ -144,6 +147,9 @@ def crash_sites(base: Run) -> list[Site]:
             for block in dict.fromkeys(node.block for node in program.ops.nodes):
                 site = Site(program, calls, (), block=block)
                 site.suspects = tuple(site.usable())
+                if decomposes and block == "backward":
+                    with contextlib.suppress(ReplayError):
+                        _move_to_forward_ops(site)
                 sites.append(site)
     return sites
 
@@ -169,7 +175,7 @@ def finding_site(result: Result, base: Run, other: Run, decomposes: bool) -> Sit
     masks = (
         graph.nodes[index].outputs[-1] for index in suspects if graph.nodes[index].name == "pd_op.dropout"
     )
-    site.given = frozenset(fed.intersection(masks))  # type: ignore[arg-type]
+    site.given = frozenset(mask for mask in masks if mask in fed)
     same = {other.index for other in pairs if other.programs is pair.programs}
     site.barred = {i for later in result.findings[1:] if later.call in same for i in later.op_nodes}
     if decomposes and finding.phase == "backward":
@@ -219,24 +225,26 @@ def _move_to_forward_ops(site: Site) -> None:
     if not forward:
         raise ReplayError("the forward op of its gradient is unknown")
     site.suspects, site.target, site.block = tuple(forward), None, graph.nodes[forward[-1]].block
-    site.gradients = {}
-    for origin in {graph.nodes[index].origin for index in forward}:
-        site.gradients |= _incoming_gradients(site, origin)
+    site.gradients, by_origin = {}, defaultdict(list)
+    for node in graph.nodes:
+        by_origin[node.origin].append(node)
+    for origin in origins:
+        site.gradients |= _incoming_gradients(site, by_origin[origin], by_origin[f"{origin}.grad"])
 
 
-def _incoming_gradients(site: Site, origin: str) -> dict[int, int]:
+def _incoming_gradients(site: Site, forward: list[Node], backward: list[Node]) -> dict[int, int]:
     """Pair an op's outputs, in order, with the gradients of their type that its backward ops read."""
     graph, tensors = site.graph, site.calls[-1]
     seeds = {value for label, value in graph.inputs.items() if label.startswith("grad:")}
 
     def comes_in(value: int) -> bool:
         node = graph.producer(value)
-        inner = node is None or node.phase == "forward" or node.origin == f"{origin}.grad"
+        inner = node is None or node.phase == "forward" or node in backward
         return value in tensors and (value in seeds or not inner)
 
-    read = (value for node in graph.nodes if node.origin == f"{origin}.grad" for value in node.inputs)
+    read = (value for node in backward for value in node.inputs)
     incoming, found = list(filter(comes_in, dict.fromkeys(read))), {}
-    for output in (value for node in graph.nodes if node.origin == origin for value in node.outputs):
+    for output in (value for node in forward for value in node.outputs):
         kind = tensors.get(output) or graph.values[output]
         for value in incoming:
             if (tensors[value].dtype, tensors[value].shape) == (kind.dtype, kind.shape):

@@ -58,10 +58,10 @@ def resumed(tmp_path_factory):
     with subprocess.Popen([BIN / "cinnbisect", *words], env=ENV, stderr=subprocess.PIPE, text=True) as first:
         for line in first.stderr:
             if line.startswith("trial 2") and line.rstrip().endswith("bad"):
-                first.send_signal(signal.SIGINT)
+                first.send_signal(signal.SIGTERM)
                 break
         said = first.stderr.read()
-    assert (first.returncode, "To resume" in said) == (130, True), said
+    assert (first.returncode, "To resume" in said) == (143, True), said
     other = cinnbisect(*words[:-1], "healthy")
     assert (other.returncode, "unfinished search of another" in other.stderr) == (2, True)
     return out, cinnbisect(*words)
