@@ -47,5 +47,7 @@ def shared(relative):
 
 def line_of(path, text):
     """Return the number of the only line that holds some text."""
-    (number,) = [n for n, line in enumerate(Path(path).read_text("utf-8").splitlines(True), 1) if text in line]
+    (number,) = [
+        n for n, line in enumerate(Path(path).read_text("utf-8").splitlines(True), 1) if text in line
+    ]
     return number

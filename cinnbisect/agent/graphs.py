@@ -190,7 +190,7 @@ class GraphBuilder:
             node["shape_inputs"] = [n for n in self.ids(op.operand_source(slot)) if n not in others]
         for result, operand in ir.written_operands(op).items():
             for new, old in zip(self.ids(op.result(result)), self.ids(op.operand_source(operand))):
-                if old in self._storage:
+                if old in self._storage and "is_test=True" not in attrs:
                     self._storage[new] = self._storage[old]
                     self.written[self._storage[old]] = new
         self._append(node, op.id(), self._origins.get(op.id()))

@@ -21,7 +21,10 @@ class Steps:
         self._watched: set[type] = set()
 
     def install(self) -> None:
-        wrap(paddle.optimizer.Optimizer, "__init__", self._new_optimizer)
+        base = paddle.optimizer.Optimizer
+        for kind in (base, *base.__subclasses__()):  # AdamW never calls its parent's
+            if "__init__" in vars(kind):
+                wrap(kind, "__init__", self._new_optimizer)
         wrap(program_translator.StaticFunction, "__call__", self._call_function)
         # Gradients leave memory here, before the optimizer allocates its own state.
         wrap(ir.core.eager, "run_backward", self._run_backward)

@@ -17,12 +17,13 @@ from .sealed import write_atomically
 
 INLINE_BYTES = 128  # smaller tensors live in the call's own file
 FILE_BYTES = 4096  # what even the smallest file takes on disk
+_RESERVE = 500e6  # held back, or half of a small budget, for summaries: enough for 80 GB of tensors
 _CHUNK = 1 << 17
 
 Entry = dict[str, Any]
 
 
-def _numbers(array: NDArray[Any], dtype: str) -> Iterator[NDArray[Any]]:
+def numbers(array: NDArray[Any], dtype: str) -> Iterator[NDArray[Any]]:
     """Yield chunks of numbers. Paddle hands bfloat16 to NumPy as the upper halves of float32s."""
     flat = array.reshape(-1)
     for start in range(0, flat.size, _CHUNK):
@@ -37,7 +38,7 @@ class TensorStore:
         """``sibling`` is another run's store: a tensor that it holds is linked, and costs nothing."""
         self._directory, self._sibling = directory, sibling
         self._left = budget
-        self._reserve = budget / 2 if budget < float("inf") else 0.0
+        self._reserve = min(budget / 2, _RESERVE)
         self._known: dict[tuple[str, str], Entry] = {}
         directory.mkdir(parents=True, exist_ok=True)
 
@@ -63,13 +64,12 @@ class TensorStore:
         inexact = ("float" in dtype or "complex" in dtype) and "float8" not in dtype
         entry: Entry = {}
         if inexact:
-            entry["rms"] = summary.rms([summary.norm(chunk) for chunk in _numbers(array, dtype)])
-        # Half of the budget is held back for the summaries of what comes later.
+            entry["rms"] = summary.rms([summary.norm(chunk) for chunk in numbers(array, dtype)])
         allowance = self._left - self._reserve if wanted is None else (self._left if wanted else 0)
         if self._write(digest, raw, allowance):
             entry["crc32"] = zlib.crc32(raw)
         elif inexact:
-            sums = np.concatenate([summary.summarize(chunk) for chunk in _numbers(array, dtype)])
+            sums = np.concatenate([summary.summarize(chunk) for chunk in numbers(array, dtype)])
             entry["summary"] = self.put(sums, "float64", True) if sums.nbytes < len(raw) // 8 else None
         return entry
 

@@ -40,7 +40,10 @@ class Explanation:
 def options_for(ledger: Ledger, value: int) -> list[Option]:
     """Return what a value's producer could have meant it to be, likeliest first."""
     trial, tensor = ledger.prepare(ledger.writers[value]), ledger.tensors[value]
-    candidates = ledger.candidates(trial, value)
+    # No kernel is built to hand on a parameter, and a reader that only reshapes would confirm any such guess.
+    candidates = [
+        known for known in ledger.candidates(trial, value) if known in ledger.alignment.ops.producers
+    ]
     expected = (ledger.expected(trial, candidates) if tensor.stored else None) or {}
     learned, current = ledger.learned.get(value, set()), ledger.readings.get(value, {})
     options = [
@@ -119,6 +122,13 @@ def try_options(ledger: Ledger, unit: Unit, options: list[Option]) -> Trial:
     return ledger.attempt(unit, {option.value: {option.meaning.value: option.tensor} for option in options})
 
 
+def _only_moves(ledger: Ledger, unit: Unit, output: int) -> bool:
+    """An unanchored copy of an input agrees with whatever that input is taken for."""
+    digests = {ledger.tensors[value].digest for value in unit.inputs if value in ledger.tensors} - {None}
+    tensor = ledger.tensors[output]
+    return output not in unit.anchors and tensor.digest in digests and not is_blank(tensor)
+
+
 def explain(ledger: Ledger, unit: Unit, failed: list[int]) -> Explanation | None:
     """Find the reading of a unit's inputs that accounts for most of its ``failed`` outputs."""
     best, fewest = None, len(failed)
@@ -128,6 +138,8 @@ def explain(ledger: Ledger, unit: Unit, failed: list[int]) -> Explanation | None
             cured = [match.meaning.value for value in failed for match in trial.matches.get(value, ())]
             feeds = ledger.cut(trial, cured).feeds
             used = [option for option in options if option.meaning.value in feeds]
+            if all(_only_moves(ledger, unit, value) for value in failed if value in trial.matches):
+                continue
             if used:
                 best, fewest = Explanation(used, trial), len(trial.failed)
             if not fewest:

@@ -46,6 +46,13 @@ class Ledger:
         self.known: Reading = {}
         self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
         self.writers: dict[int, Unit] = {}  # of the values that only numbers have paired
+        # The parameters behind each unanchored value that depends on nothing else. While weights are
+        # still zeros and ones such a value matches by chance, which must not hide the others from its reader.
+        self._parameters: dict[int, Reading] = {
+            value: {alignment.inputs[value]: tensors[value]}
+            for label, value in alignment.kernels.inputs.items()
+            if label.startswith("param:") and value in tensors and value in alignment.inputs
+        }
         for value, base_value in alignment.inputs.items():
             if value in tensors:
                 self.settle(value, {base_value: tensors[value]})
@@ -54,6 +61,14 @@ class Ledger:
         self.loose.pop(value, None)
         self.readings[value] = self.readings.get(value, {}) | reading
         self.known.update(reading)
+
+    def note_parameters(self, unit: Unit, value: int) -> bool:
+        """Return whether an output is computed from parameters alone."""
+        given = [source for source in unit.inputs if source in self.tensors]
+        if not unit.opaque or not all(source in self._parameters for source in given):
+            return False
+        self._parameters[value] = {k: t for source in given for k, t in self._parameters[source].items()}
+        return bool(self._parameters[value])
 
     def recorded(self, unit: Unit) -> list[int]:
         return [value for value in unit.outputs if value in self.tensors]
@@ -73,7 +88,7 @@ class Ledger:
         own: Reading = {}
         for member in (*chain, unit):
             for value in member.inputs:
-                own.update(guess.get(value) or self.readings.get(value, {}))
+                own.update(guess.get(value) or self.readings.get(value, {}) | self._parameters.get(value, {}))
         nodes = self.alignment.ops.nodes
         inside = [
             value for member in (*chain, unit) for index in member.ops for value in nodes[index].outputs

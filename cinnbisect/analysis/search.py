@@ -137,7 +137,8 @@ class Search(Walk):
         ruling, cut = self.rule(writer, value, meant, option.tensor)
         fault = Fault([writer.unit], ruling, cut, Pair(value, meant))
         right_type = ruling.status == "wrong" and not (ruling.comparison and ruling.comparison.base_type)
-        if right_type and value not in self.spoiled and self._is_disputed(option, before, writer):
+        fresh = value not in self.spoiled and self.outcomes[writer.unit].status != "wrong"
+        if right_type and fresh and self._is_disputed(option, before, writer):
             wanted = [
                 match.meaning.value for failed in before.failed for match in after.matches.get(failed, [])[:1]
             ]

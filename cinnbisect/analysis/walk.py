@@ -14,7 +14,7 @@ from cinnbisect.analysis.alignment import LoneGradient, Unit
 from cinnbisect.analysis.cuts import Cut
 from cinnbisect.analysis.judge import Ruling
 from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import is_blank
+from cinnbisect.analysis.matching import TIE_FLOOR, has_nan, is_blank
 from cinnbisect.model.result import Pair, Status
 from cinnbisect.model.tensor import Tensor
 
@@ -38,6 +38,10 @@ class Fault:
     cut: Cut
     value: Pair | None
     note: str = ""
+
+
+def _is_telling(tensor: Tensor) -> bool:
+    return not is_blank(tensor) and not has_nan(tensor)
 
 
 class Walk:
@@ -80,11 +84,12 @@ class Walk:
         for value in ledger.recorded(unit):
             self._settle(trial, value, doubtful)
             self._note_difference(outcome, value)
-        if not trial.failed and not doubtful:
-            readings = ledger.readings
-            self.vouched.update(
-                v for v in unit.inputs if any(known in cut.feeds for known in readings.get(v, ()))
-            )
+        if not trial.failed:
+            used = {v for v in unit.inputs if any(known in cut.feeds for known in ledger.readings.get(v, ()))}
+            if not doubtful:
+                self.vouched |= used
+            elif all(_is_telling(ledger.tensors[value]) for value in (*used, *trial.matches)):
+                self.spoiled -= used  # real numbers went in and came out right, so the reading holds
         return outcome
 
     def _settle(self, trial: Trial, value: int, doubtful: bool) -> None:
@@ -96,6 +101,8 @@ class Walk:
             )
             return
         ledger.writers[value] = unit
+        if ledger.note_parameters(unit, value) and any(match.error > TIE_FLOOR for match in matches):
+            matches = []  # a filter with a factor near one folded in is not that filter
         telling = bool(matches) and not is_blank(tensor)
         if doubtful and not telling:
             self.spoiled.add(value)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from cinnbisect.analysis.diff import inconclusive, why_unusable
+from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
-from cinnbisect.pipeline.compare import compare_directories
+from cinnbisect.pipeline.compare import compare_directories, compare_runs
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.pipeline.refetch import refetch
 from cinnbisect.runner.env import Env
 
 
@@ -22,6 +24,9 @@ def record_and_diff(env: Env, out: OutDir, tolerance: Tolerance) -> Result:
         out.own(env.other_path.name)
         env.run_other()
         env.progress("comparing")
-        result = compare_directories(env.base_path, env.other_path, tolerance, base.python)
+        other = open_run(env.other_path)
+        result = compare_runs(open_run(env.base_path), other, tolerance, base.python)
+        if result.verdict != "crash" and refetch(env, out, result, other):
+            result = compare_directories(env.base_path, env.other_path, tolerance, base.python)
     result.remark = env.remark
     return result

@@ -43,3 +43,9 @@ def plant(program, name, number=0):
             for operand in reader.operands():
                 if operand.source().is_same(value):
                     operand.set_source(spoiled)
+
+
+def lose_writes(program):
+    """Another compiler, which drops the updates of running statistics."""
+    for op in [op for op in program.global_block().ops if op.name() == "pd_op.assign_out_"]:
+        program.global_block().remove_op(op)

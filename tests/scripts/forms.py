@@ -187,12 +187,20 @@ def dynamic():
     def loss(net, step):
         return net(data(2 + step, 8)).square().mean()
 
-    train(Net(lambda x: plain(x).reshape([x.shape[0], 2, 4]).flatten(1)), loss, input_spec=[InputSpec([None, 8])])
+    train(
+        Net(lambda x: plain(x).reshape([x.shape[0], 2, 4]).flatten(1)),
+        loss,
+        input_spec=[InputSpec([None, 8])],
+    )
+
+
+def score(y):
+    return paddle.exp(-y.square()).mean()
 
 
 def mixed():
     """Two functions, one called twice before a backward; accumulation; evaluation in turn."""
-    head = paddle.jit.to_static(lambda y: paddle.exp(-y.square()).mean(), full_graph=True)
+    head = paddle.jit.to_static(score, full_graph=True)
 
     def loss(net, _):
         net.eval()
@@ -215,7 +223,7 @@ class Samples(paddle.io.Dataset):
 
 def fit():
     net = paddle.jit.to_static(Net(plain), full_graph=True)
-    model = paddle.Model(net)
+    model = paddle.Model(net, [InputSpec([None, 8])], [InputSpec([None, 1], "int64")])
     model.prepare(paddle.optimizer.SGD(0.1, parameters=net.parameters()), nn.CrossEntropyLoss())
     model.fit(Samples(), batch_size=4, epochs=100, num_workers=2, verbose=0)
 
@@ -242,7 +250,16 @@ def dtypes():
         integer = paddle.argmax(x, axis=1) + 1  # at integer
         boolean = paddle.logical_and(x > 0, x < 1)  # at boolean
         scalar = paddle.max(x)  # at 0-d
-        return half.astype("float32"), brain.astype("float32"), double, complex_, integer, boolean, scalar, empty + 1
+        return (
+            half.astype("float32"),
+            brain.astype("float32"),
+            double,
+            complex_,
+            integer,
+            boolean,
+            scalar,
+            empty + 1,
+        )
 
     for _ in range(2):
         function(data(), data(0, 3))

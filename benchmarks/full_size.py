@@ -1,0 +1,186 @@
+"""Speed, memory and disk, each as a ratio to a yardstick measured in the same run.
+
+Usage: python benchmarks/full_size.py [run] [budget] [diff] [walk] [late] [help]
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from cinnbisect.agent.store import TensorStore
+from cinnbisect.agent.writer import ProcessWriter
+from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.formats import run_files
+from cinnbisect.model.graph import Graph, Node, Value
+from cinnbisect.model.run import Call, Program, Run, RunInfo
+from cinnbisect.model.tensor import ArrayTensor
+from cinnbisect.pipeline.refetch import disk_used
+
+HERE = Path(__file__).resolve().parent
+TESTS = HERE.parent / "tests"
+BIN = Path(sys.executable).parent
+ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+MISSED = []
+
+# A child's peak counts its parent's memory at the fork, so a small process does the measuring.
+PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print('peak KB', r.getrusage(-1).ru_maxrss)"
+
+
+def timed(*command, repeats=1, **env):
+    """Return a command's best wall time, and its output."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        done = subprocess.run([str(word) for word in command], env=ENV | env, capture_output=True, text=True)
+        times.append(time.perf_counter() - start)
+    return min(times), done.stdout
+
+
+def peak_mb(output):
+    return int(re.findall(r"peak KB (\d+)", output)[-1]) / 1024
+
+
+def show(what, figure, holds=True):
+    print(f"{'ok  ' if holds else 'MISS'} {what}: {figure}", flush=True)
+    if not holds:
+        MISSED.append(what)
+
+
+def report(out):
+    return json.loads((out / "report.json").read_text())
+
+
+def run(work):
+    plain, output = timed(sys.executable, HERE / "bert_base.py")
+    whole, _ = timed(BIN / "cinnbisect", "run", HERE / "bert_base.py", "--profile", "onednn", "--out", work)
+    result, ratio = report(work), whole / (2 * plain)
+    coverage = (
+        f"{result['verdict']}, {result['coverage']['checked']} of {result['coverage']['groups']} checked"
+    )
+    show("run / two plain runs", f"{ratio:.2f} ({whole:.0f} s, {plain:.0f} s each; {coverage})", ratio <= 2)
+    peak = max(peak_mb((work / side / "log.txt").read_text()) for side in ("base", "onednn"))
+    ratio = peak / peak_mb(output)
+    show(
+        "recorded / plain peak memory", f"{ratio:.2f} ({peak:.0f} MB, {peak_mb(output):.0f} MB)", ratio <= 1.4
+    )
+    both, one = disk_used(work), disk_used(work / "base")
+    show("disk of both runs / the base alone", f"{both / one:.2f} ({both / 1e9:.1f} GB)", both < 1.5 * one)
+
+
+def budget(work):
+    command = [
+        "run",
+        HERE / "bert_base.py",
+        "--profile",
+        TESTS / "plugins" / "plant.yaml",
+        "--budget",
+        "300MB",
+    ]
+    seconds, _ = timed(BIN / "cinnbisect", *command, "--out", work, PLANT="gelu_grad:5")
+    found = [(finding["ops"], finding["confirmed"]) for finding in report(work)["findings"]]
+    holds = found == [(["pd_op.gelu_grad"], True)] and disk_used(work) <= 300e6
+    show(
+        "--budget 300MB, one planted fault",
+        f"{found}, {disk_used(work) / 1e6:.0f} MB, {seconds:.0f} s",
+        holds,
+    )
+
+
+def write_run(path, arrays):
+    """Write a run whose ops each have one large output."""
+    writer = ProcessWriter(path, 0, TensorStore(path / "tensors"))
+    nodes = [{"name": "op", "outputs": [number]} for number in range(8)]
+    graph = {"nodes": nodes, "values": [["float32", [1 << 26]]] * 8}
+    call = writer.start_call(writer.add_program({"key": "key", "name": "large", "ops": graph}), 0)
+    for number, array in enumerate(arrays):
+        call.add(number, array, "float32")
+    call.save()
+    (path / run_files.MARKER).write_text('{"cinnbisect_run": 1}')
+    run_files.write(path / "launch.json", run_files.LaunchFile(RunInfo(path.name), [writer.directory.name]))
+    return list(json.loads((writer.directory / "call-0.json").read_text())["data"]["tensors"].values())
+
+
+def diff(work):
+    first = np.random.default_rng(0).standard_normal(1 << 26, np.float32)
+    files = []
+    for side, factor in (("base", 1), ("other", np.float32(1 + 2e-7))):
+        entries = write_run(work / side, ((first + number) * factor for number in range(8)))
+        files.append([str(work / side / "tensors" / entry["digest"]) for entry in entries])
+    os.sync()
+    loop = f"import numpy as np\nfor a, b in {list(zip(*files))}:\n "
+    naive, _ = timed(
+        sys.executable,
+        "-c",
+        loop + "np.allclose(np.fromfile(a, 'f4'), np.fromfile(b, 'f4'), 1e-3)",
+        repeats=3,
+    )
+    read, _ = timed(sys.executable, "-c", loop + "np.fromfile(a, 'f4'), np.fromfile(b, 'f4')", repeats=3)
+    command = [BIN / "cinnbisect", "diff", work / "base", work / "other", "--out", work / "out", "--force"]
+    ours, _ = timed(*command, repeats=3)
+    holds = naive / ours >= 3 and report(work / "out")["verdict"] == "match"
+    show("diff speed / load and np.allclose", f"{naive / ours:.1f} ({ours:.2f} s, {naive:.2f} s)", holds)
+    show("diff speed / plain read", f"{read / ours:.2f} ({read:.2f} s)")
+    peak = peak_mb(timed(sys.executable, "-c", PEAK, *command)[1])
+    show("diff peak memory", f"{peak:.0f} MB", peak < 300)
+
+
+def chain(count):
+    """Return two runs of a chain of ops. The second fuses them in fours, and has a fault near the end."""
+    rng, values = np.random.default_rng(0), [Value("float32", (8,))] * (count + 1)
+    tensors = {number: ArrayTensor(rng.standard_normal(8, np.float32)) for number in range(count + 1)}
+    ends = {"input:0": 0}, {"output:0": count}
+    ops = Graph([Node(f"op{n % 8}", (n,), (n + 1,)) for n in range(count)], values, *ends)
+    nodes = []
+    for n in range(0, count, 10):  # two opaque kernels that feed each other, then two surviving ops
+        nodes += [Node("kernel", (n,), (n + 4,)), Node("kernel", (n + 4,), (n + 8,))]
+        nodes += [Node(ops.nodes[at].name, (at,), (at + 1,), op=at) for at in (n + 8, n + 9)]
+    compiled = {
+        number: ArrayTensor(tensor.array() * np.float32(1 + 2e-7)) for number, tensor in tensors.items()
+    }
+    compiled[count] = ArrayTensor(tensors[count].array() + 1)
+    base = Run(RunInfo("base"), [Call(Program("key", "chain", ops, ops), tensors)])
+    return base, Run(
+        RunInfo("fused"), [Call(Program("key", "chain", ops, Graph(nodes, values, *ends)), compiled)]
+    )
+
+
+def walk(_):
+    times = []
+    for count in (10_000, 100_000):
+        runs, start = chain(count), time.process_time()
+        result = diff_runs(*runs)
+        times.append(time.process_time() - start)
+        assert [finding.group for finding in result.findings] == [len(result.groups) - 1]
+    ratio = times[1] / times[0]
+    show("100,000 / 10,000 ops", f"{ratio:.1f} ({times[1]:.1f} s, {times[0]:.1f} s)", ratio < 15)
+
+
+def late(work):
+    """The difference between two lengths of run leaves only the cost of the steps in between."""
+    script, plain, skipped = HERE.parent / "examples" / "train_bert.py", [], []
+    for steps in (100, 900):
+        plain.append(timed(sys.executable, script, "--steps", steps + 1)[0])
+        options = ["--profile", "onednn", "--as-base", "--steps", steps, "--out", work / str(steps)]
+        skipped.append(timed(BIN / "cinnbisect", "record", script, *options)[0])
+    show("an unrecorded step / a plain one", f"{(skipped[1] - skipped[0]) / (plain[1] - plain[0]):.2f}")
+
+
+def help_(_):
+    ours = timed(BIN / "cinnbisect", "--help", repeats=10)[0]
+    numpy = timed(sys.executable, "-c", "import numpy", repeats=10)[0]
+    show("--help / import numpy", f"{ours / numpy:.2f} ({ours * 1000:.0f} ms)", ours <= 2 * numpy)
+
+
+if __name__ == "__main__":
+    benchmarks = {"run": run, "budget": budget, "diff": diff, "walk": walk, "late": late, "help": help_}
+    for name in sys.argv[1:] or benchmarks:
+        with tempfile.TemporaryDirectory() as scratch:
+            benchmarks[name](Path(scratch))
+    sys.exit(bool(MISSED))

@@ -1,0 +1,24 @@
+"""Tell ``cinnbisect doctor`` what this Paddle is."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import paddle
+
+from .hooks import check_supported
+from .status import Refusal
+
+
+def write(path: str) -> None:
+    found = {"paddle": paddle.__version__, "device": paddle.get_device(), "unsupported": "", "no_cinn": ""}
+    try:
+        check_supported()
+    except Refusal as refusal:
+        found["unsupported"] = str(refusal)
+    else:
+        from .cinn import why_unavailable
+
+        found["no_cinn"] = why_unavailable() or ""
+    Path(path).write_text(json.dumps(found), "utf-8")

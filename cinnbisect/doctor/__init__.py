@@ -1,0 +1,1 @@
+"""Say what a Paddle build supports, and test the capture on it."""

@@ -1,0 +1,120 @@
+"""Each way that Paddle compiles a script: once healthy, and once with a planted fault."""
+
+import pytest
+from support import TESTS, cinnbisect, line_of, report
+
+FORMS = TESTS / "scripts" / "forms.py"
+PLANT = TESTS / "plugins" / "plant.yaml"
+
+
+class Form:
+    """One base run of a form, against which several compiled runs are diffed."""
+
+    def __init__(self, work, form, *options):
+        self.work, self.words, self.count = work, [FORMS, "--profile", PLANT, *options], 0
+        self.args = form.split()
+        done = cinnbisect("record", *self.words, "--as-base", "--out", work / "base", "--", *self.args)
+        assert done.returncode == 0, done.stdout
+
+    def diff(self, plant="", **env):
+        self.count += 1
+        run, out = self.work / f"run{self.count}", self.work / f"diff{self.count}"
+        cinnbisect("record", *self.words, "--out", run, "--", *self.args, env={"PLANT": plant, **env})
+        done = cinnbisect("diff", self.work / "base", run, "--out", out)
+        assert done.returncode != 2, done.stderr
+        return report(out)
+
+    def assert_healthy(self):
+        result = self.diff()
+        assert (result["verdict"], result["findings"]) == ("match", []), result["reason"]
+        assert result["coverage"]["checked"] >= 0.95 * result["coverage"]["groups"] > 0, result["coverage"]
+        return result
+
+    def assert_found(self, op, mark, **env):
+        result = self.diff(op, **env)
+        assert result["verdict"] == "mismatch", result["reason"]
+        (finding,) = result["findings"]
+        assert finding["ops"] == [f"pd_op.{op.partition(':')[0]}"]
+        assert [source["line"] for source in finding["sources"]] == [line_of(FORMS, f"# at {mark}\n")]
+        assert finding["phase"] == ("backward" if "_grad" in op or mark.endswith("backward") else "forward")
+        return finding
+
+
+@pytest.mark.parametrize(
+    ("form", "faults"),
+    [
+        ("sot_loop", {"sin_grad": "sot_loop"}),
+        ("pylayer", {"sin": "pylayer forward", "cos": "pylayer backward"}),
+        ("branch", {"sin": "branch", "sin_grad": "branch"}),
+        ("dynamic", {"sin_grad": "plain"}),
+        ("mixed", {"sin": "plain"}),
+        ("fit", {"sin_grad": "plain"}),
+        ("executor", {"sin_grad": "plain"}),
+        ("dropout", {"sin": "plain"}),
+    ],
+)
+def test_a_form_matches_when_healthy_and_its_fault_is_located(tmp_path, form, faults):
+    runs = Form(tmp_path, form)
+    assert runs.assert_healthy()["steps"] == [0, 1, 2]
+    for op, mark in faults.items():
+        assert runs.assert_found(op, mark)["confirmed"]
+
+
+def test_sot_gives_the_line_inside_a_sublayer_and_says_what_ran_eagerly(tmp_path):
+    runs = Form(tmp_path, "sot")
+    result = runs.assert_healthy()
+    assert len({group["program"] for group in result["groups"]}) == 2
+    assert any("ran eagerly" in notice for notice in result["notices"])
+    runs.assert_found("sin", "sot")
+
+
+def test_a_loop_is_searched_inside_and_its_early_iterations_are_unchecked(tmp_path):
+    runs = Form(tmp_path, "loop")
+    (unchecked,) = runs.assert_healthy()["coverage"]["unchecked"]
+    assert "last iteration" in unchecked["reason"]
+    runs.assert_found("sin", "loop")
+
+
+def test_every_dtype_is_compared(tmp_path):
+    runs = Form(tmp_path, "dtypes")
+    assert not runs.assert_healthy()["notices"]
+    kinds = {"transpose": "float16", "concat": "bfloat16", "cos": "float64", "conj": "complex64"}
+    kinds |= {"argmax": "int64", "logical_and": "bool", "max": "float32"}
+    result = runs.diff(",".join(kinds))
+    found = {finding["ops"][0].removeprefix("pd_op."): finding for finding in result["findings"]}
+    assert {op: finding["output"]["dtype"] for op, finding in found.items()} == kinds
+    assert found["max"]["output"]["shape"] == []
+    assert found["concat"]["sources"][0]["line"] == line_of(FORMS, "# at bfloat16")
+    assert all(finding["confirmed"] for finding in found.values())
+
+
+def test_a_nan_is_traced_to_the_group_that_makes_it(tmp_path):
+    finding = Form(tmp_path, "long").assert_found("sin", "plain", PLANT_KIND="nan")
+    assert (finding["step"], finding["output"]["other_nan"]) == (0, 32)
+
+
+def test_runs_on_different_data_are_judged_by_replay(tmp_path):
+    runs = Form(tmp_path, "unseeded")
+    assert any("different data" in notice for notice in runs.assert_healthy()["notices"])
+    assert runs.assert_found("sin_grad", "plain")["confirmed"]
+
+
+@pytest.mark.parametrize("form", ["long", "executor 100000"])
+def test_a_late_step_is_searched_although_the_runs_have_parted(tmp_path, form):
+    runs = Form(tmp_path, form, "--steps", "0,500")
+    finding = runs.assert_found("sin_grad", "plain")
+    assert finding["steps"] == [0, 500]
+
+
+def test_a_kernel_that_goes_wrong_on_a_later_call_is_found_at_a_late_step(tmp_path):
+    cinnbisect("run", FORMS, "--profile", "onednn", "--steps", "0,10", "--out", tmp_path, "--", "conv")
+    first = report(tmp_path)["findings"][0]
+    assert (first["step"], first["kernels"]) == (10, ["onednn_op.fused_conv2d"])
+
+
+@pytest.mark.parametrize("form", ["norms", "branch", "pylayer", "sot", "dynamic", "executor"])
+def test_decomposition_raises_no_alarm(tmp_path, form):
+    done = cinnbisect("run", FORMS, "--profile", "prim", "--out", tmp_path, "--", form)
+    coverage = report(tmp_path)["coverage"]
+    assert done.returncode == 0, done.stdout
+    assert coverage["checked"] >= 0.95 * coverage["groups"]

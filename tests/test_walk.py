@@ -1,0 +1,111 @@
+"""The walk's logic, on fake programs."""
+
+import numpy as np
+from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_program, fake_replayer
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from cinnbisect.analysis import noise
+from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.model.graph import Graph, Node, Value
+from cinnbisect.model.result import Tolerance
+from cinnbisect.model.run import Call, Program, Run, RunInfo
+from cinnbisect.model.tensor import ArrayTensor
+
+seeds = st.integers(0, 10_000)
+lengths = st.integers(2, 24)
+kinds = st.sampled_from(sorted(FAULTS))
+
+
+@given(seeds, lengths, st.booleans(), st.booleans())
+def test_a_healthy_compiler_is_never_blamed(seed, length, replay, same_data):
+    ops = fake_program(seed, length)
+    compiled = fake_compiled_run(ops, *fake_fuse(ops, seed), data=(0, 1) if same_data else (2, 3))
+    result = diff_runs(fake_base_run(ops, (0, 1)), compiled, replayer=fake_replayer if replay else None)
+    assert result.findings == []
+    # Without replay, runs on different data cannot be judged at all.
+    assert result.verdict == ("match" if replay or same_data else "inconclusive")
+    if result.verdict == "match":
+        assert result.coverage.checked == result.coverage.groups
+
+
+@given(seeds, lengths, seeds, kinds, st.booleans())
+def test_one_fault_is_named_exactly_and_once(seed, length, place, kind, same_data):
+    ops = fake_program(seed, length)
+    kernels, bodies = fake_fuse(ops, seed)
+    guilty = place % len(bodies)
+    compiled = fake_compiled_run(ops, kernels, bodies, {guilty: kind}, (0, 1) if same_data else (2, 3))
+    (finding,) = diff_runs(fake_base_run(ops, (0, 1)), compiled, replayer=fake_replayer).findings
+    assert (finding.kernels, finding.confirmed, finding.steps) == ([f"kernel{guilty}"], True, [0, 1])
+    assert bodies[guilty][-1] + 1 in [source.line for source in finding.sources]
+
+
+@given(seeds, lengths, seeds, kinds)
+def test_without_replay_a_fault_is_unconfirmed_and_among_the_kernels_named(seed, length, place, kind):
+    ops = fake_program(seed, length)
+    kernels, bodies = fake_fuse(ops, seed)
+    guilty = place % len(bodies)
+    (finding,) = diff_runs(
+        fake_base_run(ops), fake_compiled_run(ops, kernels, bodies, {guilty: kind})
+    ).findings
+    assert not finding.confirmed
+    assert f"kernel{guilty}" in finding.kernels
+
+
+@given(seeds, st.integers(8, 24), seeds)
+def test_two_faults_are_both_found(seed, length, place):
+    ops = fake_program(seed, length)
+    kernels, bodies = fake_fuse(ops, seed)
+    first, last = place % len(bodies), len(bodies) - 1
+    assume(first < last - 2)
+    compiled = fake_compiled_run(ops, kernels, bodies, {first: "tail", last: "scale"})
+    result = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer)
+    named = [finding.kernels for finding in result.findings]
+    if named == [[f"kernel{first}"]]:  # with no healthy reader, nothing shows what a wrong value stands for
+        assert set(kernels.nodes[first].outputs) & set(kernels.nodes[last].inputs)
+        assert last in [entry.group for entry in result.coverage.unchecked]
+    else:
+        assert named == [[f"kernel{first}"], [f"kernel{last}"]]
+
+
+def test_a_long_chain_needs_no_recursion():
+    count = 5000
+    graph = Graph([Node("op", (n,), (n + 1,)) for n in range(count)], [Value("int64", ())] * (count + 1))
+    graph.inputs = {"input:0": 0}
+    runs = [
+        Run(
+            RunInfo(name),
+            [
+                Call(
+                    Program("key", "", graph, graph),
+                    {n: ArrayTensor(np.array(n + (n > at))) for n in range(count + 1)},
+                )
+            ],
+        )
+        for name, at in (("base", count), ("other", 4000))
+    ]
+    (finding,) = diff_runs(*runs).findings
+    assert (finding.group, finding.inherited_by) == (4000, 999)
+
+
+def test_runs_that_share_nothing_or_stop_short_are_no_match():
+    ops = fake_program(1, 6)
+    base, compiled = fake_base_run(ops, (0, 1)), fake_compiled_run(ops, *fake_fuse(ops, 1))
+    assert "nothing for step 1" in diff_runs(base, compiled, replayer=fake_replayer).reason
+    compiled.calls[0].program.key = "another"
+    assert "no program in common" in diff_runs(base, compiled, replayer=fake_replayer).reason
+    assert diff_runs(base, Run(RunInfo("empty"))).verdict == "inconclusive"
+
+
+def weigh(kernel, native, exact, wobble):
+    kernel, native = (ArrayTensor(np.asarray(side, "float32")) for side in (kernel, native))
+    evidence = noise.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
+    return noise.weigh(evidence, Tolerance())
+
+
+def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
+    jitter, ones = np.random.default_rng(0).standard_normal((3, 50)) * 1e-8, np.ones(50)
+    assert weigh(5 * jitter[0], jitter[1], 0 * ones, jitter[2]) is None  # a gradient that should be zero
+    assert weigh(1e4 * jitter[0], jitter[1], 0 * ones, jitter[2]).favours == "base"
+    assert weigh(ones, 2 * ones, ones, jitter[2]).favours == "compiled"
+    assert weigh(3 * ones, 2 * ones, ones, jitter[2]).favours == "neither"
