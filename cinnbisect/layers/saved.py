@@ -5,24 +5,58 @@ from __future__ import annotations
 from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
-from cinnbisect.formats.paddle_tensor import looks_like_tensor, read_tensor
-from cinnbisect.model.graph import Graph, Node, Value
+from cinnbisect.formats.cinn_legacy import tensor_directory
+from cinnbisect.formats.paddle_tensor import looks_like_tensor, read_tensors
+from cinnbisect.layers.assembly import Assembly
+from cinnbisect.layers.legacy import compare_legacy
+from cinnbisect.layers.rules import Rules
+from cinnbisect.layers.stored import compare_dumps, find_dumps
+from cinnbisect.layers.verdict import Outcome
+from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
-from cinnbisect.model.run import Call, Program, Run, RunInfo
+from cinnbisect.model.run import Run, RunInfo
+
+_TENSORS, _LEGACY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
+
+
+def _kind(path: Path) -> str | None:
+    if not path.is_dir():
+        return _TENSORS if looks_like_tensor(path) else None
+    if tensor_directory(path):
+        return _LEGACY
+    return _MODEL if find_dumps(path) else None
 
 
 def recognises(path: Path) -> bool:
-    return looks_like_tensor(path)
+    return _kind(path) is not None
 
 
 def diff(
     base: Path, other: Path, tolerance: Tolerance, out: object = None, args: object = None
 ) -> tuple[Result, tuple[Run, Run] | None]:
-    tensors = read_tensor(base), read_tensor(other)
-    graph = Graph([Node("tensor", outputs=(0,))], [Value(tensors[0].dtype, tensors[0].shape)])
-    program = Program("tensor", "tensor", graph, graph)
-    left, right = (
-        Run(RunInfo(path.name, str(path), ""), [Call(program, {0: tensor})])
-        for path, tensor in zip((base, other), tensors)
-    )
-    return diff_runs(left, right, tolerance), (left, right)
+    kinds = _kind(base), _kind(other)
+    kind = kinds[0] or kinds[1]
+    if all(kinds) and kinds[0] != kinds[1]:
+        raise InputError(f"{base} is {kinds[0]}, and {other} is {kinds[1]}. Give two of one kind.")
+    if kind == _MODEL:
+        outcome = compare_dumps(base, other, Rules(tolerance))
+    else:
+        outcome = (compare_legacy if kind == _LEGACY else _compare_files)(base, other, tolerance)
+    return outcome.result, outcome.runs
+
+
+def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
+    """A file holds one tensor, or several without names, as a ``.pdiparams`` does."""
+    left, right, assembly = read_tensors(base), read_tensors(other), Assembly()
+    if len(left) != len(right):
+        raise InputError(
+            f"{base} holds {len(left)} tensors and {other} holds {len(right)}, so they cannot be paired. "
+            "Is one truncated, or from another model?"
+        )
+    for number, pair in enumerate(zip(left, right)):
+        assembly.node(f"tensor {number}", [], [assembly.value(*pair, "")])
+    calls = assembly.calls("tensors")
+    first, second = (Run(RunInfo(p.name, str(p), ""), [call]) for p, call in zip((base, other), calls))
+    result = diff_runs(first, second, tolerance)
+    result.steps = []
+    return Outcome(result, (first, second))

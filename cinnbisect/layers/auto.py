@@ -1,0 +1,262 @@
+"""Run two models side by side in this process, and compare them step by step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cinnbisect.layers import layouts, nests
+from cinnbisect.layers.copying import SPECIAL_INITS, copy_weights, share_gradients, write_paired
+from cinnbisect.layers.frameworks import is_differentiable
+from cinnbisect.layers.from_padiff import drop_lone_statistics
+from cinnbisect.layers.guide import Guide
+from cinnbisect.layers.pairing import Twins, pair_layers
+from cinnbisect.layers.proxy import ProxyModel, create_model
+from cinnbisect.layers.recorder import Recorder
+from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, PHASES, WEIGHTS, Rules, choice, count, rules_of
+from cinnbisect.layers.stored import read_trace, require_dumps
+from cinnbisect.layers.trace import STATISTICS, Trace
+from cinnbisect.layers.verdict import Outcome, Steps, judge_step, unpairable
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.tensor import ArrayTensor
+from cinnbisect.pipeline.out_dir import claim
+from cinnbisect.pipeline.publish import publish
+from cinnbisect.report.terminal import Screen, print_result
+
+_OPTIONS = ("auto_init", "diff_phase", "single_step", "steps", "api", "out")
+
+
+class Side:
+    """One of the two models, with what it takes to run a step of it."""
+
+    def __init__(self, model: Any, inputs: Any = (), loss_fn: Any = None, optimizer: Any = None) -> None:
+        self.proxy: ProxyModel = create_model(model)
+        self.framework, self.inventory = self.proxy._framework, self.proxy._inventory()
+        self._inputs, self._loss_fn, self.optimizer = inputs, loss_fn, optimizer
+
+    def blank(self, step: int = 0) -> Trace:
+        return replace(self.proxy._blank_trace(self.inventory), step=step)
+
+    def run(self, trace: Trace, guide: Guide | None, plan: Plan) -> None:
+        """Fill in a trace. If the model raises, the trace holds what came before."""
+        recorder = Recorder(self.inventory, guide, plan.api or self.proxy._api)
+        trace.calls, trace.followed = recorder.calls, guide is not None
+        trace.before = self.inventory.weights(copy=self.optimizer is not None)
+        output = recorder.run(self.proxy.model, *self._arguments(plan.backward))
+        if not plan.backward:
+            return
+        self.clear_gradients()
+        loss = self._loss(output, plan) if self._loss_fn is None else self._loss_fn(output)
+        if self._loss_fn is not None and not self.framework.is_tensor(loss):
+            raise InputError(
+                f"the loss function of {trace.name} returned a {type(loss).__name__}, not a tensor."
+            )
+        if self._loss_fn is not None:
+            trace.loss = ArrayTensor(self.framework.host(loss).reshape(-1).copy())
+        if loss is not None and self.framework.tracked(loss):
+            loss.sum().backward()
+        trace.grads = self.inventory.gradients(copy=plan.keep_gradients)
+
+    def _arguments(self, backward: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Each run gets its own copies, which a model may write to, and whose gradients are compared too."""
+        framework, copies = self.framework, {}
+        for _, tensor in nests.leaves(self._inputs, framework.is_tensor):
+            leaf = tensor.detach()
+            if backward and is_differentiable(leaf):
+                framework.track(leaf)
+            copies[id(tensor)] = leaf.clone()
+        inputs = nests.substitute(self._inputs, copies)
+        if isinstance(inputs, Mapping):
+            return (), dict(inputs)
+        return (inputs if isinstance(inputs, (list, tuple)) else (inputs,)), {}
+
+    def _loss(self, output: Any, plan: Plan) -> Any:
+        """A plain mean has no gradient behind a softmax or a norm, and cannot tell one from its mirror image."""
+        framework, means = self.framework, []
+        found = [tensor for _, tensor in nests.leaves(output, framework.is_tensor)]
+        attention = layouts.plain_kind(self.inventory.layers[""].family) == layouts.ATTENTION
+        for tensor in filter(framework.tracked, found[:1] if attention else found):
+            if plan.uneven_loss:
+                spread = np.random.default_rng(0).random(tuple(tensor.shape), np.float32) + 0.5
+                tensor = tensor * framework.like(tensor, np.asarray(spread))
+            if 0 not in tensor.shape:
+                means.append(framework.widened(tensor.abs() if tensor.is_complex() else tensor).mean())
+        return sum(means[1:], means[0]) / len(means) if means else None
+
+    def clear_gradients(self) -> None:
+        for weight in self.inventory.all_weights():
+            self.framework.clear_gradient(weight)
+
+    def finish(self, trace: Trace) -> None:
+        if self.optimizer is not None:
+            getattr(self.optimizer, "step", self.optimizer)()
+        trace.after = self.inventory.weights(copy=False)
+        if self.optimizer is None:
+            trace.after = {
+                p: {n: w for n, w in own.items() if n in STATISTICS} for p, own in trace.after.items()
+            }
+        else:
+            self.clear_gradients()
+
+
+@dataclass
+class Plan:
+    rules: Rules
+    backward: bool
+    api: bool
+    keep_gradients: bool  # something will change them before they are compared
+    uneven_loss: bool
+    twins: Twins
+
+
+def _map_special_layers(base: ProxyModel, other: ProxyModel) -> None:
+    keys = [key for key in SPECIAL_INITS if (key[0], key[2]) == (base.framework, other.framework)]
+    kinds = [{layer.kind for layer in proxy._inventory().layers.values()} for proxy in (base, other)]
+    keys = [key for key in keys if key[1] in kinds[0] and key[3] in kinds[1]]
+    if not (base._selection.mapped or other._selection.mapped):
+        base._map_classes({key[1] for key in keys})
+        other._map_classes({key[3] for key in keys})
+
+
+def _copy(base: Side, other: Side) -> str:
+    source = replace(base.blank(), before=base.inventory.weights(copy=False))
+    return copy_weights(source, base.inventory.objects, other.blank(), other.inventory)
+
+
+def assign_weight(base_model: Any, raw_model: Any) -> bool:
+    """Copy the base's weights into the other model. The base may be a dump, which gives its first step's.
+
+    If the two cannot be paired, this says why, copies nothing and returns False.
+    """
+    raw = create_model(raw_model)
+    if isinstance(base_model, (str, os.PathLike)):
+        places = require_dumps(Path(base_model))
+        mine = [place for place in places if place[1] in (-1, raw._framework.rank())]
+        trace, other = read_trace(places[min(mine or places)]), Side(raw)
+        trace.before, trace.calls, target = trace.before or trace.after, [], other.blank()
+        drop_lone_statistics(trace, target)
+        if trace.before is None:
+            raise InputError(f"{base_model} holds no weights. Write it with try_dump or dump_weights.")
+        problem = copy_weights(trace, {}, target, other.inventory)
+    else:
+        base = create_model(base_model)
+        _map_special_layers(base, raw)
+        problem = _copy(Side(base), Side(raw))
+    if problem:
+        Screen().labelled("No weight was copied: ", problem, "red")
+    return not problem
+
+
+def _two(name: str, given: Any) -> Sequence[Any]:
+    if not isinstance(given, (list, tuple)) or len(given) != 2:
+        raise InputError(f"{name} must be a pair: the base model's, then the other's.")
+    return given
+
+
+def auto_diff(
+    base_model: Any, raw_model: Any, inputs: Any, loss_fns: Any = None, optimizers: Any = None, **options: Any
+) -> bool:
+    """Say whether two models agree, and print the first layer that makes an error if they do not.
+
+    ``inputs`` is a pair of keyword dictionaries. ``docs/layers.md`` lists the options.
+    """
+    rules_of(options, _OPTIONS)
+    if (out := options.pop("out", None)) is None:
+        outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
+    else:
+        with claim(Path(out), force=True) as directory:
+            outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
+            publish(outcome.result, directory, outcome.runs)
+    print_result(outcome.result)
+    return outcome.result.verdict == "match"
+
+
+def compare_models(
+    base_model: Any, raw_model: Any, inputs: Any, loss_fns: Any = None, optimizers: Any = None, **options: Any
+) -> Outcome:
+    rules, phase = (
+        rules_of(options, _OPTIONS),
+        choice("diff_phase", options.get("diff_phase", "both"), PHASES),
+    )
+    parts = (*PHASES[phase], *([] if phase == FORWARD else [GRADS]), WEIGHTS)
+    rules = replace(rules, parts=parts, single_step=bool(options.get("single_step")))
+    total, copying = count("steps", options.get("steps", 1)), bool(options.get("auto_init", True))
+    losses = (None, None) if loss_fns is None else _two("loss_fns", loss_fns)
+    steppers = (None, None) if optimizers is None else _two("optimizers", optimizers)
+    if not all(x is None or callable(getattr(x, "step", x)) for x in (*losses, *steppers)):
+        raise InputError(
+            "each loss function must be callable, and each optimizer an optimizer or a callable."
+        )
+    proxies = create_model(base_model), create_model(raw_model)
+    _map_special_layers(*proxies)
+    steppers = steppers if BACKWARD in parts else (None, None)
+    base, other = map(Side, proxies, _two("inputs", inputs), losses, steppers)
+    plan = _plan(base, other, rules, bool(options.get("api")))
+    if copying and (problem := _copy(base, other)):
+        return unpairable(base.blank(), other.blank(), problem)
+    steps = Steps()
+    for step in range(total):
+        if steps.verdict == "match":
+            steps.add(_step(base, other, step, plan, copying and step == 0))
+    return steps.finish()
+
+
+def _plan(base: Side, other: Side, rules: Rules, api: bool) -> Plan:
+    sides, stepping = (base, other), base.optimizer is not None or other.optimizer is not None
+    shared = set(map(id, base.inventory.all_weights())) & set(map(id, other.inventory.all_weights()))
+    if base.proxy.model is other.proxy.model or (shared and stepping):
+        raise InputError(
+            "the two models are one, or share weights that would be trained twice. Pass a deep copy."
+        )
+    turned = {
+        layouts.time_major(s.framework.name, s.inventory.layers[""].family, s.proxy.model) for s in sides
+    }
+    uneven = rules.mode == "strict" and len(turned) == 1
+    twins = pair_layers(base.blank(), other.blank())
+    return Plan(rules, BACKWARD in rules.parts, api, stepping or bool(shared), uneven, twins)
+
+
+def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Outcome:
+    left, right = base.blank(step), other.blank(step)
+    random_state = base.framework.random_state()
+    base.run(left, None, plan)
+    # Within one framework, both models then draw the same dropout masks.
+    base.framework.set_random_state(random_state)
+    error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
+    if (as_run := pair_layers(left, right)).weighted != plan.twins.weighted:
+        # The layers have other names, and ran in another order than they were defined in.
+        if copied:
+            copy_weights(left, base.inventory.objects, right, other.inventory)
+        else:
+            write_paired(right, right.before or {}, other.inventory, pair_layers(right, right))
+        right, plan.twins = other.blank(step), as_run
+        base.framework.set_random_state(random_state)
+        error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
+    if error is not None:
+        outcome = judge_step([(left, right)], replace(plan.rules, parts=(FORWARD, WEIGHTS)))
+        if not outcome.result.findings:
+            raise error
+        cause = str(error).strip().partition("\n")[0]
+        outcome.result.notices.append(f"{right.name} then raised {type(error).__name__}: {cause}")
+        return outcome
+    if other.optimizer is not None:
+        share_gradients(left, right, other.inventory, plan.twins)
+    base.finish(left)
+    other.finish(right)
+    return judge_step([(left, right)], plan.rules)
+
+
+def _attempt(side: Side, trace: Trace, guide: Guide, plan: Plan) -> Exception | None:
+    """A layer with a wrong shape makes a later one raise, and that is the error worth naming."""
+    try:
+        side.run(trace, guide, plan)
+    except InputError:
+        raise
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,88 @@
+"""Give one model another's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cinnbisect.layers.inventory import Inventory
+from cinnbisect.layers.pairing import Twins, map_entries, pair_layers, pair_weights, unpaired_weights
+from cinnbisect.layers.rules import Rules, choice
+from cinnbisect.layers.trace import Layer, Trace, Weights
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.tensor import Tensor
+
+Init = Callable[[Any, Any], object]
+
+# By the base's framework and class, then the other's.
+SPECIAL_INITS: dict[tuple[str, str, str, str], Init] = {}
+
+
+def add_special_init(
+    base_framework: str,
+    base_model_name: str | type,
+    raw_framework: str,
+    raw_model_name: str | type,
+    func: Init,
+) -> None:
+    """Have ``func(base_layer, raw_layer)`` copy the weights between two classes that store them differently."""
+    for framework in (base_framework, raw_framework):
+        choice("the framework", framework, ("paddle", "torch"))
+    if not callable(func):
+        raise InputError(f"add_special_init needs a function of two layers, and got {func!r}.")
+    base, raw = (n.__name__ if isinstance(n, type) else n for n in (base_model_name, raw_model_name))
+    SPECIAL_INITS[base_framework, base, raw_framework, raw] = func
+
+
+def _renamed(base: Trace, source: Weights, other: Inventory, twins: Twins, path: str) -> dict[str, Tensor]:
+    twin = twins.weighted[path]
+    names, own = pair_weights(base.layers[twin], other.layers[path]), source.get(twin, {})
+    return {name: own[theirs] for name, theirs in names.items() if theirs in own}
+
+
+def write_paired(base: Trace, source: Weights, other: Inventory, twins: Twins) -> None:
+    for path, twin in twins.weighted.items():
+        if base.layers[twin].assigned and other.layers[path].assigned:
+            other.write(path, _renamed(base, source, other, twins, path))
+
+
+def share_gradients(base: Trace, other: Trace, target: Inventory, twins: Twins) -> None:
+    """Give a model the base's gradients, once its own are on record. Adam would magnify their rounding."""
+    for path, twin in twins.weighted.items():
+        if base.layers[twin].hidden or other.layers[path].hidden:
+            continue
+        if other.layers[path].mapped is not None:  # its weights may be laid out in an unknown way
+            start, own = _renamed(base, base.before or {}, target, twins, path), (other.before or {})[path]
+            if not all(Rules().agree(weight, own[name]) for name, weight in start.items()):
+                continue
+        target.write(path, _renamed(base, base.grads or {}, target, twins, path), gradients=True)
+
+
+def copy_weights(base: Trace, layers: dict[str, Any], other: Trace, target: Inventory) -> str:
+    """Copy ``base.before``, or return why not. Nothing is copied unless everything can be.
+
+    ``layers`` are the base's live layers, which special functions need. A dump has none.
+    """
+    twins = pair_layers(base, other)
+    if twins.map_problem:
+        return twins.map_problem
+    special, theirs = {}, map_entries(base)
+    for entry, path in map_entries(other).items():
+        key = base.framework, base.layers[theirs[entry]].kind, other.framework, other.layers[path].kind
+        if key in SPECIAL_INITS and layers:
+            special[entry] = SPECIAL_INITS[key], layers[theirs[entry]], target.objects[path]
+
+    def needed(lone: list[Layer]) -> list[Layer]:
+        return [
+            layer for layer in lone if layer.assigned and not layer.hidden and layer.mapped not in special
+        ]
+
+    if problem := unpaired_weights(
+        ("the base", "the other"), needed(twins.lone_base), needed(twins.lone_other)
+    ):
+        return problem
+    twins.weighted = {p: twin for p, twin in twins.weighted.items() if other.layers[p].mapped not in special}
+    write_paired(base, base.before or {}, target, twins)
+    for function, source, destination in special.values():
+        function(source, destination)
+    return ""

@@ -1,0 +1,289 @@
+"""Turn one step of two models into one graph, which the walk takes as it takes any program's.
+
+A paired call is a node, and so is each stretch of code between paired calls. The backward pass
+mirrors them. A tensor that is handed on unchanged is one value, so code that changes nothing has no node.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from cinnbisect.layers import scales
+from cinnbisect.layers.assembly import Assembly
+from cinnbisect.layers.guide import same_elements
+from cinnbisect.layers.pairing import CallPair, Matcher, pair_layers, pair_weights
+from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
+from cinnbisect.layers.trace import STATISTICS, Slot, Trace, Weights, ancestors, input_twins, twins_of
+from cinnbisect.model.graph import Phase
+from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+
+# Code between layers is taken to read this many of the latest tensors, which keeps the graph linear.
+RECENT = 32
+
+Role = Literal["inputs", "layer", "code", "loss", "weights", "statistics", "optimizer"]
+Slots = list[tuple[Slot, Slot]]
+
+
+@dataclass
+class Site:
+    """What a node stands for."""
+
+    role: Role
+    path: str  # in the other model
+    call: CallPair | None = None
+    neighbour: CallPair | None = None  # for code: the call that it feeds, or in backward that it follows
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return ArrayTensor(np.zeros(tensor.shape, DTYPES[tensor.dtype]))
+
+
+def _both_or_zeros(base: Tensor | None, other: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    present = base or other
+    return (base or _zeros_like(present), other or _zeros_like(present)) if present else None
+
+
+def _within(pairs: Iterable[CallPair]) -> Iterator[CallPair]:
+    for pair in pairs:
+        yield pair
+        yield from _within(pair.children)
+
+
+def outputs_of(pair: CallPair) -> Slots:
+    twins = twins_of([slot.label for slot in pair.other.outputs], pair.base.outputs)
+    return [(twin, slot) for twin, slot in zip(twins, pair.other.outputs) if twin]
+
+
+class StepGraph:
+    def __init__(self, base: Trace, other: Trace, rules: Rules, drifted: bool = False) -> None:
+        """``drifted`` says that an earlier step has left the weights apart, which is then no new fault."""
+        self.base, self.other, self.rules, self._drifted = base, other, rules, drifted
+        self.twins, self.assembly, self.sites = pair_layers(base, other), Assembly(), list[Site]()
+        matcher = Matcher(base.layers, other.layers, self.twins)
+        self.roots = [matcher.pair(left, right) for left, right in zip(base.calls, other.calls)]
+        self.pairs = list(_within(self.roots))
+        self.skipped: list[str] = []  # mapped layers whose weights are laid out in an unknown way
+        self._blind = base.from_padiff or other.from_padiff
+        self._numbers: dict[tuple[Tensor, Tensor], int] = {}
+        self._met: set[Tensor] = set()
+        self._calls: dict[str, list[CallPair]] = defaultdict(list)
+        for pair in self.pairs:
+            self._calls[pair.other.path].append(pair)
+        self._owned: dict[str, list[str]] = defaultdict(
+            list
+        )  # layers with weights, by the call that uses them
+        for path in filter(self._is_compared, other.layers):
+            self._owned[next((p for p in ancestors(path) if p in self._calls), "")].append(path)
+        self._inputs: dict[CallPair, Slots] = {}
+        self._read: dict[CallPair, list[int]] = {}  # what each call's backward half reads of its forward half
+        self._weights: dict[str, list[int]] = defaultdict(list)
+        self._grads: dict[str, list[int]] = defaultdict(list)
+        self._build()
+
+    def _is_compared(self, path: str) -> bool:
+        if path not in self.twins.weighted:
+            return False
+        base, other = self.base.layers[self.twins.weighted[path]], self.other.layers[path]
+        if base.hidden or other.hidden:
+            return False
+        start = self.weights_of(path, lambda trace: trace.before) if other.mapped is not None else []
+        if any(left and right and not self.rules.agree(left, right) for _, left, right in start):
+            self.skipped.append(path)
+            return False
+        return True
+
+    def weights_of(
+        self, path: str, part: Callable[[Trace], Weights | None]
+    ) -> list[tuple[str, Tensor | None, Tensor | None]]:
+        """Return a layer's weights, or their gradients, on both sides. Empty unless both have that part."""
+        twin, left, right = self.twins.weighted.get(path), part(self.base), part(self.other)
+        if twin is None or left is None or right is None:
+            return []
+        names = pair_weights(self.base.layers[twin], self.other.layers[path])
+        return [(name, left.get(twin, {}).get(names[name]), right.get(path, {}).get(name)) for name in names]
+
+    def _build(self) -> None:
+        parts, results = self.rules.parts, list[int]()
+        for root in self.roots:
+            results += self._forward(root, [])
+        losses, loss_site = list[int](), Site("loss", "")
+        if self.base.loss and self.other.loss:
+            outputs = [slot for call in self.base.calls for slot in call.outputs]
+            number = self._value(
+                self.base.loss, self.other.loss, "loss", losses, lambda: scales.of_loss(outputs)
+            )
+            self._emit(loss_site, results, losses, FORWARD in parts)
+            results.append(number)
+        if self.base.has_backward and self.other.has_backward and {BACKWARD, GRADS} & set(parts):
+            for root in reversed(self.roots):
+                self._backward(root, loss_site, results, [])
+            for path in reversed(self._owned[""] if not self.roots else []):
+                self._emit(Site("layer", path), [], self._weight_gradients(path, [], []), True, "backward")
+        for paths in self._owned.values() if WEIGHTS in parts else ():
+            for path in paths:
+                self._update(path)
+
+    def _value(
+        self, base: Tensor, other: Tensor, label: str, new: list[int], scale: Callable[[], float] = float
+    ) -> int:
+        """Return the number of a pair of tensors, and add it to ``new`` if something has just computed it."""
+        if (base, other) not in self._numbers:
+            same = base is other
+            left = self.rules.reduced(base if same else scales.at_least(base, scale()))
+            self._numbers[base, other] = self.assembly.value(
+                left, left if same else self.rules.reduced(other), label
+            )
+            if not (same and base in self._met):  # else the base's tensor has taken a wrong one's place
+                new.append(self._numbers[base, other])
+            self._met.add(base)
+        return self._numbers[base, other]
+
+    def _handed_on(self, base: Tensor, other: Tensor, passed: Tensor | None) -> int:
+        return self._value(base, passed or other, "the base's tensor", [])
+
+    def _emit(
+        self, site: Site, inputs: Iterable[int], outputs: list[int], wanted: bool, phase: Phase = "forward"
+    ) -> None:
+        if not (outputs and wanted):
+            return
+        pair, layer = site.call, self.other.layers[site.path]
+        name = {"layer": layer.kind, "code": f"{layer.kind}.forward"}.get(site.role, site.role)
+        kind = "random" if pair and pair.draws else "compute"
+        source = (site.neighbour or pair).other.source if pair else layer.source
+        self.assembly.node(name, inputs, outputs, phase, kind=kind, source=source, layer=site.path)
+        self.sites.append(site)
+
+    def _paired_inputs(self, pair: CallPair) -> Slots:
+        """Inputs only tell who is to blame. One that differs while the outputs agree is put another way."""
+        if self._blind:
+            return []
+        twins = input_twins([slot.label for slot in pair.other.inputs], pair.base.inputs)
+        found = [(a, b) for a, b in zip(twins, pair.other.inputs) if a and a.value.dtype == b.value.dtype]
+        alike = [(a, b) for a, b in found if self.rules.agree(a.value, b.value)]
+        if len(alike) < len(found) and pair.other.finished:
+            if all(self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)):
+                return alike
+        return found
+
+    def _forward(self, pair: CallPair, around: list[int]) -> list[int]:
+        """``around`` is what the enclosing layer's code can read. Return what the call hands on."""
+        path, wanted, new = pair.other.path, FORWARD in self.rules.parts, list[int]()
+        self._inputs[pair] = self._paired_inputs(pair)
+        read = [self._value(a.value, b.value, f"input {b.label}", new) for a, b in self._inputs[pair]]
+        feeder = Site("code", pair.parent.other.path, pair.parent, pair) if pair.parent else None
+        self._emit(feeder or Site("inputs", ""), around, new, wanted)
+        if self._blind:
+            read = around[-RECENT:]
+        for owned in self._owned[path]:
+            read += self._starting_weights(owned)
+        latest: list[int] = []
+        for child in pair.children:
+            latest = [*latest, *self._forward(child, read + latest)][-RECENT:]
+        new, outputs = [], outputs_of(pair)
+        for a, b in outputs:
+            self._value(a.value, b.value, f"output {b.label}".strip(), new)
+        self._emit(Site("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
+        self._read[pair] = read + latest
+        return [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
+
+    def _starting_weights(self, path: str) -> list[int]:
+        if path not in self._weights and WEIGHTS in self.rules.parts and len(self.rules.parts) > 1:
+            new: list[int] = []
+            for name, base, other in self.weights_of(path, lambda trace: trace.before):
+                if base and other:
+                    self._weights[path].append(self._value(base, _or_same(base, other), name, new))
+            self._emit(Site("weights", path), [], new, not self._drifted)
+        return self._weights.get(path, [])
+
+    def _gradients(
+        self, slots: Slots, what: str, new: list[int], inputs: Sequence[Slot], outputs: Sequence[Slot]
+    ) -> list[int]:
+        """``inputs`` and ``outputs`` are the base's, of the code whose backward half computed the gradients."""
+        handed = []
+        for a, b in slots if BACKWARD in self.rules.parts else ():
+            if a.tracked and b.tracked and (both := _both_or_zeros(a.grad, b.grad)):
+                label = f"gradient of {what} {b.label}".strip()
+                self._value(*both, label, new, partial(scales.of_gradient, a, inputs, outputs))
+                handed.append(self._handed_on(*both, b.grad_passed))
+        return handed
+
+    def _backward(self, pair: CallPair, reader: Site, around: list[int], later: Sequence[Slot]) -> list[int]:
+        """``reader`` is the code that used the call's outputs, and ``later`` what that code computed."""
+        path, new, outputs = pair.other.path, list[int](), outputs_of(pair)
+        given = self._gradients(outputs, "output", new, pair.base.outputs, later)
+        results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
+        self._emit(reader, around + results, new, True, "backward")
+        given = given or around[-RECENT:]
+        latest, later = list[int](), pair.base.outputs
+        for child in reversed(pair.children):
+            reads = self._read[pair] + given + latest
+            latest = [*latest, *self._backward(child, Site("code", path, pair, child), reads, later)][
+                -RECENT:
+            ]
+            later = child.base.inputs
+        new = []
+        handed = self._gradients(
+            self._inputs_with_gradients(pair), "input", new, pair.base.inputs, pair.base.outputs
+        )
+        self._read[pair] += given + latest
+        site, calls = Site("code" if pair.children else "layer", path, pair), self._calls[path]
+        read = self._read[pair]
+        if pair is calls[0]:  # a weight's gradient is the sum over all calls, and this one's comes last
+            read = [value for call in calls for value in self._read[call]]
+            inputs, sums = pair.base.inputs, [slot for call in calls for slot in call.base.outputs]
+            new += [
+                value for owned in self._owned[path] for value in self._weight_gradients(owned, inputs, sums)
+            ]
+        self._emit(site, read, new, True, "backward")
+        return handed or given + latest
+
+    def _inputs_with_gradients(self, pair: CallPair) -> Slots:
+        base, other = ([slot for slot in call.inputs if slot.tracked] for call in (pair.base, pair.other))
+        if self._blind:
+            return list(zip(base, other)) if len(base) == len(other) else []
+        return self._inputs[pair] if len(pair.base.inputs) == len(pair.other.inputs) else []
+
+    def _weight_gradients(self, path: str, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> list[int]:
+        new: list[int] = []
+        found = self.weights_of(path, lambda trace: trace.grads) if GRADS in self.rules.parts else []
+
+        def scale(name: str, size: int) -> float:
+            known = scales.of_weight_gradient(name, size, inputs, outputs)
+            if known or not name.endswith("bias"):
+                return known
+            return scales.of_siblings(base for _, base, _ in found)
+
+        for name, base, other in found:
+            if both := _both_or_zeros(base, other):
+                label = f"gradient of {path}.{name}" if path else f"gradient of {name}"
+                self._grads[path].append(self._value(*both, label, new, partial(scale, name, both[0].size)))
+        return new
+
+    def _update(self, path: str) -> None:
+        moved: dict[bool, list[int]] = {True: [], False: []}
+        for name, base, other in self.weights_of(path, lambda trace: trace.after):
+            if base and other:
+                scale = partial(self._spread, path) if name == "_mean" else float
+                self._value(base, _or_same(base, other), name, moved[name in STATISTICS], scale)
+        owner = next((self._calls[p] for p in ancestors(path) if p in self._calls), [])
+        read = [value for call in owner for value in self._read[call]] if len(self.rules.parts) > 1 else []
+        self._emit(Site("statistics", path), read, moved[True], True, "backward")
+        stepped = path in self._weights and path in self._grads
+        read = self._weights.get(path, []) + self._grads.get(path, [])
+        self._emit(Site("optimizer" if stepped else "weights", path), read, moved[False], True, "backward")
+
+    def _spread(self, path: str) -> float:
+        found = self.weights_of(path, lambda trace: trace.after)
+        return scales.of_running_mean(next((base for name, base, _ in found if name == "_variance"), None))
+
+
+def _or_same(base: Tensor, other: Tensor) -> Tensor:
+    """Weights are mostly equal, and seeing that is several times quicker than measuring a difference."""
+    in_memory = isinstance(base, ArrayTensor) and isinstance(other, ArrayTensor)
+    return base if in_memory and same_elements(base, other.array()) else other

@@ -1,0 +1,51 @@
+"""Keep a running model on the base's tensors, so that each layer is judged on the very same inputs.
+
+Left alone, two healthy models part: rounding moves one activation across a ReLU's threshold, and
+every gradient before it differs. So a tensor that is within rounding of the base's becomes the
+base's. A wrong one does too, once it is on record, so that later layers are not blamed. One that
+is tolerated and yet beyond rounding goes on unchanged, because such errors may add up.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cinnbisect.analysis.compare import compare
+from cinnbisect.layers.pairing import Matcher, Twins
+from cinnbisect.layers.rules import Rules
+from cinnbisect.layers.trace import Layer, Trace
+from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
+
+_PROBES = 64
+
+
+def same_elements(tensor: Tensor, array: Array) -> bool:
+    """Most tensors that differ do so nearly everywhere, so a few elements are tried first."""
+    if (tensor.dtype, tensor.shape) != (array.dtype.name, array.shape):
+        return False
+    known, probes = tensor.array(), slice(None, None, array.size // _PROBES | 1)
+    return np.array_equal(known.flat[probes], array.flat[probes]) and np.array_equal(known, array)
+
+
+class Guide:
+    def __init__(self, base: Trace, layers: dict[str, Layer], twins: Twins, rules: Rules) -> None:
+        self.base, self.rules = base, rules.for_same_inputs(base)
+        self.matcher = Matcher(base.layers, layers, twins)
+        self._rounding = Rules().for_same_inputs(base).tolerance
+
+    def settle(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
+        """Return what to record, and whether the model's elements must give way to the base's.
+
+        A tensor that is not ``judged`` may differ with good reason, as masks do, and is then left alone.
+        """
+        rules, mine = self.rules, ArrayTensor(array)
+        if same_elements(base, array):
+            return base, False
+        fits = (base.dtype, base.shape) == (mine.dtype, mine.shape)
+        rounding = fits and compare(base, mine, self._rounding).agrees
+        strict = rules.mode == "strict"
+        agrees = rounding if strict and rules.tolerance == self._rounding else rules.agree(base, mine)
+        if rounding and agrees:
+            return base, True
+        wrong = strict and not agrees
+        return ArrayTensor(array.copy()), rounding or (fits and judged and (wrong or rules.single_step))

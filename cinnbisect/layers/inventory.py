@@ -1,0 +1,210 @@
+"""A live model's layers and weights, and which of them the user wants watched."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from cinnbisect.layers import layouts
+from cinnbisect.layers.frameworks import Framework
+from cinnbisect.layers.trace import STATISTICS, Layer, Weights
+from cinnbisect.model.graph import Source
+from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
+
+MODES = ("self", "sublayers", "all")
+
+
+@dataclass
+class Marks:
+    """Layers that a list names: for themselves, and for all that lies below them."""
+
+    own: list[Any] = field(default_factory=list)
+    below: list[Any] = field(default_factory=list)
+
+    def covers(self, layer: Any, above: list[Any]) -> bool:
+        return _holds(self.own, layer) or any(_holds(self.below, parent) for parent in above)
+
+
+@dataclass
+class Selection:
+    black: Marks = field(default_factory=Marks)
+    white: Marks | None = None
+    unassigned: Marks = field(default_factory=Marks)
+    mapped: list[Any] = field(default_factory=list)
+
+    def hides(self, layer: Any, above: list[Any]) -> bool:
+        if not above:
+            return False
+        return self.black.covers(layer, above) if self.white is None else not self.white.covers(layer, above)
+
+
+def _holds(layers: list[Any], layer: Any) -> bool:
+    return any(item is layer for item in layers)
+
+
+def sublayers(layer: Any) -> Iterator[Any]:
+    yield layer
+    for _, child in layer.named_children():
+        yield from sublayers(child)
+
+
+def _is_internal(module: str) -> bool:
+    return module.startswith(("torch.", "paddle.", "cinnbisect.")) and not module.startswith("paddle.vision.")
+
+
+def _source(file: str, line: int) -> Source:
+    return Source(file, line, linecache.getline(file, line).strip())
+
+
+def caller() -> Source | None:
+    """Return the innermost line of the user's that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _is_internal(str(frame.f_globals.get("__name__"))):
+        frame = frame.f_back
+    return _source(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def definition(function: Any) -> Source | None:
+    function = inspect.unwrap(getattr(function, "dygraph_function", function))
+    code = getattr(function, "__code__", None)
+    if code is None or _is_internal(str(function.__module__)):
+        return None
+    return _source(code.co_filename, code.co_firstlineno)
+
+
+class Inventory:
+    def __init__(self, framework: Framework, model: Any, selection: Selection) -> None:
+        self.framework, self._selection = framework, selection
+        self.layers: dict[str, Layer] = {}
+        self.objects: dict[str, Any] = {}
+        self.watched: list[str] = []
+        self.tensors: dict[str, dict[str, Any]] = {}  # each layer's weights, under the framework's names
+        self._seen: set[int] = set()
+        self._visit("", model, (0, 1), [], None, False)
+
+    def _visit(
+        self, path: str, live: Any, place: tuple[int, int], above: list[Any], mapped: int | None, shut: bool
+    ) -> None:
+        """``shut`` says that a layer above is recorded as a whole."""
+        self._seen.add(id(live))
+        framework, selection = self.framework, self._selection
+        family = self._family(live)
+        whole = layouts.is_whole(framework.name, family)
+        entry = next((n for n, item in enumerate(selection.mapped) if item is live), None)
+        layer = Layer(path, type(live).__name__, family, place=place, compiled=framework.is_compiled(live))
+        layer.settings = layouts.settings_of(framework.name, family, live)
+        layer.source = definition(getattr(type(live), "forward", None))
+        layer.hidden = selection.hides(live, above)
+        layer.assigned = not selection.unassigned.covers(live, above)
+        layer.mapped = entry if mapped is None else mapped
+        self.layers[path], self.objects[path], self.tensors[path] = layer, live, self._weights(live, whole)
+        blanks = {name: np.broadcast_to(False, list(t.shape)) for name, t in self.tensors[path].items()}
+        layer.shapes = {name: view.shape for name, view in self.in_common_layout(path, blanks).items()}
+        if path and not shut and not layer.hidden:
+            self.watched.append(path)
+        children = [] if whole else list(live.named_children())
+        shut = shut or layer.compiled or entry is not None
+        for number, (name, child) in enumerate(children):
+            if id(child) not in self._seen:
+                inner = f"{path}.{name}" if path else name
+                self._visit(inner, child, (number, len(children)), [*above, live], layer.mapped, shut)
+
+    def _family(self, live: Any) -> str:
+        if original := getattr(live, "original_name", ""):  # what a TorchScript layer was
+            return str(original)
+        prefix, root = f"{self.framework.name}.nn.", self.framework.layer_class
+        ours = (kind for kind in type(live).__mro__ if kind.__module__.startswith(prefix))
+        return next((kind.__name__ for kind in ours if kind is not root and issubclass(kind, root)), "")
+
+    def _weights(self, live: Any, whole: bool, prefix: str = "") -> dict[str, Any]:
+        """A weight that layers share belongs to the first of them."""
+        found = {}
+        for name, tensor in self.framework.own_weights(live).items():
+            if id(tensor) not in self._seen:
+                self._seen.add(id(tensor))
+                found[prefix + name] = tensor
+        for name, child in live.named_children() if whole else ():
+            found.update(self._weights(child, whole, f"{prefix}{name}."))
+        return found
+
+    def in_common_layout(self, path: str, arrays: dict[str, Array]) -> dict[str, Array]:
+        return layouts.common_layout(self.framework.name, self.layers[path].family, arrays)
+
+    def all_weights(self) -> list[Any]:
+        return [tensor for own in self.tensors.values() for tensor in own.values()]
+
+    def weights(self, copy: bool) -> Weights:
+        """Without ``copy``, the result is good until an optimizer runs."""
+        found = self._read(self.framework.host, copy)
+        for path, own in found.items():
+            if "_variance" in own and self.framework.name == "torch":
+                variance = own["_variance"].array()
+                own["_variance"] = ArrayTensor(variance - _excess(self.objects[path], variance))
+        return found
+
+    def gradients(self, copy: bool) -> Weights:
+        return self._read(self.framework.gradient, copy)
+
+    def _read(self, read: Callable[[Any], Array | None], copy: bool) -> Weights:
+        found: Weights = {}
+        for path, own in self.tensors.items():
+            arrays = {name: array for name, tensor in own.items() if (array := read(tensor)) is not None}
+            if arrays:
+                found[path] = {
+                    name: ArrayTensor(array.copy() if copy or name in STATISTICS else array)
+                    for name, array in self.in_common_layout(path, arrays).items()
+                }
+        return found
+
+    def write(self, path: str, values: dict[str, Tensor], gradients: bool = False) -> None:
+        """Set some of a layer's weights, or their gradients, from tensors in the common layout."""
+        framework = self.framework
+        for name, weight in self.tensors[path].items():
+            tensor = weight.grad if gradients else weight
+            if not framework.is_tensor(tensor):
+                continue
+            array = framework.host(tensor)
+            for part, view in self.in_common_layout(path, {name: array}).items():
+                if part in values:
+                    view[...] = values[part].array()
+            if not (framework.on_cpu(tensor) and tensor.is_contiguous()):  # `array` is a copy
+                framework.overwrite(tensor, array)
+        if not gradients:
+            _EXCESS.pop(self.objects[path], None)
+
+
+# torch feeds its running variance the unbiased estimate, and Paddle the biased one. For each torch
+# layer, this holds the running variance last seen and how much of it comes from that difference.
+_EXCESS: weakref.WeakKeyDictionary[Any, tuple[Array, Array]] = weakref.WeakKeyDictionary()
+
+
+def _excess(layer: Any, variance: Array) -> Array:
+    last, excess = _EXCESS.get(layer, (None, None))
+    valid = last is not None and excess is not None and np.array_equal(last, variance)
+    return excess if valid and excess is not None else np.zeros_like(variance)
+
+
+def tracking_variance(framework: Framework, layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a torch batch norm, so that its running variance can be stated in Paddle's terms."""
+
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        if not layer.training or layer.running_var is None:
+            return forward(*args, **kwargs)
+        before = framework.host(layer.running_var).copy()
+        output = forward(*args, **kwargs)
+        after = framework.host(layer.running_var).copy()
+        kept = 1 - (1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum)
+        samples = max(output.numel() // after.size, 1)
+        excess = kept * _excess(layer, before) + (after - kept * before) / samples
+        _EXCESS[layer] = after, excess.astype(after.dtype)
+        return output
+
+    return tracked

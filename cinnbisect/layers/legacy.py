@@ -1,0 +1,200 @@
+"""Compare two directories of PaDiff's ``cinn_diff``, in topological order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import networkx as nx
+
+from cinnbisect.analysis.compare import compare
+from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.formats.cinn_legacy import Cluster, Part, SavedTensor, read_clusters, read_saved_tensors
+from cinnbisect.layers.assembly import Assembly
+from cinnbisect.layers.verdict import Outcome
+from cinnbisect.model.result import Tolerance
+from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.model.tensor import Tensor
+from cinnbisect.report import words
+
+_LIMITS = "these dumps hold the last step alone, and nothing in them can be replayed"
+
+
+@dataclass(eq=False)
+class _Seen:
+    """A variable in both runs. One that is written in place has several of these."""
+
+    name: str
+    base: Tensor
+    other: Tensor
+
+
+@dataclass(eq=False)
+class _Unit:
+    name: str
+    ops: list[str]
+    inputs: list[_Seen]
+    outputs: list[_Seen]
+    cluster: str = ""
+    guessed: list[_Seen] = field(default_factory=list)  # inputs that it may or may not read
+
+
+class _Saved:
+    def __init__(self, root: Path) -> None:
+        self.all = read_saved_tensors(root)
+        self._by_variable: dict[str, list[SavedTensor]] = defaultdict(list)
+        for saved in self.all:
+            self._by_variable[saved.variable].append(saved)
+
+    def find(self, names: Sequence[str], ops: Sequence[str], written: bool) -> Tensor | None:
+        """Prefer the file of one of ``ops``: an optimizer, say, saves a later state under the same name."""
+        files = [saved for name in names for saved in self._by_variable.get(name, ())]
+
+        def fit(saved: SavedTensor) -> tuple[bool, bool]:
+            return saved.op in ops or saved.op.startswith("cinn_"), saved.written == written
+
+        return max(files, key=fit).tensor if files else None
+
+
+class _Graph:
+    def __init__(self, base: Path, other: Path, tolerance: Tolerance) -> None:
+        self._base, self._other, self._tolerance = _Saved(base), _Saved(other), tolerance
+        self.clusters = read_clusters(other) or read_clusters(base)
+        self.missing: list[str] = []  # results that one run alone has saved
+        self._written: dict[str, _Seen] = {}
+        self.units = [unit for cluster in self.clusters for unit in self._cluster(cluster)]
+        self.units += self._plain_ops()
+
+    def _pair(self, name: str, cluster: Cluster, written: bool) -> _Seen | None:
+        names = [name, cluster.cinn_names.get(name, name)]
+        ops = [cluster.makers[name]] if written and name in cluster.makers else cluster.ops
+        base, other = (side.find(names, ops, written) for side in (self._base, self._other))
+        return _Seen(name, base, other) if base and other else None
+
+    def _cluster(self, cluster: Cluster) -> list[_Unit]:
+        paddle = {cinn: name for name, cinn in cluster.cinn_names.items()}
+        parts = [
+            Part(g.name, g.ops, [paddle.get(n, n) for n in g.inputs], [paddle.get(n, n) for n in g.outputs])
+            for g in cluster.groups
+        ] or [cluster]
+        makers = {name: part for part in parts for name in part.outputs}
+        seen = {name: found for name in makers if (found := self._pair(name, cluster, True))}
+        self.missing += [name for name in cluster.outputs if name not in seen]
+        self._written.update(seen)
+        units = []
+        for part in (part for part in parts if any(name in seen for name in part.outputs)):
+            # A group whose result was not saved can only be judged together with the one that reads it.
+            chain, inputs = [part], {}
+            for member in chain:
+                for name in member.inputs:
+                    if name in makers and name not in seen and makers[name] is not member:
+                        chain += [makers[name]] * (makers[name] not in chain)
+                    elif name not in inputs:
+                        made = seen.get(name) if makers.get(name, member) is not member else None
+                        inputs[name] = made or self._pair(name, cluster, False)
+            name = (
+                cluster.name if part is cluster else f"{cluster.name}/{'+'.join(p.name for p in chain[::-1])}"
+            )
+            ops, outputs = (
+                [op for p in chain[::-1] for op in p.ops],
+                [seen[n] for n in part.outputs if n in seen],
+            )
+            units.append(
+                _Unit(name, ops, [found for found in inputs.values() if found], outputs, cluster.name)
+            )
+        return units
+
+    def _plain_ops(self) -> list[_Unit]:
+        """A file names an op's type and not which op it was, so any input of that type may be its input."""
+        base = {(saved.op, saved.written, saved.variable): saved.tensor for saved in self._base.all}
+        covered = set(self._written)
+        known = [{saved.variable for saved in side.all} for side in (self._base, self._other)]
+        inner = {name for c in self.clusters for name in (*c.makers, *c.cinn_names.values())}
+        inner |= {name for c in self.clusters for group in c.groups for name in group.outputs}
+        fused = any(saved.op.startswith("cinn_") for saved in self._other.all) or self.clusters
+        self.missing += sorted(known[1] - known[0] - inner if fused else known[0] ^ known[1])
+        reads: dict[str, list[_Seen]] = defaultdict(list)
+        units = []
+        for saved in self._other.all:
+            name, key = saved.variable, (saved.op, saved.written, saved.variable)
+            twin = base.get(key) or self._base.find([name], [], saved.written)
+            if twin is None or (saved.written and name in covered and saved.op.startswith("cinn_")):
+                continue
+            seen = _Seen(name, twin, saved.tensor)
+            if saved.written:
+                self._written.setdefault(name, seen)
+                units.append(_Unit(saved.op, [saved.op], [], [seen], guessed=reads[saved.op]))
+            else:
+                reads[saved.op].append(seen)
+        given = {
+            seen.name: seen for found in reads.values() for seen in found if seen.name not in self._written
+        }
+        given |= {seen.name: seen for u in self.units for seen in u.inputs if seen.name not in self._written}
+        errors = {seen: self._error(seen) for found in reads.values() for seen in found}
+        for unit in units:  # the worst of them is all that the walk needs
+            others = [seen for seen in unit.guessed if seen.name != unit.outputs[0].name]
+            unit.inputs = [max(others, key=errors.__getitem__)] if others else []
+        return [*(_Unit("input", [], [], [seen]) for seen in given.values()), *units]
+
+    def _error(self, seen: _Seen) -> tuple[bool, float]:
+        found = compare(seen.base, seen.other, self._tolerance)
+        return not found.agrees, found.error
+
+    def in_order(self) -> list[_Unit]:
+        """Guessed inputs and writes in place make cycles. Within one, the order is that of the files."""
+        writers: dict[str, int] = {}
+        for index, unit in enumerate(self.units):
+            for seen in unit.outputs:
+                writers.setdefault(seen.name, index)
+        graph: nx.DiGraph[int] = nx.DiGraph()
+        graph.add_nodes_from(range(len(self.units)))
+        for index, unit in enumerate(self.units):
+            graph.add_edges_from((writers[seen.name], index) for seen in unit.inputs if seen.name in writers)
+        merged = nx.condensation(graph)
+        members = {node: sorted(merged.nodes[node]["members"]) for node in merged}
+        order = nx.lexicographical_topological_sort(merged, lambda node: members[node][0])
+        return [self.units[index] for node in order for index in members[node]]
+
+
+def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
+    graph, assembly = _Graph(base, other, tolerance), Assembly()
+    units, latest = graph.in_order(), dict[str, int]()
+    for unit in units:
+        inputs = [_read(assembly, latest, seen) for seen in unit.inputs]
+        outputs = [assembly.value(seen.base, seen.other, seen.name) for seen in unit.outputs]
+        latest.update(zip((seen.name for seen in unit.outputs), outputs))
+        assembly.node(unit.name, inputs, outputs)
+    calls = assembly.calls("cinn_diff")
+    left, right = (Run(RunInfo(p.resolve().name, str(p), ""), [c]) for p, c in zip((base, other), calls))
+    result = diff_runs(left, right, tolerance)
+    for group in result.groups:
+        group.ops = units[group.kernel_nodes[0]].ops or group.ops
+    for finding in result.findings:
+        finding.ops = result.groups[finding.group].ops
+        finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
+    result.steps, result.notices = [], [*result.notices, _LIMITS]
+    lacking = f"only one run saved {words.listed(graph.missing)}" if graph.missing else ""
+    if result.findings:
+        result.notices += [lacking] * bool(lacking)
+    elif not units:
+        result.verdict, result.reason = "inconclusive", "the two directories have no saved variable in common"
+    elif result.coverage.unchecked:
+        first = result.groups[result.coverage.unchecked[0].group]
+        result.verdict, result.reason = "inconclusive", f"{first.kernels[0]} differs and cannot be blamed"
+    elif lacking:
+        result.verdict, result.reason = "inconclusive", lacking
+    return Outcome(result, (left, right))
+
+
+def _read(assembly: Assembly, latest: dict[str, int], seen: _Seen) -> int:
+    """An input is its writer's value only if it is that same state of the variable."""
+    number = latest.get(seen.name)
+    exact = Tolerance(0.0, 0.0)
+    if number is not None and all(
+        compare(side[number], tensor, exact).agrees
+        for side, tensor in zip(assembly.tensors, (seen.base, seen.other))
+    ):
+        return number
+    return assembly.value(seen.base, seen.other, seen.name)

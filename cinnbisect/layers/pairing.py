@@ -1,0 +1,223 @@
+"""Pair the layers of two models, and then their calls.
+
+Layers with weights are paired first, since weights must be copied before anything runs. They are
+the landmarks between which the other calls are paired. A call that finds no twin, such as a ReLU
+layer against a ReLU function, counts as code of the layer around it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from cinnbisect.layers.trace import Layer, LayerCall, Trace, ancestors, descend, plain_kind
+from cinnbisect.report import words
+
+
+@dataclass
+class Twins:
+    """Each dictionary leads from a path in the other model to one in the base."""
+
+    weighted: dict[str, str] = field(default_factory=dict)
+    landmarks: dict[str, str] = field(default_factory=dict)  # those, what holds them, and the layer map
+    lone_base: list[Layer] = field(default_factory=list)  # with weights that nothing pairs with
+    lone_other: list[Layer] = field(default_factory=list)
+    map_problem: str = ""
+
+
+def pair_layers(base: Trace, other: Trace) -> Twins:
+    twins = Twins()
+    entries = [map_entries(trace) for trace in (base, other)]
+    if entries[0].keys() != entries[1].keys():
+        twins.map_problem = f"the layer maps have {len(entries[0])} and {len(entries[1])} entries"
+    buckets: dict[object, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
+    for side, trace in enumerate((base, other)):
+        for layer in _in_running_order(trace):
+            buckets[layer.mapped, tuple(sorted(layer.shapes.values()))][side].append(layer)
+    for left, right in buckets.values():
+        pairs = _pair_alike(left, right)
+        twins.weighted.update(pairs)
+        twins.lone_base += [layer for layer in left if layer.path not in pairs.values()]
+        twins.lone_other += [layer for layer in right if layer.path not in pairs]
+    twins.landmarks = _containers(base, other, twins.weighted) | twins.weighted
+    twins.landmarks |= {path: entries[0][n] for n, path in entries[1].items() if n in entries[0]}
+    return twins
+
+
+def map_entries(trace: Trace) -> dict[int, str]:
+    """Return the path of each entry of the layer map."""
+    inward = reversed(trace.layers.values())
+    return {layer.mapped: layer.path for layer in inward if layer.mapped is not None}
+
+
+def _in_running_order(trace: Trace) -> list[Layer]:
+    """Return the layers with weights: those that ran in that order, and the rest where they were defined."""
+    weighted = [layer for layer in trace.layers.values() if layer.shapes]
+    ran = dict.fromkeys(call.path for call in descend(trace.calls) if trace.layers[call.path].shapes)
+    queue = iter(ran)
+    return [trace.layers[next(queue)] if layer.path in ran else layer for layer in weighted]
+
+
+def _pair_alike(base: list[Layer], other: list[Layer]) -> dict[str, str]:
+    """Names decide only if they all fit: fc0, fc1 against fc1, fc2 must go by order."""
+    if len(base) != len(other):
+        wanted = [[layer for layer in side if layer.assigned and not layer.hidden] for side in (base, other)]
+        base, other = wanted if len(wanted[0]) == len(wanted[1]) else (base, other)
+    paths = [{layer.path for layer in side} for side in (base, other)]
+    if paths[0] <= paths[1] or paths[1] <= paths[0]:
+        return {layer.path: layer.path for layer in other if layer.path in paths[0]}
+    if sorted(map(_kind, base)) == sorted(map(_kind, other)):
+        base, other = sorted(base, key=_kind), sorted(other, key=_kind)
+    return {right.path: left.path for left, right in zip(base, other)}
+
+
+def _kind(layer: Layer) -> str:
+    return plain_kind(layer.kind)
+
+
+def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str, str]:
+    """Pair the layers that hold the same weights, and have the same name, class or place."""
+
+    def holders(pairs: Iterable[tuple[str, str]]) -> dict[frozenset[str], list[str]]:
+        held, found = defaultdict(set), defaultdict(list)
+        for path, key in pairs:
+            for holder in list(ancestors(path))[1:-1]:
+                held[holder].add(key)
+        for holder, keys in held.items():
+            found[frozenset(keys)].append(holder)
+        return found
+
+    candidates, taken, pairs = holders((path, path) for path in weighted.values()), set(weighted.values()), {}
+    for keys, paths in holders(weighted.items()).items():
+        left = [base.layers[path] for path in candidates[keys] if path in base.layers and path not in taken]
+        right = [other.layers[path] for path in paths if path in other.layers and path not in weighted]
+        for layer in right:
+            twin = max(left, key=lambda found: likeness(found, layer), default=None)
+            if twin is not None and (twin.path == layer.path or (len(left) == 1 == len(right))):
+                if likeness(twin, layer):
+                    pairs[layer.path] = twin.path
+                    left.remove(twin)
+    return pairs
+
+
+def likeness(base: Layer, other: Layer) -> int:
+    """Return how sure it is that two layers without weights do the same job; 0 for not at all."""
+    same_place = base.place == other.place
+    same_name = base.name == other.name and (same_place or not base.name.isdigit())
+    if _kind(base) == _kind(other) and (base.family != "Sequential" or same_name):
+        return 4 if same_name else 3
+    return 2 if same_name else int(same_place and not base.family and not other.family)
+
+
+def pair_weights(base: Layer, other: Layer) -> dict[str, str]:
+    """Lead from the names of the other layer's weights to the base's. Their shapes are known to fit."""
+    pairs = {name: name for name, shape in other.shapes.items() if base.shapes.get(name) == shape}
+    for name, shape in other.shapes.items():
+        if name not in pairs:
+            pairs[name] = next(n for n, s in base.shapes.items() if s == shape and n not in pairs.values())
+    return pairs
+
+
+def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequence[Layer]) -> str:
+    """Explain the layers that are left over, if any are."""
+
+    def described(layer: Layer) -> str:
+        shapes = ", ".join(f"{name} {list(shape)}" for name, shape in layer.shapes.items())
+        return f"{layer.title} with {shapes}"
+
+    sides = [
+        f"only {name} has {words.listed([described(layer) for layer in layers], '; ')}"
+        for name, layers in zip(names, (base, other))
+        if layers
+    ]
+    advice = "Fix the model, or pair such layers with set_layer_map and add_special_init"
+    return f"the weights cannot be paired: {', and '.join(sides)}. {advice}" if sides else ""
+
+
+class Scope:
+    """Finds twins for the calls within one paired call, as they are made."""
+
+    def __init__(self, matcher: Matcher, call: LayerCall) -> None:
+        self._matcher = matcher
+        self._calls = list(descend(call.children))
+        self._free: dict[str, list[int]] = defaultdict(list)
+        for index, inner in enumerate(self._calls):
+            self._free[inner.path].append(index)
+        self._taken: set[int] = set()
+        self._cursor = 0  # just behind the last landmark
+
+    def twin_of(self, path: str) -> LayerCall | None:
+        landmark = self._matcher.twins.landmarks.get(path)
+        if landmark is None:
+            index = self._best_before_next_landmark(self._matcher.other[path])
+        else:
+            index = self._free[landmark][0] if self._free[landmark] else None
+        if index is None:
+            return None
+        end = index + sum(1 for _ in descend([self._calls[index]]))
+        for inner in set(range(index, end)) - self._taken:
+            self._taken.add(inner)
+            self._free[self._calls[inner].path].remove(inner)
+        if landmark is not None:
+            self._cursor = end
+        return self._calls[index]
+
+    def _best_before_next_landmark(self, layer: Layer) -> int | None:
+        matcher, best, found = self._matcher, 0, None
+        if layer.path in matcher.other_holders:
+            return None
+        while self._cursor in self._taken and self._calls[self._cursor].path not in matcher.base_landmarks:
+            self._cursor += 1
+        for index in range(self._cursor, len(self._calls)):
+            path = self._calls[index].path
+            if path in matcher.base_landmarks or best == 4:
+                break
+            if index not in self._taken and path not in matcher.base_holders:
+                score = likeness(matcher.base[path], layer)
+                best, found = (score, index) if score > best else (best, found)
+        return found
+
+
+class Matcher:
+    def __init__(self, base: dict[str, Layer], other: dict[str, Layer], twins: Twins) -> None:
+        self.base, self.other, self.twins = base, other, twins
+        self.base_landmarks = set(twins.landmarks.values())
+        self.base_holders = {holder for path in self.base_landmarks for holder in ancestors(path)}
+        self.other_holders = {holder for path in twins.landmarks for holder in ancestors(path)}
+
+    def pair(self, base: LayerCall, other: LayerCall, parent: CallPair | None = None) -> CallPair:
+        pair, scope = CallPair(base, other, parent), Scope(self, base)
+
+        def visit(calls: list[LayerCall]) -> None:
+            for call in calls:
+                if (twin := scope.twin_of(call.path)) is not None:
+                    pair.children.append(self.pair(twin, call, pair))
+                else:
+                    visit(call.children)
+
+        visit(other.children)
+        return pair
+
+
+@dataclass(eq=False)
+class CallPair:
+    base: LayerCall
+    other: LayerCall
+    parent: CallPair | None = None
+    children: list[CallPair] = field(default_factory=list)
+
+    @cached_property
+    def draws(self) -> bool:
+        """Say whether the call's own code draws random numbers, on either side."""
+        return any(call.random for side in (0, 1) for call in self.own_calls(side))
+
+    def own_calls(self, side: int) -> list[LayerCall]:
+        """Return this call on one side, then the calls within it that have no twin."""
+        paired = {(child.base, child.other)[side] for child in self.children}
+
+        def own(call: LayerCall) -> list[LayerCall]:
+            return [call, *(found for inner in call.children if inner not in paired for found in own(inner))]
+
+        return own((self.base, self.other)[side])

@@ -1,0 +1,25 @@
+"""Replace an attribute for a while."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """An attribute that was inherited is inherited again afterwards."""
+    # Layers look at what is assigned to them, so go round their `__setattr__`.
+    kind: Any = type if isinstance(owner, type) else object
+    before = vars(owner).get(name, _ABSENT)
+    kind.__setattr__(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            kind.__delattr__(owner, name)
+        else:
+            kind.__setattr__(owner, name, before)

@@ -1,0 +1,228 @@
+"""A model that records itself, within the user's own training loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cinnbisect.layers import apis, dumps
+from cinnbisect.layers.copying import SPECIAL_INITS, share_gradients
+from cinnbisect.layers.frameworks import framework_of
+from cinnbisect.layers.guide import Guide
+from cinnbisect.layers.inventory import MODES, Inventory, Marks, Selection, sublayers
+from cinnbisect.layers.pairing import pair_layers
+from cinnbisect.layers.recorder import Recorder, tracking_variances
+from cinnbisect.layers.rules import Rules, choice, count
+from cinnbisect.layers.stored import read_trace, require_dumps
+from cinnbisect.layers.trace import Trace
+from cinnbisect.model.errors import InputError
+from cinnbisect.model.tensor import ArrayTensor
+
+PathLike = str | os.PathLike[str]
+
+_dump_root = "padiff_dump"  # PaDiff's name, which its users' scripts spell out
+
+
+def set_dump_root_path(path: PathLike) -> None:
+    """Set the directory under which models that are created from now on are dumped."""
+    global _dump_root
+    _dump_root = os.fspath(path)
+
+
+def get_dump_root_path() -> str:
+    return _dump_root
+
+
+def create_model(
+    model: Any,
+    name: str | None = None,
+    dump_freq: int = 1,
+    *,
+    follow: PathLike | None = None,
+    api: bool | None = None,
+) -> ProxyModel:
+    """Wrap a Paddle or torch model, so that every ``dump_freq``-th step is recorded.
+
+    ``follow`` is the base's dump: each layer then runs on the base's tensors, as in ``auto_diff``.
+    ``api`` also records the calls between layers.
+    """
+    return model if isinstance(model, ProxyModel) else ProxyModel(model, name, dump_freq, follow, api)
+
+
+class ProxyModel:
+    """Call it as the model. What it does not define itself, such as ``parameters``, is the model's."""
+
+    def __init__(
+        self, model: Any, name: str | None, dump_freq: int, follow: PathLike | None, api: bool | None
+    ) -> None:
+        self._framework = framework_of(model)
+        self.model, self.framework, self.name = model, self._framework.name, name or type(model).__name__
+        self.step, self.dump_freq = 0, count("dump_freq", dump_freq)
+        self.dump_path = os.path.join(_dump_root, self.name)
+        self._selection = Selection()
+        self._api = apis.enabled_by_environment() if api is None else api
+        self._followed = None if follow is None else (Path(follow), require_dumps(Path(follow)))
+        self._recording: tuple[Recorder, Trace] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model":  # not set yet, as while being copied
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    def __repr__(self) -> str:
+        return f"Model({self.framework}::{type(self.model).__name__})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self.model, args, kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self.model, args, kwargs)
+
+    def backward(self, loss: Any) -> None:
+        """Run the backward pass, and keep the gradients before an optimizer can clear them."""
+        loss.backward()
+        if self._recording is None:
+            return
+        recorder, trace = self._recording
+        trace.loss = ArrayTensor(self._framework.host(loss).reshape(-1).copy())
+        trace.grads = recorder.inventory.gradients(copy=True)
+        guide = recorder.guide
+        if guide and len(trace.calls) == len(guide.base.calls):
+            share_gradients(guide.base, trace, recorder.inventory, guide.matcher.twins)
+
+    def toggle_dropout(self, enable: bool = False) -> None:
+        """Switch dropout on or off, and leave the mode of every other layer alone."""
+        inventory = self._inventory()
+        for path, live in inventory.objects.items():
+            if "Dropout" in inventory.layers[path].family or isinstance(
+                getattr(live, "dropout", None), float
+            ):
+                live.training = enable
+
+    def update_black_list(self, layers: Any, mode: str = "all") -> None:
+        """Leave layers out. ``mode`` is ``self``, ``sublayers`` or ``all``."""
+        self._mark(self._selection.black, layers, mode)
+
+    def update_white_list(self, layers: Any, mode: str = "self") -> None:
+        """Compare only these layers and the model's outputs. A white list overrides the black list."""
+        marks = self._selection.white or Marks()
+        self._mark(marks, layers, mode)
+        self._selection.white = marks
+
+    def update_black_list_with_class(self, layer_class: Any, mode: str = "self") -> None:
+        self.update_black_list([x for x in sublayers(self.model) if isinstance(x, layer_class)], mode)
+
+    def update_white_list_with_class(self, layer_class: Any, mode: str = "self") -> None:
+        self.update_white_list([x for x in sublayers(self.model) if isinstance(x, layer_class)], mode)
+
+    def update_unassigned_weights_list(self, layers: Any, mode: str = "self") -> None:
+        """Keep ``assign_weight`` away from these layers."""
+        self._mark(self._selection.unassigned, layers, mode)
+
+    def set_layer_map(self, layers: Any) -> None:
+        """Pair these layers, in order, with those given to the other model. Each is compared as a whole."""
+        self._selection.mapped = self._own(layers)
+
+    def auto_layer_map(self, place: str) -> bool:
+        """Map the layers for which ``add_special_init`` was called, as the ``base`` or the ``raw`` model."""
+        side = slice(0, 2) if choice("place", place, ("base", "raw")) == "base" else slice(2, 4)
+        self._map_classes({key[side][1] for key in SPECIAL_INITS if key[side][0] == self.framework})
+        return True
+
+    def clear_report(self) -> None:
+        self._recording = None
+
+    def try_dump(self, *args: Any, dump_path: PathLike | None = None, per_step: int | None = None) -> None:
+        """End a step, and write it if it was recorded: ``try_dump([per_step,] [dump_path])``."""
+        given = list(args)
+        if given and isinstance(given[0], int):
+            per_step = given.pop(0)
+        if len(given) > (dump_path is None):
+            raise InputError("try_dump takes a number of steps and a path, as in try_dump(2, 'dumps').")
+        path = given[0] if given else dump_path
+        every = count("per_step", 1 if per_step is None else per_step)
+        if self.step % self.dump_freq == 0 and self.step % every == 0:
+            self._dump(path, dumps.FILES, f"step_{self.step}")
+        self.clear_report()
+        self.step += 1
+
+    def dump_report(self, dump_path: PathLike | None = None) -> None:
+        """Write the calls made since the last ``try_dump`` or ``clear_report``."""
+        self._dump(dump_path, ["calls"])
+
+    def dump_params(self, dump_path: PathLike | None = None) -> None:
+        self._dump(dump_path, ["weights", "grads"])
+
+    def dump_weights(self, dump_path: PathLike | None = None) -> None:
+        self._dump(dump_path, ["weights"])
+
+    def dump_grads(self, dump_path: PathLike | None = None) -> None:
+        self._dump(dump_path, ["grads"])
+
+    def _own(self, layers: Any) -> list[Any]:
+        single = self._framework.is_layer(layers) or not isinstance(layers, Iterable)
+        given, ours = [layers] if single else list(layers), set(map(id, sublayers(self.model)))
+        for layer in given:
+            if id(layer) not in ours:
+                raise InputError(f"the {type(layer).__name__} that was given is not a layer of {self.name}.")
+        return given
+
+    def _mark(self, marks: Marks, layers: Any, mode: str) -> None:
+        given = self._own(layers)
+        marks.own += given if choice("mode", mode, MODES) != "sublayers" else []
+        marks.below += given if mode != "self" else []
+
+    def _map_classes(self, names: Collection[str]) -> None:
+        mapped = self._selection.mapped
+        for layer in sublayers(self.model):
+            if type(layer).__name__ in names and not any(layer is x for m in mapped for x in sublayers(m)):
+                mapped.append(layer)
+
+    def _inventory(self) -> Inventory:
+        return Inventory(self._framework, self.model, self._selection)
+
+    def _blank_trace(self, inventory: Inventory) -> Trace:
+        facts = str(self._framework.lib.__version__), self.step, self._framework.rank()
+        return Trace(self.name, self.framework, inventory.layers, *facts)
+
+    def _run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.step % self.dump_freq:
+            with tracking_variances(self._inventory()):
+                return function(*args, **kwargs)
+        if self._recording is None:
+            inventory = self._inventory()
+            trace = self._blank_trace(inventory)
+            recorder = Recorder(inventory, self._guide(trace), self._api)
+            trace.before, trace.calls = inventory.weights(copy=True), recorder.calls
+            trace.followed, self._recording = recorder.guide is not None, (recorder, trace)
+        return self._recording[0].run(function, args, kwargs)
+
+    def _guide(self, trace: Trace) -> Guide | None:
+        if self._followed is None:
+            return None
+        path, places = self._followed
+        fitting = [
+            found for (s, r), found in places.items() if s in (-1, trace.step) and r in (-1, trace.rank)
+        ]
+        if not fitting:
+            raise InputError(
+                f"{path} has nothing to follow at step {trace.step}. Record the base for as long."
+            )
+        base = read_trace(fitting[-1])
+        if base.from_padiff:
+            raise InputError(
+                f"{path} was written by PaDiff, which saves too little to follow. Record it again."
+            )
+        return Guide(base, trace.layers, pair_layers(replace(base, calls=[]), trace), Rules())
+
+    def _dump(self, path: PathLike | None, parts: Collection[str], step: str = "") -> None:
+        inventory = self._inventory()
+        trace = self._recording[1] if self._recording else self._blank_trace(inventory)
+        trace.after = inventory.weights(copy=False)
+        if trace.grads is None or "calls" not in parts:
+            trace = replace(trace, grads=inventory.gradients(copy=False))
+        directory = Path(self.dump_path, step, f"rank_{trace.rank}") if path is None else Path(path)
+        dumps.write_dump(trace, directory, parts)

@@ -1,0 +1,278 @@
+"""Record the calls of a running model: the tensors that enter and leave, and their gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cinnbisect.layers import layouts, nests
+from cinnbisect.layers.apis import watching_apis
+from cinnbisect.layers.guide import Guide, same_elements
+from cinnbisect.layers.inventory import Inventory, caller, tracking_variance
+from cinnbisect.layers.pairing import Scope
+from cinnbisect.layers.patches import patched
+from cinnbisect.layers.trace import LayerCall, Slot, input_twins, plain_kind, twins_of
+from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
+
+Function = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class _Seen:
+    """One state of a live tensor. Holding the tensor keeps its id from being used again."""
+
+    tensor: Any
+    version: int
+    value: Tensor
+    swapped: bool
+    is_alias: bool = False
+    slots: list[tuple[Slot, Slot | None]] = field(default_factory=list)  # that await its gradient, with twins
+
+
+@dataclass
+class _Frame:
+    call: LayerCall
+    scope: Scope | None
+    shows_apis: bool
+
+
+@dataclass
+class _Manner:
+    """What is special about a call."""
+
+    in_place: bool = False
+    swapped_inputs: int = 0  # how many leading inputs are time major; the first output then is too
+    first_output_only: bool = False
+
+
+def _turned(array: Array, swapped: bool) -> Array:
+    return array.swapaxes(0, 1) if swapped else array
+
+
+def _in_declared_order(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Two models may name their arguments differently, and callers may give keywords in any order."""
+    names = []
+    if len(kwargs) > 1:
+        with contextlib.suppress(TypeError, ValueError):
+            names = [name for name in inspect.signature(function).parameters if name in kwargs]
+    return [*args, *(kwargs[name] for name in dict.fromkeys([*names, *kwargs]))]
+
+
+class Recorder:
+    """Records one step. The model is changed only while it is being called."""
+
+    def __init__(self, inventory: Inventory, guide: Guide | None = None, apis: bool = False) -> None:
+        self.inventory, self.guide, self.calls = inventory, guide, list[LayerCall]()
+        self._framework, self._apis = inventory.framework, apis
+        self._stack: list[_Frame] = []
+        self._seen: dict[int, _Seen] = {}
+        self._watched: list[_Seen] = []
+        self._last_gradient: Tensor | None = None
+        self._busy = False  # in this class's own use of the framework, or within an API call
+
+    def run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the model, or one of its methods."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(tracking_variances(self.inventory))
+            for path in self.inventory.watched:
+                live = self.inventory.objects[path]
+                stack.enter_context(patched(live, "forward", self._wrapped(path, live.forward)))
+            if self._apis:
+                stack.enter_context(watching_apis(self._framework, self._api_call))
+            try:
+                return self._layer_call("", function, args, kwargs)
+            finally:
+                self._forget_tensors()
+
+    def _wrapped(self, path: str, forward: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return self._layer_call(path, forward, args, kwargs)
+
+        if self.inventory.layers[path].compiled:
+            return watched
+        return self._framework.untraced(watched, forward)
+
+    @contextlib.contextmanager
+    def _being(self, busy: bool) -> Iterator[None]:
+        before, self._busy = self._busy, busy
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    def _layer_call(self, path: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        layer, live = self.inventory.layers[path], self.inventory.objects[path]
+        call = LayerCall(path, caller() if path else layer.source, random=layouts.draws(layer.family, live))
+        twin, scope = self._twin(path), self._stack[-1].scope if self._stack else None
+        (self._stack[-1].call.children if self._stack else self.calls).append(call)
+        if twin is not None and self.guide is not None:
+            scope = Scope(self.guide.matcher, twin)
+        attention = plain_kind(layer.family) == layouts.ATTENTION and layer.source is None
+        manner = _Manner(getattr(live, "inplace", False) is True, 0, attention)
+        if layer.source is None and layouts.time_major(self._framework.name, layer.family, live):
+            manner.swapped_inputs = 3 if attention else 1
+        self._stack.append(_Frame(call, scope, layer.source is not None and not layer.compiled))
+        try:
+            with self._being(True):
+                args, kwargs = self._enter(call, twin, live.forward, args, kwargs, manner)
+                with self._being(False):
+                    output = function(*args, **kwargs)
+                return self._leave(call, twin, output, manner)
+        finally:
+            self._stack.pop()
+
+    def _twin(self, path: str) -> LayerCall | None:
+        if self._stack:
+            scope = self._stack[-1].scope
+            return scope.twin_of(path) if scope else None
+        roots = self.guide.base.calls[len(self.calls) :] if self.guide else []
+        return roots[0] if roots else None
+
+    def _api_call(self, name: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._busy or not self._stack or not self._stack[-1].shows_apis:
+            return function(*args, **kwargs)
+        call, manner = LayerCall(name, caller()), _Manner(name.endswith("_") or bool(kwargs.get("inplace")))
+        with self._being(True):
+            args, kwargs = self._enter(call, None, function, args, kwargs, manner)
+            output = self._leave(call, None, function(*args, **kwargs), manner)
+        if call.outputs:
+            self._stack[-1].call.apis.append(call)
+        return output
+
+    def _enter(
+        self,
+        call: LayerCall,
+        twin: LayerCall | None,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        manner: _Manner,
+    ) -> Any:
+        framework, call.finished, swaps = self._framework, False, {}
+        found = nests.leaves(_in_declared_order(function, args, kwargs), framework.is_tensor)
+        distinct = list({id(tensor): (label, tensor) for label, tensor in found}.values())
+        twins = input_twins([label for label, _ in distinct], twin.inputs if twin else [])
+        # Attention may get one tensor as query, key and value, or three equal ones with a gradient each.
+        comparable = twin is not None and len(twin.inputs) == len(distinct)
+        for number, ((label, tensor), base) in enumerate(zip(distinct, twins)):
+            swapped = number < manner.swapped_inputs and tensor.ndim == 3
+            slot, seen = self._observe(label, tensor, base, swapped, False)
+            call.inputs.append(slot)
+            if framework.tracked(seen.tensor):
+                if not manner.in_place:
+                    seen = self._aliased(seen)
+                agrees = self.guide and base and self.guide.rules.agree(base.value, slot.value)
+                self._watch(seen, slot, base if comparable and agrees else None)
+            if seen.tensor is not tensor:
+                swaps[id(tensor)] = seen.tensor
+        return nests.substitute((args, kwargs), swaps)
+
+    def _leave(self, call: LayerCall, twin: LayerCall | None, output: Any, manner: _Manner) -> Any:
+        framework, swaps = self._framework, {}
+        is_model = len(self._stack) == 1 and self._stack[0].call is call
+        found = list(nests.leaves(output, self._is_result if is_model else framework.is_tensor))
+        found = found[:1] if manner.first_output_only else found
+        twins = twins_of([label for label, _ in found], twin.outputs if twin else [])
+        for number, ((label, tensor), base) in enumerate(zip(found, twins)):
+            if not framework.is_tensor(tensor):
+                call.outputs.append(Slot(label, ArrayTensor(np.array(tensor))))
+                continue
+            swapped = bool(manner.swapped_inputs) and number == 0 and tensor.ndim == 3
+            slot, seen = self._observe(label, swaps.get(id(tensor), tensor), base, swapped, True)
+            call.outputs.append(slot)
+            if framework.tracked(seen.tensor):
+                if seen.tensor.is_leaf:  # a hook on a weight would stay for good
+                    seen = self._aliased(seen)
+                self._watch(seen, slot, base)
+            if seen.tensor is not tensor:
+                swaps[id(tensor)] = seen.tensor
+        call.finished = True
+        return nests.substitute(output, swaps)
+
+    def _is_result(self, thing: Any) -> bool:
+        if isinstance(thing, (np.ndarray, np.generic, int, float)):
+            return np.asarray(thing).dtype.name in DTYPES
+        return self._framework.is_tensor(thing)
+
+    def _observe(
+        self, label: str, tensor: Any, base: Slot | None, swapped: bool, is_output: bool
+    ) -> tuple[Slot, _Seen]:
+        """Record a tensor's elements. The second result holds the tensor with which the model goes on."""
+        framework, seen = self._framework, self._seen.get(id(tensor))
+        if seen and (seen.version, seen.swapped) != (framework.version(tensor), swapped):
+            seen = None
+        # A write through `.data` or NumPy leaves the version as it was, so results are looked at again.
+        if seen and not is_output:
+            return Slot(label, seen.value), seen
+        array = _turned(framework.host(tensor), swapped)
+        if seen and same_elements(seen.value, array) and (base is None or base.value is seen.value):
+            return Slot(label, seen.value), seen
+        if base is None or self.guide is None:
+            slot = Slot(label, ArrayTensor(array.copy()))
+        else:
+            value, gives_way = self.guide.settle(base.value, array, is_output)
+            slot = Slot(label, value, passed=base.value if gives_way and value is not base.value else None)
+            if gives_way:
+                # Other readers of this memory must not see more than rounding change.
+                if slot.passed or tensor.is_leaf or not tensor.is_contiguous():
+                    tensor, seen = tensor.contiguous().clone(), None
+                framework.overwrite(tensor, _turned(base.value.array(), swapped))
+        seen = seen or _Seen(tensor, framework.version(tensor), slot.value, swapped)
+        seen.value, self._seen[id(tensor)] = slot.passed or slot.value, seen
+        return slot, seen
+
+    def _aliased(self, seen: _Seen) -> _Seen:
+        alias = self._framework.alias(seen.tensor)
+        self._seen[id(alias)] = _Seen(alias, self._framework.version(alias), seen.value, seen.swapped, True)
+        return self._seen[id(alias)]
+
+    def _watch(self, seen: _Seen, slot: Slot, twin: Slot | None) -> None:
+        slot.tracked = True
+        if not seen.slots:
+            seen.tensor.register_hook(functools.partial(self._on_gradient, seen.slots, seen.swapped))
+            self._watched.append(seen)
+        seen.slots.append((slot, twin))
+
+    def _on_gradient(self, slots: list[tuple[Slot, Slot | None]], swapped: bool, grad: Any) -> Any:
+        if not slots or grad is None or not self._framework.is_tensor(grad):
+            return None
+        array = _turned(self._framework.host(grad), swapped)
+        base = next((twin.grad for _, twin in reversed(slots) if twin and twin.grad), None)
+        gives_way, last = False, self._last_gradient
+        if earlier := slots[0][0].grad:  # a second backward pass through a graph that was kept
+            value: Tensor = ArrayTensor(earlier.array() + array)
+        elif base is not None and self.guide is not None:
+            value, gives_way = self.guide.settle(base, array, True)
+        else:
+            value = last if last and same_elements(last, array) else ArrayTensor(array.copy())
+        self._last_gradient = value
+        for slot, _ in slots:
+            slot.grad, slot.grad_passed = value, base if gives_way and value is not base else None
+        return self._framework.like(grad, _turned(base.array(), swapped)) if base and gives_way else None
+
+    def _forget_tensors(self) -> None:
+        """A write in place takes a view out of the backward graph, so its hook would see too little."""
+        for seen in self._watched:
+            is_view = seen.is_alias or getattr(seen.tensor, "_base", None) is not None
+            if is_view and self._framework.version(seen.tensor) != seen.version:
+                for slot, _ in seen.slots:
+                    slot.tracked = False
+                seen.slots.clear()
+        self._seen, self._watched = {}, []
+
+
+@contextlib.contextmanager
+def tracking_variances(inventory: Inventory) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for path in inventory.watched + [""] if inventory.framework.name == "torch" else ():
+            live = inventory.objects[path]
+            if "BatchNorm" in inventory.layers[path].family and not inventory.layers[path].compiled:
+                forward = tracking_variance(inventory.framework, live, live.forward)
+                stack.enter_context(patched(live, "forward", functools.wraps(live.forward)(forward)))
+        yield

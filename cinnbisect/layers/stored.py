@@ -1,0 +1,104 @@
+"""Find the steps and ranks that a directory holds, in either tool's format, and compare two such."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from cinnbisect.formats import padiff
+from cinnbisect.layers import dumps
+from cinnbisect.layers.from_padiff import drop_lone_statistics, read_padiff
+from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, Rules
+from cinnbisect.layers.trace import Trace
+from cinnbisect.layers.verdict import Outcome, Steps, judge_step
+from cinnbisect.model.errors import InputError
+
+_LEVEL = re.compile(r"(step|rank)_(\d{1,12})|auto_diff")
+_ANY = -1  # a path that lies within a step or a rank has no such level below it
+
+Places = dict[tuple[int, int], Path]
+
+
+def find_dumps(path: Path, step: int = _ANY, rank: int = _ANY, depth: int = 3) -> Places:
+    """Return the dumps at or below a path, by step and rank."""
+    if dumps.is_dump(path) or padiff.is_dump(path):
+        return {(step, rank): path}
+    found: Places = {}
+    try:
+        children = sorted(path.iterdir()) if depth and path.is_dir() else []
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
+    for child in children:
+        if (level := _LEVEL.fullmatch(child.name)) and not child.is_symlink():
+            place = (
+                int(level[2]) if level[1] == "step" else step,
+                int(level[2]) if level[1] == "rank" else rank,
+            )
+            found.update(find_dumps(child, *place, depth - 1))
+    return found
+
+
+def require_dumps(path: Path) -> Places:
+    if not (found := find_dumps(path)):
+        cause = "holds no dump of a model" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}. Give a directory that try_dump wrote, such as padiff_dump/NAME.")
+    return found
+
+
+def read_trace(directory: Path) -> Trace:
+    return dumps.read_dump(directory) if dumps.is_dump(directory) else read_padiff(directory)
+
+
+def compare_dumps(base: Path, other: Path, rules: Rules) -> Outcome:
+    left, right = require_dumps(base), require_dumps(other)
+    if len(left) == len(right) == 1 and any(_ANY in place for place in (*left, *right)):
+        right = dict(zip(left, right.values()))
+    by_step: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for place in sorted(left.keys() & right.keys()):
+        by_step[place[0]].append(place)
+    if not by_step:
+        raise InputError(f"{base} and {other} have no step and rank in common. Give paths of the same depth.")
+    steps = Steps()
+    for places in by_step.values():
+        if steps.verdict != "mismatch":
+            steps.add(_judge([(left[p], right[p]) for p in places], rules, steps.verdict != "match"))
+    outcome = steps.finish()
+    result = outcome.result
+    result.base.path, result.other.path = str(base), str(other)
+    if lone := sorted(left.keys() ^ right.keys()):
+        reason = f"{(left | right)[lone[0]]} has no counterpart in the other dump"
+        if result.verdict == "match":
+            result.verdict, result.reason = "inconclusive", reason
+        else:
+            result.notices.append(reason)
+    return outcome
+
+
+def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) -> Outcome:
+    ranks, notices, gaps = [], [], []
+    for paths in directories:
+        base, other = map(read_trace, paths)
+        ranks.append((base, other))
+        if drop_lone_statistics(base, other) and WEIGHTS in rules.parts:
+            notices.append("PaDiff does not save torch's running statistics, so they were not compared")
+        held = _held(base), _held(other)
+        for part in rules.parts:
+            lacking = [path for path, parts in zip(paths, held) if part not in parts]
+            # Comparing all that two dumps hold is content with what neither has.
+            if len(lacking) == 1 or (lacking and rules.parts != PARTS):
+                gaps.append(f"{lacking[0]} holds no {'calls' if part in (FORWARD, BACKWARD) else part}")
+    outcome = judge_step(ranks, rules, drifted)
+    outcome.result.notices += notices
+    if gaps and not outcome.result.findings:
+        outcome.result.verdict, outcome.result.reason = "inconclusive", gaps[0]
+    return outcome
+
+
+def _held(trace: Trace) -> set[str]:
+    present = {FORWARD: trace.calls or None, BACKWARD: trace.calls or None}
+    return {
+        part
+        for part, found in (present | {GRADS: trace.grads, WEIGHTS: trace.after}).items()
+        if found is not None
+    }

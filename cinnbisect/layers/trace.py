@@ -1,0 +1,123 @@
+"""What one model did in one step, whichever framework ran it and whichever tool recorded it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from cinnbisect.model.graph import Source
+from cinnbisect.model.tensor import Tensor
+
+STATISTICS = ("_mean", "_variance")  # weights that the forward pass updates
+
+Weights = dict[str, dict[str, Tensor]]  # by the layer's path, then by name, in Paddle's layout
+
+
+class Layer(Struct, omit_defaults=True):
+    """A layer as it was defined."""
+
+    path: str  # of attributes from the model, whose own path is empty
+    kind: str  # its class
+    family: str = ""  # the framework's class that it is or extends
+    shapes: dict[str, tuple[int, ...]] = {}  # of its own weights
+    settings: dict[str, str] = {}
+    place: tuple[int, int] = (0, 1)  # its position among its siblings, and their number
+    source: Source | None = None  # its `forward`, if the user wrote it
+    hidden: bool = False  # left out by a black or white list
+    assigned: bool = True  # whether `assign_weight` touches it
+    mapped: int | None = None  # the entry of the layer map that it is, or lies in
+    compiled: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def title(self) -> str:
+        return f"{self.path} ({self.kind})" if self.path else self.kind
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor that enters or leaves a call."""
+
+    label: str
+    value: Tensor
+    grad: Tensor | None = None
+    tracked: bool = False  # a gradient would have been seen, so an absent one is zero
+    passed: Tensor | None = None  # what went on in place of `value`: the base's tensor
+    grad_passed: Tensor | None = None
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """One call of a layer, or of an API between layers."""
+
+    path: str  # for an API, its name
+    source: Source | None = None
+    inputs: list[Slot] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
+    children: list[LayerCall] = field(default_factory=list)
+    apis: list[LayerCall] = field(default_factory=list)
+    random: bool = False
+    finished: bool = True
+
+
+@dataclass(eq=False)
+class Trace:
+    name: str
+    framework: str
+    layers: dict[str, Layer]  # in order of definition
+    version: str = ""
+    step: int = 0
+    rank: int = 0
+    calls: list[LayerCall] = field(default_factory=list)  # of the model itself
+    loss: Tensor | None = None
+    before: Weights | None = None
+    grads: Weights | None = None
+    after: Weights | None = None
+    followed: bool = False  # it ran on the base's tensors
+    from_padiff: bool = False  # so it has no inputs, and no gradients of outputs
+
+    def slots(self) -> Iterator[Slot]:
+        return (slot for call in descend(self.calls) for slot in (*call.inputs, *call.outputs))
+
+    @property
+    def has_backward(self) -> bool:
+        return any((self.grads or {}).values()) or any(slot.grad is not None for slot in self.slots())
+
+
+def descend(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
+    """Yield calls and all that they made, in the order in which they began."""
+    for call in calls:
+        yield call
+        yield from descend(call.children)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Yield a path, then each shorter one, down to the model's."""
+    yield path
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+def plain_kind(kind: str) -> str:
+    """Return a spelling that both frameworks share."""
+    return re.sub(r"convtranspose(\d)d", r"conv\1dtranspose", kind.lower().replace("_", ""))
+
+
+def twins_of(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
+    """Pair tensors by their keys where both sides have the same ones, and otherwise by position."""
+    by_label = {slot.label: slot for slot in base}
+    if len(by_label) == len(labels) and by_label.keys() == set(labels):
+        return [by_label[label] for label in labels]
+    return [base[index] if index < len(base) else None for index in range(len(labels))]
+
+
+def input_twins(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
+    """With different numbers of inputs, only the first is sure to play the same part."""
+    return twins_of(labels, base if len(labels) == len(base) else base[:1])

@@ -1,0 +1,194 @@
+"""Walk two models' steps, and give a verdict that is a match only if everything was seen to agree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from cinnbisect.analysis.compare import compare, limits, off_elements
+from cinnbisect.analysis.diff import diff_runs, inconclusive
+from cinnbisect.layers import explain
+from cinnbisect.layers.graphs import Site, StepGraph
+from cinnbisect.layers.pairing import unpaired_weights
+from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
+from cinnbisect.layers.trace import Layer, Trace
+from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
+from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.report import words
+
+# Rounding moves about one activation in a million across a threshold. A wrong formula spoils far more.
+KINK_SHARE = 0.005
+KINK = "a few elements of its gradient differ, as when rounding moves an input across a ReLU's threshold"
+MAGNIFIED = "the optimizer magnifies gradients that are only rounding noise"
+_FOLLOW = (
+    "To judge each layer on the same inputs, record the second model with create_model(..., follow=DUMP)"
+)
+
+
+@dataclass
+class Outcome:
+    result: Result
+    runs: tuple[Run, Run]
+
+
+def _info(trace: Trace) -> RunInfo:
+    paddle = trace.version if trace.framework == "paddle" else ""
+    return RunInfo(f"{trace.name} ({trace.framework})", compiler="", paddle=paddle)
+
+
+def unpairable(base: Trace, other: Trace, reason: str) -> Outcome:
+    runs = Run(_info(base)), Run(_info(other))
+    return Outcome(inconclusive(runs[0].info, runs[1].info, reason), runs)
+
+
+def judge_step(ranks: Sequence[tuple[Trace, Trace]], rules: Rules, drifted: bool = False) -> Outcome:
+    """Compare one step, given the base's trace and the other's on each rank."""
+    base, other = ranks[0]
+    rules = rules.for_same_inputs(base) if other.followed or base.followed else rules
+    steps = [StepGraph(left, right, rules, drifted) for left, right in ranks]
+    calls = [step.assembly.calls(other.name, other.step, step.other.rank) for step in steps]
+    runs = Run(_info(base), [left for left, _ in calls]), Run(_info(other), [right for _, right in calls])
+    result = diff_runs(*runs, rules.tolerance)
+    _review(result, steps)
+    problems = [problem for step in steps for problem in _problems(step)]
+    if result.findings:
+        result.notices += problems
+    elif problems or not result.groups:
+        result.verdict, result.reason = "inconclusive", (problems or ["the dumps hold nothing to compare"])[0]
+    elif result.coverage.unchecked:
+        result.verdict, result.reason = "inconclusive", _doubt(result, other)
+    result.notices = list(dict.fromkeys([*result.notices, *(n for s in steps for n in _notices(s, result))]))
+    return Outcome(result, runs)
+
+
+def _review(result: Result, steps: list[StepGraph]) -> None:
+    """Confirm the findings that had the very same inputs, and drop those that rounding can explain."""
+    kept: dict[object, Finding] = {}
+    details = []
+    for finding in result.findings:
+        step, group = steps[finding.call], result.groups[finding.group]
+        index = group.kernel_nodes[0]
+        site, (base, other) = step.sites[index], step.assembly.tensors
+        exact = Tolerance(0.0, 0.0)
+        same = all(compare(base[v], other[v], exact).agrees for v in step.assembly.nodes[index].inputs)
+        finding.confirmed = same and not (step.base.from_padiff or step.other.from_padiff)
+        if doubt := "" if same else _rounding(finding, step, site):
+            group.status, group.reason = "unchecked", doubt
+            for check in group.checks:
+                check.status, check.reason = "unchecked", doubt
+            result.coverage.unchecked.insert(0, Unchecked(group.id, doubt))
+            result.coverage.checked -= 1
+            continue
+        # A wrong layer is wrong in each call, and mostly in its gradients and new weights too.
+        fault = site.path if site.role not in ("inputs", "loss") else (site.role,)
+        if fault not in kept:
+            kept[fault] = finding
+            details.append(explain.describe(finding, step, site))
+        kept[fault].ranks = sorted({*kept[fault].ranks, finding.rank})
+    result.findings = list(kept.values())
+    result.details["layers"] = {"findings": msgspec.to_builtins(details)}
+
+
+def _rounding(finding: Finding, step: StepGraph, site: Site) -> str:
+    output = finding.output
+    if output is None or output.base_type or finding.value is None or finding.phase == "forward":
+        return ""
+    base, other = (side[finding.value.value] for side in step.assembly.tensors)
+    if site.role in ("layer", "code"):
+        finite = (output.base_nan, output.base_inf) == (output.other_nan, output.other_inf)
+        return KINK if finite and output.off <= KINK_SHARE * other.size else ""
+    label = step.assembly.labels[finding.value.value]
+    for name, left, right in step.weights_of(site.path, lambda trace: trace.grads):
+        if site.role == "optimizer" and name == label and left and right and left.shape == base.shape:
+            off = off_elements(base.array(), other.array(), *limits(base, step.rules.tolerance))
+            if off_elements(left.array(), right.array(), 1e-3, 0.0)[off].all():
+                return MAGNIFIED
+    return ""
+
+
+def _doubt(result: Result, other: Trace) -> str:
+    first = result.coverage.unchecked[0]
+    group = result.groups[first.group]
+    what = f"{group.layer or other.name} ({group.kernels[0]}, {group.phase})"
+    if "random" in first.reason:
+        return f"{what} draws random numbers, which differ. Call eval() on both models, or toggle_dropout()"
+    why = first.reason.removesuffix(", and replay is not available")
+    advice = "Try single_step=True" if other.followed else _FOLLOW
+    return f"{what} differs and cannot be blamed: {why}. {advice}"
+
+
+def _is_excused(layer: Layer) -> bool:
+    return layer.hidden or not layer.assigned or layer.mapped is not None
+
+
+def _problems(step: StepGraph) -> list[str]:
+    """Return what keeps a step from being a match even if all that was compared agrees."""
+    base, other, parts, found = step.base, step.other, set(step.rules.parts), [step.twins.map_problem]
+    if parts & {GRADS, WEIGHTS}:
+        lone = (
+            [x for x in side if not _is_excused(x)] for side in (step.twins.lone_base, step.twins.lone_other)
+        )
+        found.append(unpaired_weights(("the base", "the other"), *lone))
+    if parts & {FORWARD, BACKWARD}:
+        if len(base.calls) != len(other.calls):
+            found.append(f"the base was called {len(base.calls)} times, and the other {len(other.calls)}")
+        for root in step.roots:
+            counts = len(root.base.outputs), len(root.other.outputs)
+            if not root.other.finished or not root.base.finished:
+                found.append("a model's call ended in an error")
+            elif counts[0] != counts[1] or not counts[0]:
+                found.append(
+                    f"the base returns {words.plural(counts[0], 'tensor')}, and the other {counts[1]}"
+                )
+    blind = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
+    if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not blind:
+        found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass")
+    return [problem for problem in found if problem]
+
+
+def _notices(step: StepGraph, result: Result) -> list[str]:
+    base, other, twins, parts, found = step.base, step.other, step.twins, set(step.rules.parts), []
+    left_out = [layer.path for layer in (*twins.lone_base, *twins.lone_other) if _is_excused(layer)]
+    if (left_out := [*step.skipped, *left_out]) and parts & {GRADS, WEIGHTS}:
+        found.append(
+            f"the weights of these mapped or listed layers were not compared: {words.listed(left_out)}"
+        )
+    if parts & {BACKWARD, GRADS} and not (base.has_backward or other.has_backward) and not result.findings:
+        found.append("neither model has a backward pass, so no gradient was compared")
+    elif BACKWARD in parts and len({any(slot.grad for slot in t.slots()) for t in (base, other)}) > 1:
+        found.append("only one dump holds the gradients of layers' inputs, so those were not compared")
+    blamed = {finding.layer for finding in result.findings}
+    for pair in step.pairs:
+        layers = base.layers[pair.base.path], other.layers[pair.other.path]
+        if pair.other.path not in blamed and (differences := explain.setting_differences(*layers)):
+            found.append(f"in {layers[1].title}, {differences[0]}")
+        if pair.parent and pair.other.finished and len(pair.base.outputs) != len(pair.other.outputs):
+            found.append(f"{layers[1].title} returns more tensors on one side; those were not compared")
+    rest = len(found) - words.MAX_NAMES
+    return found[: words.MAX_NAMES] + [f"and {rest} more such notes"] * (rest > 0)
+
+
+class Steps:
+    """Gathers steps in order. The first with a finding ends the comparison, since the rest inherit it."""
+
+    def __init__(self) -> None:
+        self._compared, self._notices = list[int](), list[str]()
+        self._shown: Outcome | None = None
+
+    @property
+    def verdict(self) -> str:
+        return self._shown.result.verdict if self._shown else "match"
+
+    def add(self, outcome: Outcome) -> None:
+        self._compared += outcome.result.steps
+        self._notices += outcome.result.notices
+        if self.verdict == "match" or outcome.result.findings:
+            self._shown = outcome
+
+    def finish(self) -> Outcome:
+        assert self._shown is not None
+        result = self._shown.result
+        result.steps, result.notices = self._compared, list(dict.fromkeys(self._notices))
+        return self._shown

@@ -1,0 +1,12 @@
+import importlib.util
+
+import pytest
+
+# The other test files here need neither framework.
+if not all(importlib.util.find_spec(name) for name in ("paddle", "torch")):
+    collect_ignore_glob = ["test_live_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
