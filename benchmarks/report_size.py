@@ -105,9 +105,7 @@ def main():
         writing, page = time.process_time() - compared, Path(directory, "report.html")
         print(f"{len(result.groups):,} groups, {args.steps} steps, {args.ranks} ranks: {result.verdict}")
         print(f"size     {page.stat().st_size / 1e6:.1f} MB")
-        print(
-            f"writing  {writing:.1f} CPU s, {writing / (compared - start):.0%} of making and comparing the runs"
-        )
+        print(f"writing  {writing:.1f} CPU s, {writing / (compared - start):.0%} of making and diffing them")
         for name, (wall, cpu) in zip(("opening", "search"), time_in_browser(page)):
             print(f"{name:8} {wall:.2f} s, {cpu:.2f} CPU s in the renderer")
         if args.keep:

@@ -238,7 +238,7 @@ class _ProgramReader:
             call = getattr(statement, "value", None)
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == "call":
                 target = statement.targets[0] if isinstance(statement, ast.Assign) else None
-                results = [target] if isinstance(target, ast.Name) else _elements(target)
+                results: list[ast.expr] = [target] if isinstance(target, ast.Name) else _elements(target)
                 ops.append(self._op(call, results, depth))
         return ops
 

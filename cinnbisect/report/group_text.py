@@ -106,8 +106,10 @@ def _print_checks(screen: Screen, group: Group) -> None:
         screen.line(f"  and {len(rows) - MAX_CHECKS:,} more, in report.json")
 
 
-def print_view(screen: Screen, group: Group, view: GroupView, recorded: bool) -> None:
-    """``recorded`` is false for a dump, which has types and no values."""
+def print_view(
+    screen: Screen, group: Group, view: GroupView, titles: tuple[str, str], recorded: bool
+) -> None:
+    """``titles`` head the two listings. ``recorded`` is false for a dump, which has types and no values."""
     if view.tensors and view.check:
         _heading(
             screen, f"Tensors at step {view.check.step} on rank {view.check.rank}" if recorded else "Tensors"
@@ -121,8 +123,8 @@ def print_view(screen: Screen, group: Group, view: GroupView, recorded: bool) ->
     for tensor in view.tensors:
         if tensor.map:
             _print_map(screen, tensor.name, tensor.map)
-    _print_program(screen, "Before compilation" if recorded else "Unfolded", view.before, group.op_nodes)
-    _print_program(screen, "After compilation" if recorded else "In the dump", view.after, group.kernel_nodes)
+    _print_program(screen, titles[0], view.before, group.op_nodes)
+    _print_program(screen, titles[1], view.after, group.kernel_nodes)
 
 
 def _print_map(screen: Screen, name: str, found: ErrorMap) -> None:
@@ -138,9 +140,7 @@ def _print_map(screen: Screen, name: str, found: ErrorMap) -> None:
         )
         screen.clipped("  " + "".join("#" if min(b) == 1 else "+" if max(b) else "." for b in blocks))
     rows = (listing.element_cells(element) for element in found.worst)
-    screen.table(
-        ["  worst at", "base", "compiled", "ratio"], (([f"  {row[0]}", *row[1:]], "") for row in rows)
-    )
+    screen.table(["  worst at", "base", "became", "ratio"], (([f"  {row[0]}", *row[1:]], "") for row in rows))
 
 
 def _print_program(screen: Screen, title: str, graph: Graph | None, own: Sequence[int]) -> None:

@@ -234,6 +234,13 @@ def why_unmeasured(group: Group) -> str:
     return "by replay or through its readers, since the base run holds no counterpart of its output"
 
 
+def side_titles(result: Result) -> tuple[str, str]:
+    """Name the two listings of a program."""
+    if result.other.compiler in ("", "none"):
+        return "In the base run", f"In the {result.profile} run"
+    return "Before compilation", "After compilation"
+
+
 def error_text(error: float | None) -> str:
     return "" if error is None else f"{error:.2g}"
 

@@ -75,7 +75,10 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
     readers = [other.id for other in saved.result.groups if group.id in other.parents]
     group_text.print_group(screen, group, readers, evidence.finding(group), saved.kind == "result")
-    group_text.print_view(screen, group, view, saved.kind != "dump")
+    titles = ("Unfolded", "In the dump") if saved.kind == "dump" else words.side_titles(saved.result)
+    if view.before is view.after:  # a single run that no compiler touched
+        view.before, titles = None, ("", "In the program")
+    group_text.print_view(screen, group, view, titles, saved.kind != "dump")
     if lacking:
         screen.line()
         screen.labelled("Note: ", lacking, "yellow")

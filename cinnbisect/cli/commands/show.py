@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     everything = saved.result.groups
     listed = [group for group in everything if not args.status or group.status in args.status]
     group = None if args.group is None else saved.group(args.group)
-    check = group and saved.check(group, args.step, args.rank, args.call)
+    check = saved.check(group, args.step, args.rank, args.call) if group else None
     if group and args.npz:
         exports.write_npz(_stored(saved.tensors(group, check)), args.npz)
     for path, write, groups in (

@@ -1,21 +1,23 @@
 // The groups around the selected one, in layers from top to bottom.
 
-const BOX = { width: 164, height: 36, across: 22, down: 24, lane: 12 };
+const BOX = { width: 160, height: 36, across: 22, down: 24, lane: 12 };
 const SIGNS = { agrees: "✓", wrong: "✕", inherits: "↓", unchecked: "?" };
 const REACH = 3; // edges followed in each direction
 const PER_SIDE = 5; // groups shown in each direction; both double where there is only one direction
-const MIN_ZOOM = 0.8; // below this the frame scrolls, so that the text stays legible
+const ABREAST = 3; // of the direct neighbours on one side; more would not fit
+const MIN_ZOOM = 0.72; // below this the frame scrolls, so that the text stays legible
 
-// Within one distance, the nearest in execution order come first: a backward group reads many forward ones.
+// Within one distance, the wrong come first, then the nearest in execution order.
 function neighbourhood(groups, centre) {
   const found = new Set([centre]);
+  const remoteness = (id) => (groups[id].status === "wrong" ? 0 : Math.abs(id - centre));
   const share = groups[centre].parents.length && groups[centre].children.length ? 1 : 2;
   for (const side of ["parents", "children"]) {
     let [front, room] = [[centre], PER_SIDE * share];
     for (let distance = 0; distance < REACH * share; distance++) {
       let next = ascending(front.flatMap((id) => groups[id][side])).filter((id) => !found.has(id));
       if (distance) next = next.filter((id) => groups[id].phase === groups[centre].phase);
-      front = next.sort((a, b) => Math.abs(a - centre) - Math.abs(b - centre)).slice(0, room);
+      front = next.sort((a, b) => remoteness(a) - remoteness(b)).slice(0, Math.min(room, distance ? 2 : ABREAST));
       front.forEach((id) => found.add(id));
       room -= front.length;
     }
@@ -97,8 +99,9 @@ function boxShape(group, { x, y }, selected, hidden) {
     height: BOX.height + 2 * margin,
     rx: 4 + margin,
   });
-  const kernel = (group.kernels[0] ?? "").replace(/^\w+_(op|runtime|kernel)\./, "");
-  const fused = group.ops.length > 1 ? group.ops.map(shortName).join("→") : "";
+  const several = group.kernels.length > 1;
+  const kernel = several ? `${group.kernels.length} kernels` : (group.kernels[0] ?? "").replace(/^\w+\./, "");
+  const fused = several || group.ops.length > 1 ? group.ops.map(shortName).join("→") : "";
   const about = [`${group.id}: ${group.status}, ${group.phase}`, group.kernels.join(", "), chain(group.ops), group.place];
   if (hidden) about.push(`${hidden} more neighbours are not drawn`);
   return shape("a", { href: `#group-${group.id}`, class: group.status, "data-group": group.id }, [

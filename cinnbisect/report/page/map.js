@@ -50,7 +50,7 @@ function mapView(map) {
         element("figcaption", { class: "dim small" }, `${down}${across}White agrees; darker, more is off.`),
         element("div", { class: "axes" }, outer.length ? strips : []),
       ]),
-      element("table", {}, row("th", ["worst at", "base", "compiled", "ratio"]), map.worst.map((cells) => row("td", cells))),
+      element("table", {}, row("th", ["worst at", "base", "became", "ratio"]), map.worst.map((cells) => row("td", cells))),
     ]),
   ]);
 }

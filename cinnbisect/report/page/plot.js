@@ -24,6 +24,7 @@ class Plot {
       }
     }
     this.series = [...series.values()].sort((a, b) => a.step - b.step || a.rank - b.rank);
+    $("#errors").hidden = !series.size;
     this.manyRanks = this.addFilter("rank");
     this.addFilter("step");
     this.canvas.onclick = (event) => this.nearest(event, (point) => choose(point.id));
@@ -65,7 +66,7 @@ class Plot {
 
   select(id) {
     this.selected = id;
-    this.draw();
+    if (this.x) $("#plot-cursor").style.left = `${this.x(id)}px`;
   }
 
   scale(width, height) {
@@ -91,24 +92,25 @@ class Plot {
 
   draw() {
     const { clientWidth: width, clientHeight: height } = this.canvas;
+    if (!width) return;
     [this.canvas.width, this.canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     this.pen = this.canvas.getContext("2d");
     this.pen.scale(devicePixelRatio, devicePixelRatio);
     this.pen.font = "11px system-ui, sans-serif";
     this.pen.textBaseline = "middle";
     this.scale(width, height);
+    this.select(this.selected);
     this.drawAxes(width, height);
-    this.drawMarks(width);
     const shown = this.shown();
     const look = (place) => [SERIES_COLOURS[place % SERIES_COLOURS.length], SERIES_SIGNS[place % SERIES_SIGNS.length]];
     for (let place = shown.length - 1; place >= 0; place--) this.drawSeries(shown[place], ...look(place));
     for (const series of shown) series.points.filter((point) => point.status === "wrong").forEach(this.ring, this);
+    this.drawMarks(width);
     const keys = shown.map((series, place) =>
       element("span", { style: `color: ${look(place)[0]}` }, `${look(place)[1]} ${this.name(series)}`),
     );
     const crowded = `${shown.length} series: choose a step or a rank to tell them apart`;
     replace($("#plot-key"), keys.length > SERIES_COLOURS.length ? [crowded] : keys);
-    if (!shown.length) this.text("No group here was compared with the base run", width / 2, height / 2, "center");
   }
 
   line(points, colour, dashes = [], width = 1) {
@@ -143,7 +145,6 @@ class Plot {
 
   drawMarks(width) {
     const upright = (id) => [[this.x(id), this.y(Infinity) - 4], [this.x(id), this.y(0)]];
-    if (this.selected !== undefined) this.line(upright(this.selected), "#d5e3f9", [], 7);
     for (const id of this.data.findings.slice(0, LABELLED_FINDINGS)) this.line(upright(id), "#b3261e", [2, 3]);
     for (const id of this.data.findings.slice(0, 1)) {
       this.text(`first wrong: ${id}`, Math.min(Math.max(this.x(id), 60), width - 60), 8, "center", "#b3261e");
