@@ -45,10 +45,15 @@ def _read_parameter(scope: Any, name: str) -> tuple[NDArray[Any], str] | None:
 
 
 def _is_the_scripts_work(program: Any) -> bool:
-    """Leave alone what initializes, loads or saves parameters: it reads no data."""
+    """Leave alone what initializes, loads or saves parameters: it reads no data, and computes no result."""
     names = {op.name() for op in program.global_block().ops}
     saves = any(name.startswith(("pd_op.save", "pd_op.load")) for name in names)
-    return bool(names & {"pd_op.data", "pd_op.feed"}) and "builtin.set_parameter" not in names and not saves
+    computes = "pd_op.fetch" in names and bool(names - {"pd_op.fetch", "builtin.parameter"})
+    return (
+        (computes or bool(names & {"pd_op.data", "pd_op.feed"}))
+        and "builtin.set_parameter" not in names
+        and not saves
+    )
 
 
 class StaticExecutor:

@@ -50,8 +50,11 @@ def _choose_place(plan: Plan, settings: Settings) -> Any:
 def _load(directory: Path, plan: Plan, place: Any) -> Any:
     try:
         program = ir.load_program(directory / PROGRAM)
+        scope = paddle.static.global_scope()
+        for name in plan.scratch:
+            scope.var(name).get_tensor()
         if plan.parameters:
-            scope, where = paddle.static.global_scope(), ir.core.Place()
+            where = ir.core.Place()
             where.set_place(place)
             tensors = [scope.var(name).get_tensor() for name in plan.parameters]
             for tensor in tensors:  # the loader asks each where it lies

@@ -18,8 +18,9 @@ class Plan:
     origin: str  # the user's file, for messages
     parameter_file: str
     parameters: list[str]  # in the file's order
+    scratch: list[str]  # parameters that the file lacks with good reason
     inputs: list[str]
-    outputs: list[str]
+    outputs: dict[str, str]  # each with its dtype
     values: dict[str, list[int]]  # by id: the route to each dense tensor's op or block, then its index there
     devices: list[str]
 

@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import inference
 
-from . import ir, wire
+from . import wire
 from .probe import gist
 from .probe_plan import FEEDS, PROGRAM, Plan, read_arrays
 
@@ -35,16 +34,24 @@ def _config(home: Path, plan: Plan, device: str, optimised: bool, cinn: bool) ->
 
 
 def _call(predictor: Any, plan: Plan, feeds: wire.Arrays) -> wire.Arrays:
-    for number, name in enumerate(plan.inputs):
-        handle, (array, _) = predictor.get_input_handle(name), feeds[number]
-        handle.reshape(list(array.shape))
-        handle.copy_from_cpu(array)
-    predictor.run()
-    # Only these handles give plain layout. An output hook sees oneDNN's own order of elements.
-    handles = (predictor.get_output_handle(name) for name in plan.outputs)
-    return {
-        n: (np.array(handle.copy_to_cpu()), ir.dtype_name(handle.type())) for n, handle in enumerate(handles)
-    }
+    given = {name: feeds[number][0] for number, name in enumerate(plan.inputs)}
+    if "bfloat16" in (*plan.outputs.values(), *(dtype for _, dtype in feeds.values())):
+        # The handles take bfloat16 for integers, and give it back as a float32 array of garbage.
+        results = predictor.run([paddle.to_tensor(given[name]) for name in predictor.get_input_names()])
+        arrays = {name: result.numpy() for name, result in zip(predictor.get_output_names(), results)}
+    else:
+        for name, array in given.items():
+            handle = predictor.get_input_handle(name)
+            handle.reshape(list(array.shape))
+            handle.copy_from_cpu(array)
+        predictor.run()
+        arrays = {}
+    # The handles give plain layout. An output hook would see oneDNN's own order of elements.
+    found = {}
+    for number, (name, dtype) in enumerate(plan.outputs.items()):
+        array = arrays[name] if dtype == "bfloat16" else predictor.get_output_handle(name).copy_to_cpu()
+        found[number] = array, dtype if dtype == "bfloat16" else array.dtype.name
+    return found
 
 
 def predict(directory: str, devices: list[str], cinn: bool, calls: list[int], target: str) -> None:

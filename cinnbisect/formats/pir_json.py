@@ -99,9 +99,10 @@ class _Op(Struct, rename={"name": "#", "attributes": "A", "operands": "I", "resu
         return next((a.value.data for a in (*self.attributes, *self.marks) if a.name == name), None)
 
 
-class _Parameter(Struct, rename={"attributes": "A", "result": "O"}):
+class _Parameter(Struct, rename={"attributes": "A", "result": "O", "marks": "OA"}):
     attributes: tuple[int, int, int, str]
     result: _Result
+    marks: list[int] = []  # the first says whether it is saved
 
 
 class _DenseType(Struct, array_like=True):
@@ -128,6 +129,7 @@ class PirModel:
     values: dict[int, PirValue] = field(default_factory=dict)  # by id
     inputs: dict[str, Value] = field(default_factory=dict)
     parameters: dict[str, Value] = field(default_factory=dict)
+    scratch: list[str] = field(default_factory=list)  # parameters that are never saved, nor needed
     outputs: dict[str, int] = field(default_factory=dict)  # the id that each fetch reads, in order
 
 
@@ -190,7 +192,7 @@ def _model(document: dict[str, Any]) -> PirModel:
         raise ValueError("its program is not one region of one block")
     reader = _Reader()
     reader.block(program.regions[0].blocks[0], ())
-    model = reader.model
+    model = reader.finish()
     if not model.outputs:
         raise _Refused("has no outputs, so it is not an inference model. Export it with paddle.jit.save.")
     model.text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
@@ -235,6 +237,19 @@ class _Reader:
     def __init__(self) -> None:
         self.model = PirModel()
         self._visible = {0}  # 0 is an optional operand that was left out
+        self._unsaved: set[str] = set()
+
+    def finish(self) -> PirModel:
+        """A recurrent layer has a parameter for its dropout's state. Any other unsaved one is missing."""
+        model = self.model
+        for value in model.values.values():
+            if value.op.rstrip("_") not in ("pd_op.rnn", "pd_op.cudnn_lstm"):
+                self._unsaved.difference_update(model.values[n].name for n in value.operands if n)
+        model.scratch = sorted(self._unsaved)
+        model.parameters = {
+            name: kind for name, kind in model.parameters.items() if name not in self._unsaved
+        }
+        return model
 
     def block(self, block: _Block, route: tuple[int, ...]) -> None:
         """Each operand must have been made earlier, here or further out, which rules out cycles."""
@@ -258,6 +273,8 @@ class _Reader:
         declared = _dense(op.result.type, op.result.id)
         self._define(op.result.id, PirValue("builtin.parameter", "", declared, route, 0))
         self._name(self.model.parameters, op.attributes[3], op.result.id)
+        if op.marks[:1] == [0] or op.attributes[3].endswith("__non_persistable"):
+            self._unsaved.add(op.attributes[3])
         return [op.result.id]
 
     def _op(self, raw: dict[str, Any], route: tuple[int, ...]) -> list[int]:

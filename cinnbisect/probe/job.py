@@ -101,17 +101,20 @@ def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -
         if result.findings and not result.findings[0].layer:
             details.after_layer = _last_layer_before(details.finding_ids[0]["reads"], model.program)
     if options.tensors and recorded is not None:
-        details.tensors = tensors.tensor_rows(
+        details.tensors, failure = tensors.tensor_rows(
             options.tensors, model, recorded, env, directory, result.tolerance
         )
+        result.notices += [failure] if failure else []
     elif options.tensors:
         result.notices.append("--tensors has nothing to show, because no call was compared")
     if options.predictor and env.other_recording is not None:
         progress("checking the Predictor")
         devices = options.devices or [result.base.device or "cpu"] * 2
-        found = predictor.predict(env, directory, devices, out.own("predictor.log"))
+        found = predictor.predict(
+            env, directory, devices, recorded.step if recorded else 0, out.own("predictor.log")
+        )
         details.predictor = predictor.judge(found, list(model.program.outputs), result, recorded)
-        _withhold_match(result, details.predictor, env.profile)
+        withhold_match(result, details.predictor, env.profile)
     result.details["probe"] = msgspec.to_builtins(details)
     return result, details
 
@@ -171,7 +174,7 @@ def _explain_failure(result: Result, subject: Subject, directory: Path) -> None:
         )
 
 
-def _withhold_match(result: Result, answer: Answer, profile: Profile) -> None:
+def withhold_match(result: Result, answer: Answer, profile: Profile) -> None:
     """The user asked about the Predictor. No group is to blame, but neither is the model sound there."""
     unsound = answer.outcome in ("differs", "crashes")
     if result.verdict == "match" and unsound and profile.reference in _LIKE_THE_PREDICTOR:

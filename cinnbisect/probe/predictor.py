@@ -53,8 +53,9 @@ class Predictions:
     interrupted: bool = False  # from outside, which says nothing about the model
 
 
-def predict(env: Env, directory: Path, devices: Sequence[str], log: Path) -> Predictions:
-    calls = sorted({*FIRST_CALLS, *(step for first, last in env.steps for step in range(first, last + 1))})
+def predict(env: Env, directory: Path, devices: Sequence[str], step: int, log: Path) -> Predictions:
+    """``step`` is that of the finding. Of the other calls, the first few and the ends of ranges are kept."""
+    calls = sorted({*FIRST_CALLS, step, *(end for ends in env.steps for end in ends)})
     found, limit = Predictions(calls), env.other_launch().timeout
     cinn = env.profile.compiler == "cinn"
     # The Predictor turns CINN on for itself; the variable would do so for the unoptimised one too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from cinnbisect.agent.probe_plan import NUMBERS
@@ -37,7 +38,7 @@ class Recorded:
     def ids_of(self, finding: Finding) -> dict[str, list[int]]:
         """Return the ids that a finding's ops read and compute, and that of its wrong output."""
         nodes = [self._base.program.ops.nodes[index] for index in finding.op_nodes]
-        parts = {
+        parts: dict[str, Sequence[int | None]] = {
             "reads": [pair.base_value for pair in finding.feeds],
             "computes": [value for node in nodes if node.kind != "constant" for value in node.outputs],
             "wrong": [finding.value.base_value] if finding.value else [],

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cinnbisect.agent import wire
 from cinnbisect.agent.probe_plan import FEEDS, PLAN, PROGRAM, Plan
+from cinnbisect.formats.pir_json import PirModel, PirValue
 from cinnbisect.pipeline.out_dir import OutDir, writing
 from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
 from cinnbisect.probe.model_files import SavedModel, open_model
@@ -35,9 +36,10 @@ class Subject:
             origin=str(model.path).encode(errors="replace").decode(),
             parameter_file=str(model.parameters.absolute()) if model.parameters else "",
             parameters=sorted(program.parameters),
+            scratch=program.scratch,
             inputs=list(arrays),
-            outputs=list(program.outputs),
-            values={str(n): [*value.route, value.index] for n, value in program.values.items() if value.type},
+            outputs={name: _dtype(program.values[number]) for name, number in program.outputs.items()},
+            values={str(n): _address(value, program) for n, value in program.values.items() if value.type},
             devices=list(devices),
         )
         with writing(out.path):
@@ -49,6 +51,16 @@ class Subject:
             with open(directory / FEEDS, "wb") as file:
                 wire.send(file, {}, {n: (a, a.dtype.name) for n, a in enumerate(arrays.values())})
         return directory
+
+
+def _dtype(value: PirValue) -> str:
+    return value.type.dtype if value.type else ""
+
+
+def _address(value: PirValue, program: PirModel) -> list[int]:
+    while value.op == "pd_op.fetch":  # its result only stands for what it reads
+        value = program.values[value.operands[0]]
+    return [*value.route, value.index]
 
 
 def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[str]) -> Subject:

@@ -67,8 +67,11 @@ def parse_ids(words: Sequence[str], model: SavedModel) -> list[int]:
 
 def tensor_rows(
     ids: list[int], model: SavedModel, recorded: Recorded, env: Env, directory: Path, tolerance: Tolerance
-) -> list[Row]:
-    """Take what the recordings hold. Asking for the rest blocks fusions, so that is done in other runs."""
+) -> tuple[list[Row], str]:
+    """Take what the recordings hold. Asking for the rest blocks fusions, so that is done in other runs.
+
+    The text says why those failed, if they did.
+    """
     values = model.program.values
     pairs = {number: recorded.pair(number) for number in ids}
     missing = [number for number in ids if pairs[number] is None]
@@ -79,11 +82,15 @@ def tensor_rows(
         _measure(row, *(pairs[number] or (base.get(number), other.get(number))), tolerance)
         group = recorded.group_of(number) if row.rerun else None
         if row.agrees is None:
-            row.note = failure or ("not computed" if row.base is row.other else "computed by one run only")
+            row.note = (
+                "the second run failed"
+                if failure
+                else ("not computed" if row.base is row.other else "computed by one run only")
+            )
         elif group is not None and len(group.ops) > 1:
             row.note = f"inside {'wrong ' if group.status == 'wrong' else ''}group {group.id}"
         rows.append(row)
-    return rows
+    return rows, failure
 
 
 def _rerun(
@@ -110,7 +117,7 @@ def _rerun(
             info = record(again).info
             sides.append(as_tensors(read_arrays(target)) if target.exists() else {})
             if not target.exists():
-                failure = f"the {info.profile} run failed with it kept: {info.detail}"
+                failure = f"the second {info.profile} run, for --tensors, failed: {info.detail}"
     return sides[0], sides[1], failure
 
 
