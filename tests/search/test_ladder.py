@@ -11,7 +11,7 @@ from cinnbisect.search.knobs import DENY, Knobs
 from cinnbisect.search.ladder import rungs
 from cinnbisect.search.profile_files import options_for, runs_alike
 from cinnbisect.search.replay_trials import switches
-from cinnbisect.search.reproducer import literal
+from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, literal
 
 
 @pytest.mark.parametrize(
@@ -73,3 +73,24 @@ def test_a_run_from_elsewhere_sets_only_switches():
 def test_text_stays_text_in_a_reproducer():
     data = {'a"\n\\': ["中文 🙂", (1, 2.5, True)]}
     assert ast.literal_eval(literal(data)) == data
+
+
+@pytest.mark.parametrize("compiler", ["none", "passes", "cinn", "plugin"])
+@pytest.mark.parametrize("crash", ["", "signal", "error", "hang"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_longest_forms_of_a_reproducer_are_python_and_fit(compiler, crash, gradients):
+    plugin = {"directory": "compiler", "file": "mine.py", "function": "compile"}
+    text = TEMPLATES.get_template("repro.py.jinja").render(
+        {"modules": ["sys"] * (6 if crash else 4), "env": {"A": "1"}, "calls": 3, "code": None, "title": ""},
+        compiler=compiler,
+        crash=crash,
+        gradients=gradients,
+        decomposes=gradients,
+        backward=not gradients,
+        plugin=plugin,
+        bfloat16=True,
+        atol=None,
+        **dict.fromkeys(("rtols", "passes", "trainable", "device", "error_mark", "timeout"), 1),
+    )
+    ast.parse(text)
+    assert len(text.splitlines()) <= MAX_LINES

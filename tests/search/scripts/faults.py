@@ -19,8 +19,8 @@ class Net(nn.Layer):
         return self.second(paddle.sin(F.softplus(paddle.sin(self.first(x)) * 3, threshold=1)))
 
     def two_faults(self, x):
-        """Behind the softplus, the second of two scales overwrites the first in an fc."""
-        return paddle.sin(self.threshold(x) * 0.25 * 1.5)
+        """Behind the softplus, a fused transpose takes the unsorted axes of unsqueeze wrongly."""
+        return paddle.sin(paddle.sin(self.threshold(x)).sum(0).transpose([0, 2, 1]).unsqueeze([2, 1]))
 
     def segfault(self, x):
         """A pass dies on a convolution with a bias and leaky_relu."""
