@@ -192,7 +192,7 @@ def _fusion_groups(dot: _Dot) -> list[Part]:
     for name, writers in written.items():
         groups[min(writers, key=writers.__getitem__)].outputs.append(name)
     for tail, head in dot.edges:
-        if tail in variables and head not in variables and (home := dot.homes.get(head)):
-            if home not in written.get(names[tail], ()) and names[tail] not in groups[home].inputs:
-                groups[home].inputs.append(names[tail])
+        home = dot.homes.get(head) if tail in variables and head not in variables else None
+        if home and home not in written.get(names[tail], ()):
+            groups[home].inputs.append(names[tail])
     return list(groups.values())

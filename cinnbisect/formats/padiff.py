@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-
 import re
 from pathlib import Path
 from tokenize import TokenError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import pkgutil
@@ -52,7 +53,7 @@ def watching_apis(framework: Framework, record: Record) -> Iterator[None]:
     lib = framework.lib
 
     def wrapped(name: str, function: Any) -> Any:
-        return framework.untraced(lambda *args, **kwargs: record(name, function, args, kwargs), function)
+        return functools.wraps(function)(lambda *args, **kwargs: record(name, function, args, kwargs))
 
     with contextlib.ExitStack() as stack:
         for owner, name in _third_party():

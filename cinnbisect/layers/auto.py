@@ -76,7 +76,7 @@ class Side:
         return (inputs if isinstance(inputs, (list, tuple)) else (inputs,)), {}
 
     def _loss(self, output: Any, plan: Plan) -> Any:
-        """A plain mean has no gradient behind a softmax or a norm, and cannot tell one from its mirror image."""
+        """Weigh the elements: behind a softmax or a norm, a plain mean has no gradient to compare."""
         framework, means = self.framework, []
         found = [tensor for _, tensor in nests.leaves(output, framework.is_tensor)]
         attention = layouts.plain_kind(self.inventory.layers[""].family) == layouts.ATTENTION

@@ -25,7 +25,7 @@ def add_special_init(
     raw_model_name: str | type,
     func: Init,
 ) -> None:
-    """Have ``func(base_layer, raw_layer)`` copy the weights between two classes that store them differently."""
+    """Have ``func(base_layer, raw_layer)`` copy weights between classes that store them differently."""
     for framework in (base_framework, raw_framework):
         choice("the framework", framework, ("paddle", "torch"))
     if not callable(func):

@@ -129,7 +129,8 @@ def write_dump(trace: Trace, directory: Path, parts: Collection[str]) -> None:
             (directory / TENSORS / digest).unlink(missing_ok=True)
     except OSError as error:
         raise InputError(
-            f"cannot write {error.filename or directory}: {error.strerror}. Free some space, or choose another path."
+            f"cannot write {error.filename or directory}: {error.strerror}. "
+            "Free some space, or choose another path."
         ) from error
 
 

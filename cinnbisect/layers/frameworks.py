@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -95,15 +93,18 @@ class Framework(ABC):
         """Watching inside a compiled layer would change what is compiled."""
 
     @abstractmethod
-    def untraced(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a function that is the wrapper when run, and the original to a compiler that traces it."""
-
-    @abstractmethod
     def rank(self) -> int: ...
 
     @abstractmethod
     def widened(self, tensor: Any) -> Any:
         """Return a tensor in at least float32, for which every device has every kernel."""
+
+    def compiled_entries(self) -> list[tuple[Any, str]]:
+        """Return the methods through which compiled code is entered, each as its class and name."""
+        return []
+
+    def adopt(self, tensor: Any, alias: Any) -> None:  # noqa: B027 (torch does this by itself)
+        """After a write to an alias, make the tensor's elements and gradient follow that write."""
 
     def random_state(self) -> Any:
         return self.lib.get_rng_state()
@@ -150,6 +151,17 @@ class Paddle(Framework):
     def version(self, tensor: Any) -> int:
         return int(tensor.inplace_version)
 
+    def adopt(self, tensor: Any, alias: Any) -> None:
+        # It first gets memory of its own, or this write would count against what the alias's op saved.
+        before = self.version(tensor)
+        alias.detach().clone()._share_underline_tensor_to(tensor)
+        tensor[...] = alias
+        while self.version(tensor) <= before:
+            tensor._bump_inplace_version()
+
+    def compiled_entries(self) -> list[tuple[Any, str]]:
+        return [(self.lib.jit.dy2static.program_translator.StaticFunction, "__call__")]
+
     def overwrite(self, tensor: Any, array: Array) -> None:
         if self.on_cpu(tensor) and tensor.is_contiguous():
             self.host(tensor)[...] = array
@@ -175,15 +187,6 @@ class Paddle(Framework):
         static = self.lib.jit.dy2static.program_translator.StaticFunction
         members = (member for holder in (layer, *type(layer).__mro__) for member in vars(holder).values())
         return isinstance(layer, self.lib.jit.TranslatedLayer) or any(isinstance(m, static) for m in members)
-
-    def untraced(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        eager = self.lib.in_dynamic_mode
-
-        @functools.wraps(original)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (wrapper if eager() else original)(*args, **kwargs)
-
-        return either
 
     def rank(self) -> int:
         return int(self.lib.distributed.get_rank())
@@ -245,15 +248,6 @@ class Torch(Framework):
     def is_compiled(self, layer: Any) -> bool:
         in_place = getattr(layer, "_compiled_call_impl", None) is not None
         return in_place or isinstance(layer, self.lib.jit.ScriptModule) or "_orig_mod" in layer._modules
-
-    def untraced(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        tracing = getattr(self.lib.compiler, "is_compiling", bool)
-
-        @functools.wraps(original)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (original if tracing() else wrapper)(*args, **kwargs)
-
-        return either
 
     def rank(self) -> int:
         group = self.lib.distributed

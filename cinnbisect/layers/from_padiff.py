@@ -100,7 +100,7 @@ def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> La
 
 
 def drop_lone_statistics(base: Trace, other: Trace) -> bool:
-    """PaDiff saves no buffers, which is where torch keeps running statistics. Say whether any were dropped."""
+    """torch keeps running statistics in buffers, which PaDiff does not save. Say if any were dropped."""
     if not any(trace.from_padiff and trace.framework == "torch" for trace in (base, other)):
         return False
     holders = [layer for trace in (base, other) for layer in trace.layers.values() if "_mean" in layer.shapes]

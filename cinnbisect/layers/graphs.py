@@ -166,10 +166,15 @@ class StepGraph:
         twins = input_twins([slot.label for slot in pair.other.inputs], pair.base.inputs)
         found = [(a, b) for a, b in zip(twins, pair.other.inputs) if a and a.value.dtype == b.value.dtype]
         alike = [(a, b) for a, b in found if self.rules.agree(a.value, b.value)]
-        if len(alike) < len(found) and pair.other.finished:
-            if all(self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)):
-                return alike
-        return found
+        return alike if len(alike) < len(found) and self._is_unharmed(pair) else found
+
+    def _is_unharmed(self, pair: CallPair) -> bool:
+        """The first sublayer counts too: once its output gives way to the base's, the rest will agree."""
+        if not pair.other.finished or not all(
+            self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)
+        ):
+            return False
+        return not pair.children or self._is_unharmed(pair.children[0])
 
     def _forward(self, pair: CallPair, around: list[int]) -> list[int]:
         """``around`` is what the enclosing layer's code can read. Return what the call hands on."""
@@ -189,8 +194,9 @@ class StepGraph:
         for a, b in outputs:
             self._value(a.value, b.value, f"output {b.label}".strip(), new)
         self._emit(Site("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
-        self._read[pair] = read + latest
-        return [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
+        results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
+        self._read[pair] = read + latest + results
+        return results
 
     def _starting_weights(self, path: str) -> list[int]:
         if path not in self._weights and WEIGHTS in self.rules.parts and len(self.rules.parts) > 1:
@@ -204,7 +210,7 @@ class StepGraph:
     def _gradients(
         self, slots: Slots, what: str, new: list[int], inputs: Sequence[Slot], outputs: Sequence[Slot]
     ) -> list[int]:
-        """``inputs`` and ``outputs`` are the base's, of the code whose backward half computed the gradients."""
+        """``inputs`` and ``outputs`` are the base's, of the code that these gradients came through."""
         handed = []
         for a, b in slots if BACKWARD in self.rules.parts else ():
             if a.tracked and b.tracked and (both := _both_or_zeros(a.grad, b.grad)):

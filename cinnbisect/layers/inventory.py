@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import linecache
 import sys
@@ -15,6 +17,7 @@ import numpy as np
 
 from cinnbisect.layers import layouts
 from cinnbisect.layers.frameworks import Framework
+from cinnbisect.layers.patches import patched
 from cinnbisect.layers.trace import STATISTICS, Layer, Weights
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
@@ -85,6 +88,7 @@ class Inventory:
         self.framework, self._selection = framework, selection
         self.layers: dict[str, Layer] = {}
         self.objects: dict[str, Any] = {}
+        self.reachable: list[str] = []  # not inside a compiled layer
         self.watched: list[str] = []
         self.tensors: dict[str, dict[str, Any]] = {}  # each layer's weights, under the framework's names
         self._seen: set[int] = set()
@@ -93,7 +97,7 @@ class Inventory:
     def _visit(
         self, path: str, live: Any, place: tuple[int, int], above: list[Any], mapped: int | None, shut: bool
     ) -> None:
-        """``shut`` says that a layer above is recorded as a whole."""
+        """``shut`` says that a layer above is compiled."""
         self._seen.add(id(live))
         framework, selection = self.framework, self._selection
         family = self._family(live)
@@ -108,10 +112,11 @@ class Inventory:
         self.layers[path], self.objects[path], self.tensors[path] = layer, live, self._weights(live, whole)
         blanks = {name: np.broadcast_to(False, list(t.shape)) for name, t in self.tensors[path].items()}
         layer.shapes = {name: view.shape for name, view in self.in_common_layout(path, blanks).items()}
-        if path and not shut and not layer.hidden:
-            self.watched.append(path)
+        if not shut:
+            self.reachable.append(path)
+            self.watched += [path] if path and not layer.hidden and mapped is None else []
         children = [] if whole else list(live.named_children())
-        shut = shut or layer.compiled or entry is not None
+        shut = shut or layer.compiled
         for number, (name, child) in enumerate(children):
             if id(child) not in self._seen:
                 inner = f"{path}.{name}" if path else name
@@ -192,9 +197,10 @@ def _excess(layer: Any, variance: Array) -> Array:
     return excess if valid and excess is not None else np.zeros_like(variance)
 
 
-def tracking_variance(framework: Framework, layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _tracking(framework: Framework, layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a torch batch norm, so that its running variance can be stated in Paddle's terms."""
 
+    @functools.wraps(forward)
     def tracked(*args: Any, **kwargs: Any) -> Any:
         if not layer.training or layer.running_var is None:
             return forward(*args, **kwargs)
@@ -208,3 +214,15 @@ def tracking_variance(framework: Framework, layer: Any, forward: Callable[..., A
         return output
 
     return tracked
+
+
+@contextlib.contextmanager
+def tracking_variances(inventory: Inventory) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for path in inventory.reachable if inventory.framework.name == "torch" else ():
+            live, layer = inventory.objects[path], inventory.layers[path]
+            if "BatchNorm" in layer.family and not layer.compiled:
+                stack.enter_context(
+                    patched(live, "forward", _tracking(inventory.framework, live, live.forward))
+                )
+        yield

@@ -37,7 +37,6 @@ class _Unit:
     ops: list[str]
     inputs: list[_Seen]
     outputs: list[_Seen]
-    cluster: str = ""
     guessed: list[_Seen] = field(default_factory=list)  # inputs that it may or may not read
 
 
@@ -101,9 +100,7 @@ class _Graph:
                 [op for p in chain[::-1] for op in p.ops],
                 [seen[n] for n in part.outputs if n in seen],
             )
-            units.append(
-                _Unit(name, ops, [found for found in inputs.values() if found], outputs, cluster.name)
-            )
+            units.append(_Unit(name, ops, [found for found in inputs.values() if found], outputs))
         return units
 
     def _plain_ops(self) -> list[_Unit]:

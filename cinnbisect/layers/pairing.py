@@ -95,10 +95,10 @@ def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str
         right = [other.layers[path] for path in paths if path in other.layers and path not in weighted]
         for layer in right:
             twin = max(left, key=lambda found: likeness(found, layer), default=None)
-            if twin is not None and (twin.path == layer.path or (len(left) == 1 == len(right))):
-                if likeness(twin, layer):
-                    pairs[layer.path] = twin.path
-                    left.remove(twin)
+            alone = len(left) == 1 == len(right)
+            if twin is not None and (twin.path == layer.path or (alone and likeness(twin, layer))):
+                pairs[layer.path] = twin.path
+                left.remove(twin)
     return pairs
 
 

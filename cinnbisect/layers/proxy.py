@@ -12,9 +12,9 @@ from cinnbisect.layers import apis, dumps
 from cinnbisect.layers.copying import SPECIAL_INITS, share_gradients
 from cinnbisect.layers.frameworks import framework_of
 from cinnbisect.layers.guide import Guide
-from cinnbisect.layers.inventory import MODES, Inventory, Marks, Selection, sublayers
+from cinnbisect.layers.inventory import MODES, Inventory, Marks, Selection, sublayers, tracking_variances
 from cinnbisect.layers.pairing import pair_layers
-from cinnbisect.layers.recorder import Recorder, tracking_variances
+from cinnbisect.layers.recorder import Recorder
 from cinnbisect.layers.rules import Rules, choice, count
 from cinnbisect.layers.stored import read_trace, require_dumps
 from cinnbisect.layers.trace import Trace

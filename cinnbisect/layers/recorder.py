@@ -14,7 +14,7 @@ import numpy as np
 from cinnbisect.layers import layouts, nests
 from cinnbisect.layers.apis import watching_apis
 from cinnbisect.layers.guide import Guide, same_elements
-from cinnbisect.layers.inventory import Inventory, caller, tracking_variance
+from cinnbisect.layers.inventory import Inventory, caller, tracking_variances
 from cinnbisect.layers.pairing import Scope
 from cinnbisect.layers.patches import patched
 from cinnbisect.layers.trace import LayerCall, Slot, input_twins, plain_kind, twins_of
@@ -70,6 +70,7 @@ class Recorder:
     def __init__(self, inventory: Inventory, guide: Guide | None = None, apis: bool = False) -> None:
         self.inventory, self.guide, self.calls = inventory, guide, list[LayerCall]()
         self._framework, self._apis = inventory.framework, apis
+        self._patches = contextlib.ExitStack()
         self._stack: list[_Frame] = []
         self._seen: dict[int, _Seen] = {}
         self._watched: list[_Seen] = []
@@ -78,25 +79,41 @@ class Recorder:
 
     def run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call the model, or one of its methods."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(tracking_variances(self.inventory))
-            for path in self.inventory.watched:
-                live = self.inventory.objects[path]
-                stack.enter_context(patched(live, "forward", self._wrapped(path, live.forward)))
-            if self._apis:
-                stack.enter_context(watching_apis(self._framework, self._api_call))
-            try:
-                return self._layer_call("", function, args, kwargs)
-            finally:
-                self._forget_tensors()
+        try:
+            self._patch()
+            return self._layer_call("", function, args, kwargs)
+        finally:
+            self._patches.close()
+            self._forget_tensors()
 
-    def _wrapped(self, path: str, forward: Function) -> Function:
+    def _patch(self) -> None:
+        enter = self._patches.enter_context
+        enter(tracking_variances(self.inventory))
+        for path in self.inventory.watched:
+            live = self.inventory.objects[path]
+            enter(patched(live, "forward", self._watching(path, live.forward)))
+        for kind, name in self._framework.compiled_entries():
+            enter(patched(kind, name, self._unwatched(getattr(kind, name))))
+        if self._apis:
+            enter(watching_apis(self._framework, self._api_call))
+
+    def _watching(self, path: str, forward: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
             return self._layer_call(path, forward, args, kwargs)
 
-        if self.inventory.layers[path].compiled:
-            return watched
-        return self._framework.untraced(watched, forward)
+        return watched if self.inventory.layers[path].compiled else functools.wraps(forward)(watched)
+
+    def _unwatched(self, function: Function) -> Function:
+        """A compiler must trace the model as it was written."""
+
+        def unwatched(*args: Any, **kwargs: Any) -> Any:
+            self._patches.close()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._patch()
+
+        return unwatched
 
     @contextlib.contextmanager
     def _being(self, busy: bool) -> Iterator[None]:
@@ -120,9 +137,13 @@ class Recorder:
         self._stack.append(_Frame(call, scope, layer.source is not None and not layer.compiled))
         try:
             with self._being(True):
-                args, kwargs = self._enter(call, twin, live.forward, args, kwargs, manner)
+                args, kwargs, aliases = self._enter(call, twin, live.forward, args, kwargs, manner)
                 with self._being(False):
                     output = function(*args, **kwargs)
+                for tensor, seen in aliases:
+                    if self._framework.version(seen.tensor) != seen.version:  # it was written in place
+                        self._framework.adopt(tensor, seen.tensor)
+                        output = nests.substitute(output, {id(seen.tensor): tensor})
                 return self._leave(call, twin, output, manner)
         finally:
             self._stack.pop()
@@ -139,7 +160,7 @@ class Recorder:
             return function(*args, **kwargs)
         call, manner = LayerCall(name, caller()), _Manner(name.endswith("_") or bool(kwargs.get("inplace")))
         with self._being(True):
-            args, kwargs = self._enter(call, None, function, args, kwargs, manner)
+            args, kwargs, _ = self._enter(call, None, function, args, kwargs, manner)
             output = self._leave(call, None, function(*args, **kwargs), manner)
         if call.outputs:
             self._stack[-1].call.apis.append(call)
@@ -153,8 +174,9 @@ class Recorder:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         manner: _Manner,
-    ) -> Any:
-        framework, call.finished, swaps = self._framework, False, {}
+    ) -> tuple[Sequence[Any], dict[str, Any], list[tuple[Any, _Seen]]]:
+        """Return the arguments to call with, and each tensor that was swapped with what took its place."""
+        framework, call.finished, swaps = self._framework, False, []
         found = nests.leaves(_in_declared_order(function, args, kwargs), framework.is_tensor)
         distinct = list({id(tensor): (label, tensor) for label, tensor in found}.values())
         twins = input_twins([label for label, _ in distinct], twin.inputs if twin else [])
@@ -170,8 +192,9 @@ class Recorder:
                 agrees = self.guide and base and self.guide.rules.agree(base.value, slot.value)
                 self._watch(seen, slot, base if comparable and agrees else None)
             if seen.tensor is not tensor:
-                swaps[id(tensor)] = seen.tensor
-        return nests.substitute((args, kwargs), swaps)
+                swaps.append((tensor, seen))
+        args, kwargs = nests.substitute((args, kwargs), {id(tensor): seen.tensor for tensor, seen in swaps})
+        return args, kwargs, swaps
 
     def _leave(self, call: LayerCall, twin: LayerCall | None, output: Any, manner: _Manner) -> Any:
         framework, swaps = self._framework, {}
@@ -220,7 +243,7 @@ class Recorder:
             slot = Slot(label, value, passed=base.value if gives_way and value is not base.value else None)
             if gives_way:
                 # Other readers of this memory must not see more than rounding change.
-                if slot.passed or tensor.is_leaf or not tensor.is_contiguous():
+                if slot.passed or not tensor.is_contiguous() or (tensor.is_leaf and is_output):
                     tensor, seen = tensor.contiguous().clone(), None
                 framework.overwrite(tensor, _turned(base.value.array(), swapped))
         seen = seen or _Seen(tensor, framework.version(tensor), slot.value, swapped)
@@ -265,14 +288,3 @@ class Recorder:
                     slot.tracked = False
                 seen.slots.clear()
         self._seen, self._watched = {}, []
-
-
-@contextlib.contextmanager
-def tracking_variances(inventory: Inventory) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for path in inventory.watched + [""] if inventory.framework.name == "torch" else ():
-            live = inventory.objects[path]
-            if "BatchNorm" in inventory.layers[path].family and not inventory.layers[path].compiled:
-                forward = tracking_variance(inventory.framework, live, live.forward)
-                stack.enter_context(patched(live, "forward", functools.wraps(live.forward)(forward)))
-        yield

@@ -15,7 +15,7 @@ from cinnbisect.analysis.compare import compare, rms_of, widen
 from cinnbisect.layers.trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
-from cinnbisect.model.tensor import ArrayTensor, Tensor, is_inexact
+from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
 
 # For float32 layers that had the very same inputs. Between Paddle and torch, healthy ResNet-18 layers
 # need a few times 1e-5, while a norm's epsilon of 1e-3 in place of 1e-5 needs only about 3e-4.
@@ -50,7 +50,7 @@ class Rules:
             mean = np.asarray(sum(chunk.sum() for chunk in chunks) / tensor.size)
         if not is_inexact(tensor.dtype):
             return ArrayTensor(mean)
-        found = ArrayTensor(mean if mean.dtype.kind == "c" else mean.astype(tensor.array().dtype))
+        found = ArrayTensor(mean if mean.dtype.kind == "c" else mean.astype(DTYPES[tensor.dtype]))
         found.rms = rms_of(tensor)
         return found
 

@@ -295,6 +295,8 @@ def test_a_model_is_not_compared_with_itself():
 
 
 def test_api_calls_narrow_a_finding_down():
+    softmax = pn.functional.softmax
+
     def torch_glue(x):
         x = torch.sigmoid(x * 2)
         return tn.functional.softmax(x, 1)
@@ -309,7 +311,7 @@ def test_api_calls_narrow_a_finding_down():
     assert (
         compared(TorchNet(glue=lambda x: x * 2), PaddleNet(glue=lambda x: x + x), api=True).verdict == "match"
     )
-    assert "either" not in pn.functional.softmax.__code__.co_name
+    assert pn.functional.softmax is softmax
 
 
 def test_a_custom_operator_with_a_wrong_gradient(monkeypatch):
