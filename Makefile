@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-all
+.PHONY: setup demo lint test test-all test-versions bench
 
 setup: .venv/installed
 
@@ -27,3 +27,19 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest -n 2 --dist worksteal -m ""
+
+VERSIONS := 3.0.0 3.1.1 3.2.2
+
+.venv-paddle-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet paddlepaddle==$* setuptools
+	touch $@
+
+test-versions: setup $(VERSIONS:%=.venv-paddle-%/installed)
+	$(BIN)/pytest -n 2 -m slow tests/test_versions.py
+
+bench: setup
+	$(BIN)/python benchmarks/full_size.py
+	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/nan_logs.py
+	$(BIN)/python benchmarks/report_size.py

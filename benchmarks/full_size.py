@@ -30,7 +30,11 @@ ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_
 MISSED = []
 
 # A child's peak counts its parent's memory at the fork, so a small process does the measuring.
-PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print('peak KB', r.getrusage(-1).ru_maxrss)"
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+print("peak KB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def timed(*command, repeats=1, **env):

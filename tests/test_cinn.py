@@ -11,7 +11,7 @@ FAKE = {"PYTHONPATH": str(TESTS / "fake_cinn")}
 
 
 def under_fake_cinn(out, *options, form="norms", **env):
-    done = cinnbisect("run", FORMS, "--out", out, *options, "--", form, env=FAKE | env)
+    done = cinnbisect("run", FORMS, "--out", out, *options, "--", *form.split(), env=FAKE | env)
     return done, report(out)
 
 
@@ -71,7 +71,7 @@ def test_a_faulty_kernel_is_named_with_or_without_the_dump(tmp_path, fault, phas
 
 
 def test_the_executors_call_of_cinn_is_covered_too(tmp_path):
-    _, result = under_fake_cinn(tmp_path, form="executor", FUSER_FAULT="drift:0")
+    _, result = under_fake_cinn(tmp_path, form="executor 5 4", FUSER_FAULT="drift:0")
     (finding,) = result["findings"]
     assert result["groups"][finding["group"]]["members"]
 
@@ -109,7 +109,7 @@ def test_doctor_finds_its_fault_inside_a_fused_kernel():
 
 @pytest.fixture(scope="module")
 def real_cinn():
-    code = "import paddle; raise SystemExit(not (paddle.is_compiled_with_cinn() and paddle.device.cuda.device_count()))"
+    code = "import paddle; assert paddle.is_compiled_with_cinn() and paddle.device.cuda.device_count()"
     if run(sys.executable, "-c", code).returncode:
         pytest.skip("needs a Paddle build with CINN, and a GPU")
 

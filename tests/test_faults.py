@@ -1,4 +1,4 @@
-"""What goes wrong around a run: each ends with a clear message, keeps what was finished and leaves nothing."""
+"""What goes wrong around a run: each gets a clear message, keeps finished steps, leaves no process."""
 
 import json
 import os

@@ -110,7 +110,8 @@ def test_a_profiles_variables_win_and_unseeded_generators_agree(tmp_path):
     profile.write_text("compiler: none\nenv: {WHO: profile}")
     script.write_text(
         "import os, random, numpy as np, paddle\n"
-        "draws = random.random(), np.random.rand(), np.random.default_rng().random(), float(paddle.rand([]))\n"
+        "draws = random.random(), np.random.rand(), np.random.default_rng().random()\n"
+        "draws += (float(paddle.rand([])),)\n"
         "print('loss ', os.environ['WHO'], draws, hash('text'))\n"
         "def f(x):\n    return x + 1\n"
         "paddle.jit.to_static(f, full_graph=True)(paddle.ones([2]))\n"

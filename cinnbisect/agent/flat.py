@@ -15,6 +15,8 @@ from . import ir
 from .graphs import GraphBuilder
 
 _PACKING = ("builtin.combine", "builtin.split", "builtin.slice", "builtin.parameter")
+# Call stacks are bulky, and the writer refuses a parameter that CINN's front end has annotated.
+_NOT_SAVED = ("op_callstack", "sym_shape_str", "origin_id")
 
 
 def _is_tensors(value: Any) -> bool:
@@ -33,8 +35,8 @@ class FlatProgram:
             for op in ir.all_ops(program.global_block()):
                 if self._can_copy(op) and all(self._map(v, mapping, builder) for v in op.operands_source()):
                     copy = ir.clone(op, mapping)
-                    if copy.has_attr("op_callstack"):
-                        copy.erase_attr("op_callstack")
+                    for name in filter(copy.has_attr, _NOT_SAVED):
+                        copy.erase_attr(name)
                     for old, new in zip(op.results(), copy.results()):
                         if ir.exists(old) and ir.is_dense(old):
                             self._copies.setdefault(builder.ids(old)[0], new)

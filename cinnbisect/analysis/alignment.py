@@ -94,7 +94,7 @@ class Anchors:
         trusted = {}
         for k, o in same.items():
             rewired = any(results.get(new, old) != old for new, old in zip(kernels[k].inputs, ops[o].inputs))
-            # With other operands and only new readers, it may be part of a rewrite that moves a factor past it.
+            # With other operands and only new readers, a rewrite may have moved a factor past it.
             if not rewired or any(
                 value in leaving or any(reader in same for reader in self.kernels.consumers.get(value, ()))
                 for value in kernels[k].outputs

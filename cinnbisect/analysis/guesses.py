@@ -39,6 +39,8 @@ class Explanation:
 
 def options_for(ledger: Ledger, value: int) -> list[Option]:
     """Return what a value's producer could have meant it to be, likeliest first."""
+    if value in ledger.invented:
+        return []
     trial, tensor = ledger.prepare(ledger.writers[value]), ledger.tensors[value]
     # No kernel is built to hand on a parameter, and a reader that only reshapes would confirm any such guess.
     candidates = [
@@ -107,7 +109,9 @@ def _guesses(ledger: Ledger, unit: Unit) -> Iterator[list[Option]]:
     # None leaves a value alone, for it may have no counterpart at all.
     joint = _combinations([[*options[:3], None, *options[3:]] for options in loose])
     yield from (guess for guess, _ in zip(joint, range(MAX_GUESSES // 2)))
-    yield from ([option] for value in doubtful for option in misshapen(ledger, value))
+    yield from (
+        [option] for value in doubtful if value not in ledger.invented for option in misshapen(ledger, value)
+    )
     # An op dropped at a kernel's end leaves an output that matches an earlier value.
     matched = [options_for(ledger, value) for value in doubtful if value not in ledger.loose]
     ranked = sorted((rank, at) for at, options in enumerate(matched) for rank in range(len(options)))

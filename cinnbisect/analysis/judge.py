@@ -177,7 +177,7 @@ class Judge:
         return Ruling("wrong", "", output)
 
     def _is_cancellation(self, cut: Cut, value: int, tensor: Tensor) -> bool:
-        """Both runs hold noise where the true value is zero, as in the gradient of an attention key's bias."""
+        """Both runs hold noise where the true value is zero, as in an attention key bias's gradient."""
         scales = [rms_of(feed) for feed in cut.feeds.values() if is_inexact(feed.dtype) and feed.size > 1]
         base = self.base[value]
         if not is_inexact(tensor.dtype) or (base.dtype, base.shape) != (tensor.dtype, tensor.shape):

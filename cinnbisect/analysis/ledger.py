@@ -14,9 +14,17 @@ from cinnbisect.model.tensor import Tensor
 
 Reading = dict[int, Tensor]  # the base values that one compiled value stands for
 Guess = Mapping[int, Reading]  # other readings of some compiled values, to be tried
-Learned = dict[int, set[Meaning]]  # what each unanchored value matched in earlier calls
 
 MAX_CHAIN = 64  # kernels that are checked as one because their boundaries match nothing
+
+
+@dataclass
+class Learned:
+    """What earlier calls showed of the unanchored values."""
+
+    meanings: dict[int, set[Meaning]] = field(default_factory=dict)
+    # The compiler's own inventions, which match nothing and yet were vouched for, with their digests then.
+    invented: dict[int, str | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,7 +49,7 @@ class Ledger:
         learned: Learned,
     ) -> None:
         self.alignment, self.cutter, self.tensors, self.judge = alignment, cutter, tensors, judge
-        self.learned = learned
+        self.learned, self.invented = learned.meanings, learned.invented
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
         self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
@@ -69,6 +77,11 @@ class Ledger:
             return False
         self._parameters[value] = {k: t for source in given for k, t in self._parameters[source].items()}
         return bool(self._parameters[value])
+
+    def is_unchanged(self, value: int) -> bool:
+        """Return whether a loose value is, bit for bit, one that an earlier call vouched for."""
+        digest = self.tensors[value].digest
+        return digest is not None and self.invented.get(value) == digest
 
     def recorded(self, unit: Unit) -> list[int]:
         return [value for value in unit.outputs if value in self.tensors]

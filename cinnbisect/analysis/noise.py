@@ -28,7 +28,7 @@ def epsilon(dtypes: Iterable[str]) -> float:
 
 
 def nudged(tensor: Tensor, direction: int, wide: bool) -> Tensor:
-    """Move each element as rounding might. Equal elements stay equal, since maxima are found again by `==`."""
+    """Move each element as rounding might. Equal ones stay equal, since `==` finds a maximum again."""
     if not is_inexact(tensor.dtype):
         return tensor
     array = widen(tensor.array())

@@ -23,7 +23,7 @@ class ProgramPair:
     other: Program
     alignment: Alignment
     cutter: Cutter
-    learned: Learned = field(default_factory=dict)
+    learned: Learned = field(default_factory=Learned)
 
 
 @dataclass

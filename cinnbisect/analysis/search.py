@@ -79,17 +79,16 @@ class Search(Walk):
                     self._carried[value].append(trial)
 
     def _suspects(self, trial: Trial, cut: Cut) -> list[Unit]:
-        """Return the chain behind a wrong output, less the kernels whose zeros were due."""
+        """Return the chain behind a wrong output, less the kernels whose outputs are known to be due."""
         computed = {value for index in cut.ops for value in self.alignment.ops.nodes[index].outputs}
-        found, stack = {}, [trial.unit]
+        found: dict[Unit, None] = {}
+        stack = [trial.unit]
         while stack:
             for value in stack.pop().inputs:
                 writer = self.ledger.loose.get(value)
-                if (
-                    writer in trial.chain
-                    and writer not in found
-                    and not computed.intersection(self.blanks[value])
-                ):
+                if writer is None or writer not in trial.chain or writer in found:
+                    continue
+                if not computed.intersection(self.blanks[value]) and not self.ledger.is_unchanged(value):
                     found[writer] = None
                     stack.append(writer)
         return [*sorted(found, key=self.alignment.position), trial.unit]
@@ -217,6 +216,8 @@ class Search(Walk):
             outcome = self.outcomes[writer]
             if outcome.status != "agrees" or self.blanks[value] or value not in self.ledger.loose:
                 continue
+            if self.ledger.is_unchanged(value):
+                continue
             if value in self.spoiled:
                 self.set_aside([writer], "inherits", DOUBTFUL)
             elif value not in self._carried:
@@ -224,6 +225,8 @@ class Search(Walk):
                     self.set_aside([writer], "unchecked", LOOSE)
             elif writer.opaque:
                 self._review_faded(value)
+                if outcome.status == "agrees" and value not in self.ledger.learned:
+                    self.ledger.invented[value] = self.ledger.tensors[value].digest
 
     def _was_read(self, value: int) -> bool:
         """What is saved for a backward pass that never ran has no effect."""

@@ -84,6 +84,8 @@ class Walk:
         for value in ledger.recorded(unit):
             self._settle(trial, value, doubtful)
             self._note_difference(outcome, value)
+        # Noise around zero differs between the runs without anything being inherited.
+        outcome.differs = outcome.differs and (doubtful or self._reads_difference(cut))
         if not trial.failed:
             used = {v for v in unit.inputs if any(known in cut.feeds for known in ledger.readings.get(v, ()))}
             if not doubtful:
@@ -124,6 +126,10 @@ class Walk:
                 outcome.summarized |= seen.summarized
                 errors = outcome.error, seen.needed_rtol
                 outcome.error = None if None in errors else max(filter(None, errors), default=0.0)
+
+    def _reads_difference(self, cut: Cut) -> bool:
+        compared = (self.judge.against_base(value, tensor) for value, tensor in cut.feeds.items())
+        return not all(seen is None or seen.agrees for seen in compared)
 
     def reads_spoiled(self, trial: Trial) -> bool:
         return any(value in self.spoiled for unit in (*trial.chain, trial.unit) for value in unit.inputs)

@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[split + 1 :] and not hasattr(args, "script"):
         parser.error("only a command that runs a script takes arguments after --")
     args.script_args = words[split + 1 :]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs deaf to it
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(
         signal.SIGHUP, _terminate if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else signal.SIG_IGN

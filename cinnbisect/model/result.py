@@ -119,6 +119,7 @@ class Finding(Struct):
     sources: list[Source]
     output: Comparison | None = None  # against the replay if confirmed, else against the base run
     proof: Proof | None = None
+    evidence: str = ""  # why it is blamed, for a source of runs that has no unfused ops to replay
     note: str = ""
     layer: str = ""
     groups: list[int] = []  # more than `group` where the boundary between kernels is unknown

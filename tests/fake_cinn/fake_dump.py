@@ -17,9 +17,8 @@ class FakeDump:
             ", ".join(f"self.t_dtensor({list(n.stored_shape)}, self.t_{TYPES[n.dtype]}())" for n in nodes)
             for nodes in (inputs, outputs)
         )
-        self.declarations.append(
-            f'    self.{short} = self.Op("{name}", {number}, input_types=[{inputs}], output_types=[{outputs}], attrs={{}})'
-        )
+        types = f"input_types=[{inputs}], output_types=[{outputs}]"
+        self.declarations.append(f'    self.{short} = self.Op("{name}", {number}, {types}, attrs={{}})')
         return short
 
     def method(self, op, parameters, statements):

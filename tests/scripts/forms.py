@@ -228,9 +228,9 @@ def fit():
     model.fit(Samples(), batch_size=4, epochs=100, num_workers=2, verbose=0)
 
 
-def executor(steps=5):
+def executor(steps=5, batch=-1):
     paddle.enable_static()
-    x = paddle.static.data("x", [None, 8])
+    x = paddle.static.data("x", [int(batch), 8])
     loss = Net(plain)(x).square().mean()
     paddle.optimizer.Adam(1e-2).minimize(loss)
     runner = paddle.static.Executor()

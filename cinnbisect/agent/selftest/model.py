@@ -4,7 +4,7 @@ import paddle
 from paddle import nn
 
 if __name__ == "__main__":
-    layers = [nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 32), nn.Tanh(), nn.Softmax()]
+    layers = [nn.Linear(16, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 32), nn.GELU(), nn.Softmax()]
     model = nn.Sequential(*layers, nn.Linear(32, 4))
     optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
     compiled = paddle.jit.to_static(model, full_graph=True)
