@@ -9,7 +9,7 @@ import paddle
 
 from .api_hooks import ApiHooks
 from .api_writer import TraceOptions
-from .hooks import _report_the_ending, check_supported
+from .hooks import check_supported, report_the_ending
 from .patching import wrap
 from .recorder import Recorder
 from .settings import API_TRACE, Settings
@@ -50,5 +50,5 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     wrap(paddle.jit, "enable_to_static", lambda original, *_, **__: original(False))
     recorder = _ApiRecorder(settings, status, rank or 0, hooks)
     Steps(recorder).install()
-    _report_the_ending(status, recorder.close)
+    report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

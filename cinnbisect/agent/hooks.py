@@ -59,11 +59,11 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
 
         Functions(recorder).install()
     Steps(recorder).install()
-    _report_the_ending(status, recorder.close)
+    report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)
 
 
-def _report_the_ending(status: Status, close: Any) -> None:
+def report_the_ending(status: Status, close: Any) -> None:
     """A shell script may hide its Python's exit status, so each process reports its own."""
     previous = sys.excepthook
 
