@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .sealed import write_atomically, write_sealed
-from .store import TensorStore, _numbers
+from .store import TensorStore, numbers
 
 TRACE_FORMAT = 1
 MARKER = "trace.json"
@@ -47,16 +47,16 @@ def statistics(array: NDArray[Any], dtype: str) -> dict[str, Any]:
         return found
     low, high, mean, squares, count, nan, inf = math.inf, -math.inf, 0.0, 0.0, 0, 0, 0
     with np.errstate(all="ignore"):
-        for chunk in _numbers(array, dtype):
-            numbers = (np.append(chunk.real, chunk.imag) if "complex" in dtype else chunk).astype(np.float64)
-            if not np.isfinite(numbers).all():
-                nan, inf = nan + int(np.isnan(numbers).sum()), inf + int(np.isinf(numbers).sum())
-                numbers = numbers[np.isfinite(numbers)]
-            if numbers.size:
-                low, high = min(low, float(numbers.min())), max(high, float(numbers.max()))
-                step, total = float(numbers.mean()) - mean, count + numbers.size
-                squares += float(numbers.var()) * numbers.size + step * step * count * numbers.size / total
-                mean, count = mean + step * numbers.size / total, total
+        for chunk in numbers(array, dtype):
+            values = (np.append(chunk.real, chunk.imag) if "complex" in dtype else chunk).astype(np.float64)
+            if not np.isfinite(values).all():
+                nan, inf = nan + int(np.isnan(values).sum()), inf + int(np.isinf(values).sum())
+                values = values[np.isfinite(values)]
+            if values.size:
+                low, high = min(low, float(values.min())), max(high, float(values.max()))
+                step, total = float(values.mean()) - mean, count + values.size
+                squares += float(values.var()) * values.size + step * step * count * values.size / total
+                mean, count = mean + step * values.size / total, total
     if count:
         found.update(min=low, max=high)
         if math.isfinite(mean + squares):

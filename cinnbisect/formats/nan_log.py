@@ -12,7 +12,7 @@ from cinnbisect.model.errors import InputError
 
 MARK = "[PRECISION]"
 _BLOCK = 1 << 20  # characters; of a longer line only the end is kept
-_MAX_SITES = 200_000
+_MAX_SITES, _MAX_HEAD = 200_000, 1100
 
 _NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
 _COUNT = r"([0-9]{1,19})"
@@ -21,7 +21,14 @@ _ROW = re.compile(
     rf"(?:num_nan={_COUNT}, num_inf={_COUNT}, )?(?:num_zero={_COUNT}, )?"
     rf"max={_NUMBER}, min={_NUMBER}, mean={_NUMBER}"
 )
+# Nearly every line has this form, which matches in a third of the time.
+_PLAIN_NUMBER = r"(-?[0-9]\.[0-9]{6}e[-+][0-9][0-9])"
+_PLAIN_ROW = re.compile(
+    r"\[PRECISION\] in \[device=[^,]*, ([^\]]*\], numel=[0-9]{1,19}), "
+    rf"num_zero={_COUNT}, max={_PLAIN_NUMBER}, min={_PLAIN_NUMBER}, mean={_PLAIN_NUMBER}"
+)
 _SITE = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
+_OPENING = re.compile(r"\[PRECISION\]\s*(?:\[|in?\b|$)")  # of a row, however it goes on
 _SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6}e[-+][0-9]{2}")
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -107,33 +114,41 @@ class Log:
         self._sites: dict[str, Site | None] = {}
 
     def __iter__(self) -> Iterator[Row]:
-        number = 0
+        number, sites, plain = 0, self._sites, _PLAIN_ROW.fullmatch
         for lines in _lines(self.path):
             for line in lines:
                 number += 1
-                found = _ROW.fullmatch(line)
-                if found is not None and (row := self._row(found, number)) is not None:
-                    yield row
-                elif "PRECISION" in line:
-                    yield from self._among_other_text(line, number)
+                if found := plain(line):
+                    head, zero, high, low, mean = found.groups()
+                    if site := sites.get(head) or self._learn(head):
+                        yield Row(
+                            site, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean
+                        )
+                        continue
+                if "PRECISION" in line:
+                    yield from self._any_rows(line, number)
 
-    def _among_other_text(self, line: str, number: int) -> list[Row]:
-        """Take the rows of a line that a launcher has prefixed, or that two threads have shared."""
+    def _learn(self, head: str) -> Site | None:
+        if len(self._sites) > _MAX_SITES:
+            self._sites.clear()
+        site = self._sites[head] = _site(head) if len(head) <= _MAX_HEAD else None
+        return site
+
+    def _any_rows(self, line: str, number: int) -> list[Row]:
+        """Take the rows of any line, even one that a launcher has prefixed or two threads have shared."""
         candidates = (self._row(found, number) for found in _ROW.finditer(" ".join(line.split())))
         rows = [row for row in candidates if row is not None]
-        if lost := max(len(re.findall(r"\[PRECISION\]\s*(?:\[|in?\b|$)", line)) - len(rows), 0):
+        if (marks := line.count(MARK)) > len(rows) and (
+            lost := min(marks, len(_OPENING.findall(line))) - len(rows)
+        ) > 0:
             self.damaged += lost
             self.first_damaged = self.first_damaged or number
         return rows
 
     def _row(self, found: re.Match[str], number: int) -> Row | None:
         head, nan, inf, zero, high, low, mean = found.groups("")
-        site = self._sites.get(head)
-        if site is None:
-            if len(self._sites) > _MAX_SITES:
-                self._sites.clear()
-            site = self._sites[head] = _site(head)
-        if site is None or (mean[-4:-3] != "e" and _was_cut(mean, high)):
+        site = self._sites.get(head) or self._learn(head)
+        if site is None or _was_cut(mean, high):
             return None
         nans, infs = (int(nan), int(inf)) if nan else (0, 0)
         return Row(site, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
@@ -141,7 +156,7 @@ class Log:
 
 def _was_cut(mean: str, high: str) -> bool:
     """A killed run may end in `mean=3.90`, which is a number, but not the one that was meant."""
-    return mean[-1] not in "fn" and _SCIENTIFIC.fullmatch(high) is not None
+    return mean[-1] not in "fn" and bool(_SCIENTIFIC.fullmatch(high)) and not _SCIENTIFIC.fullmatch(mean)
 
 
 def _has_rows(path: Path) -> bool:

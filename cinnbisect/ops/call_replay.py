@@ -27,6 +27,9 @@ Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 dow
 # Two sizes of nudge, in rounding steps. A smooth result moves eight times as far under the second;
 # a jump, as of `floor` or a tie in `max`, moves as far under both, and excuses nothing.
 _SMALL, _LARGE, _SMOOTH = 4, 32, 3
+# Their gradients subtract the rounded result from 1. That cancels where they saturate, and no
+# nudge of the inputs shows it.
+_SATURATING = ("softmax", "sigmoid", "tanh")
 
 
 @dataclass
@@ -59,9 +62,12 @@ class CallReplay:
             result.outcomes[phase] = self._outcome(phase, feeds, answer, outputs)
             if gradients := self._gradients(outputs, answer["differentiable"]):
                 phase, feeds = "backward", feeds | gradients
+                saturates = self._call.api.rstrip("_").rpartition(".")[2] in _SATURATING
+                floor = _largest(outputs[0]) * max(map(_largest, gradients.values())) if saturates else 0.0
                 answer, outputs = self._ask(phase, feeds, repeat=self._setup.repeat)
                 self._check_cast(feeds, outputs)
-                result.outcomes[phase] = self._outcome(phase, feeds, answer, outputs)
+                outcome = result.outcomes[phase] = self._outcome(phase, feeds, answer, outputs)
+                outcome.sensitivity = [max(found, min(floor, 1e300)) for found in outcome.sensitivity]
         except ReplayError as error:
             result.outcomes[phase] = Outcome(
                 error.state if isinstance(error, CallError) else "skipped", str(error)
@@ -160,5 +166,9 @@ def _largest_move(before: Array, after: Array) -> float:
     if before.shape != after.shape or not is_inexact(before.dtype.name):
         return 0.0
     with np.errstate(all="ignore"):
-        gaps = np.abs(widen(after) - widen(before))
-    return float(np.max(gaps, where=np.isfinite(gaps), initial=0.0))
+        return _largest(widen(after) - widen(before))
+
+
+def _largest(array: Array) -> float:
+    sizes = np.abs(widen(np.asarray(array)))
+    return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))

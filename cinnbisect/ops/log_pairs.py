@@ -107,13 +107,16 @@ class Pairing:
     def _pair(self, row: Row) -> Judged:
         rules, site = self._rules, row.site
         self._other.remove(row)
-        rules.meet(site.dtype)
+        if site.dtype not in rules.dtypes:
+            rules.meet(site.dtype)
         partner, distance = None, 0.0
         if candidates := self._base.unpaired.get(site.key):
             partner = candidates[0]
-            rules.meet(partner.site.dtype)
+            if partner.site.dtype not in rules.dtypes:
+                rules.meet(partner.site.dtype)
             distance = rules.distance(partner, row)
-            if distance > _CLEARLY or partner.position != row.position + self._shift:
+            away = partner.position - row.position - self._shift
+            if distance > _CLEARLY or (away and (abs(away) > _EAGER_REACH or not site.name)):
                 partner, distance = self._search(row, candidates)
         minor = site.moves or row.repeats
         if partner is None:
@@ -138,15 +141,15 @@ class Pairing:
         expected, distance = row.position + self._shift, self._rules.distance
         if apart and candidates[0].position == expected and candidates[0].site.name == row.site.name:
             return candidates[0], distance(candidates[0], row)
+        for candidate in islice(candidates, _EAGER_REACH if row.site.name else 0):
+            # The usual case: threads have moved the row a little.
+            nearby = (
+                candidate.site.name == row.site.name and abs(candidate.position - expected) <= _EAGER_REACH
+            )
+            if nearby and (found := distance(candidate, row)) <= _CLEARLY:
+                return candidate, found
         near = self._near(candidates, expected, depth)
         rivals = list(islice(self._other.unpaired.get(row.site.key, ()), depth))
-        for candidate in near[:2]:  # the usual case: threads have moved the row a little
-            if (
-                (found := distance(candidate, row)) <= _CLEARLY
-                and candidate.site.name == row.site.name
-                and (abs(candidate.position - expected) <= _EAGER_REACH)
-            ):
-                return candidate, found
         scored = [(distance(candidate, row), candidate) for candidate in near]
         for found, candidate in sorted((s for s in scored if s[0] <= 1), key=lambda s: max(s[0], _CLEARLY)):
             if not self._claimed(
@@ -183,8 +186,12 @@ class Pairing:
 
     def _in_reach(self, candidate: Row, row: Row, apart: bool) -> bool:
         gap = candidate.position - row.position - self._shift
-        if row.site.moves or row.repeats or candidate.repeats:
-            return abs(gap) <= 1 and row.repeats == candidate.repeats and row.site.name == candidate.site.name
+        namesake = row.site.name == candidate.site.name
+        # An extra cast or repeat must not be blamed for differing from the base's own.
+        if row.site.moves:
+            return namesake and abs(gap) <= 1
+        if (row.repeats or candidate.repeats) and (self._renamed or not namesake):
+            return row.repeats and candidate.repeats and abs(gap) <= 1
         reach = _PIR_REACH if row.site.name or candidate.site.name else _EAGER_REACH
         return -reach <= gap and (gap <= reach or apart)
 

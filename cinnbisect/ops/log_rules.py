@@ -41,17 +41,16 @@ class Rules:
     def __init__(self, tolerance: Tolerance, loss_scale: float) -> None:
         self._fixed, self._atol, self._loss_scale = tolerance.rtol is not None, tolerance.atol, loss_scale
         self.rtol = _PRINTED if tolerance.rtol is None else tolerance.rtol
-        self._dtypes: set[str] = set()
+        self.dtypes: set[str] = set()
         self._backward_until = -1
         self._recent: deque[Row] = deque(maxlen=9)
         self._shared: set[tuple[int, int, int]] = set()  # the non-finite tensors that both logs have
 
     def meet(self, dtype: str) -> None:
         """A float32 op that reads a float16 result is no more exact than that."""
-        if dtype not in self._dtypes:
-            self._dtypes.add(dtype)
-            if not self._fixed:
-                self.rtol = max(self.rtol, DEFAULT_RTOL.get(dtype, DEFAULT_RTOL["float32"]))
+        self.dtypes.add(dtype)
+        if not self._fixed:
+            self.rtol = max(self.rtol, DEFAULT_RTOL.get(dtype, DEFAULT_RTOL["float32"]))
 
     def factor(self, base: Row, other: Row) -> float:
         """Return what the base's numbers are multiplied by: the loss scale, or 1."""
@@ -70,23 +69,14 @@ class Rules:
         if base.nan != other.nan or base.inf != other.inf:
             return math.inf
         factor = 1.0 if self._loss_scale == 1 else self.factor(base, other)
-        high, low, mean, rtol = base.max * factor, base.min * factor, base.mean * factor, self.rtol
+        high, low, mean = base.max * factor, base.min * factor, base.mean * factor
         size = high if high > -low else -low
-        if (
-            self._atol is None
-            and 0 < size * rtol < math.inf
-            and mean + other.mean + other.max + other.min < math.inf
-        ):
-            return (
-                max(
-                    abs(other.max - high) / (size + abs(high)),
-                    abs(other.min - low) / (size + abs(low)),
-                    abs(other.mean - mean) / (size + abs(mean)),
-                )
-                / rtol
-                if mean > -math.inf
-                else math.inf
-            )
+        if self._atol is None and size > 0 and self.rtol:
+            first = abs(other.max - high) / (size + abs(high))
+            second = abs(other.min - low) / (size + abs(low))
+            third = abs(other.mean - mean) / (size + abs(mean))
+            if first + second + third < math.inf:  # all is finite
+                return max(first, second, third) / self.rtol
         return self._careful_distance((high, low, mean), (other.max, other.min, other.mean))
 
     def _careful_distance(self, base: tuple[float, ...], other: tuple[float, ...]) -> float:

@@ -23,7 +23,7 @@ from xml.sax.saxutils import escape
 from cinnbisect.formats.nan_log import Row
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.log_rules import WRONG
-from cinnbisect.report.tables import _cell as cell
+from cinnbisect.report.tables import cell
 from cinnbisect.report.words import printable
 
 _SIDE = ("line", "tensor", "dtype", "max", "min", "mean", "num_zero", "num_nan", "num_inf")
@@ -42,13 +42,20 @@ def _csv_text(text: str) -> str:
     return '"' + safe.replace('"', '""') + '"' if re.search('[",\r\n]', safe) else safe
 
 
-def _ratio(base: float, other: float) -> str:
-    ratio = other / base if base else math.nan
-    return f"{ratio:.6g}" if -math.inf < ratio < math.inf else ""
-
-
 def _is_finite(row: Row) -> bool:
-    return -math.inf < row.max + row.min + row.mean < math.inf
+    return math.isfinite(row.max + row.min + row.mean)
+
+
+def _ratios(base: Row | None, other: Row | None, between: str) -> str:
+    """Return the three ratios, of which those that are not finite stay empty."""
+    if base is None or other is None:
+        return between * 2
+    if base.max and base.min and base.mean:
+        high, low, mean = other.max / base.max, other.min / base.min, other.mean / base.mean
+        if math.isfinite(high + low + mean):
+            return f"{high:.6g}{between}{low:.6g}{between}{mean:.6g}"
+    pairs = (base.max, other.max), (base.min, other.min), (base.mean, other.mean)
+    return between.join(f"{b / a:.6g}" if a and math.isfinite(b / a) else "" for a, b in pairs)
 
 
 class CsvTable:
@@ -63,21 +70,18 @@ class CsvTable:
     def _side(row: Row | None) -> str:
         if row is None:
             return "," * (len(_SIDE) - 1)
-        if _is_finite(row):
-            numbers = f"{row.max_text},{row.min_text},{row.mean_text}"
-        else:
-            numbers = ",".join(cell(number) for number in (row.max, row.min, row.mean))
-        names = f"{_csv_text(row.site.tensor)},{_csv_text(row.site.dtype)}"
-        return f"{row.line},{names},{numbers},{row.zero_text},{row.nan},{row.inf}"
+        high, low, mean, site = row.max_text, row.min_text, row.mean_text, row.site
+        if not _is_finite(row):
+            high, low, mean = map(cell, (row.max, row.min, row.mean))
+        counts = f"{row.nan},{row.inf}" if row.nan or row.inf else "0,0"
+        tensor, dtype = _csv_text(site.tensor), _csv_text(site.dtype)
+        return f"{row.line},{tensor},{dtype},{high},{low},{mean},{row.zero_text},{counts}"
 
     def add(self, base: Row | None, other: Row | None, status: str, either: Row) -> None:
-        ratios = ",,"
-        if base is not None and other is not None:
-            ratios = (
-                f"{_ratio(base.max, other.max)},{_ratio(base.min, other.min)},{_ratio(base.mean, other.mean)}"
-            )
-        lead = f"{self._worker},{status},{_csv_text(either.site.op)},{either.site.numel}"
-        self._file.write(f"{lead},{self._side(base)},{self._side(other)},{ratios}\r\n")
+        self._file.write(
+            f"{self._worker},{status},{_csv_text(either.site.op)},{either.site.numel},"
+            f"{self._side(base)},{self._side(other)},{_ratios(base, other, ',')}\r\n"
+        )
 
 
 @_cached
@@ -131,10 +135,7 @@ class XlsxTable:
         if self._rows == SHEET_ROWS:
             self.start(self._worker)
         self._rows += 1
-        ratios = ""
-        if base is not None and other is not None:
-            high, low = _ratio(base.max, other.max), _ratio(base.min, other.min)
-            ratios = f"{_number(high)}{_number(low)}{_number(_ratio(base.mean, other.mean))}"
+        ratios = f"<c><v>{_ratios(base, other, '</v></c><c><v>')}</v></c>".replace("<c><v></v></c>", "<c/>")
         assert self._file is not None
         self._file.write(
             f'<row r="{self._rows + 1}">{_text(self._worker)}{_text(status)}{_text(either.site.op)}'

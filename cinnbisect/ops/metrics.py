@@ -61,6 +61,7 @@ class Metrics:
     clearly_off: int = 0  # by over 1% of themselves, and by more than rounding
     whole_rmse: float = 0.0
     base_rms: float = 0.0
+    base_max: float = 0.0
 
 
 COLUMNS = tuple(Metrics.__annotations__)[: tuple(Metrics.__annotations__).index("size")]
@@ -75,7 +76,7 @@ class _Sums:
         self._rounding = _BEYOND_ROUNDING * max(epsilon(base.dtype), epsilon(other.dtype)) * self.rms
         self.counts: Counter[str] = Counter()
         self.sums = np.zeros(6)
-        self.largest = np.zeros(2)
+        self.largest = np.zeros(3)
 
     def add(self, base: Array, other: Array) -> None:
         finite, equal = (
@@ -99,7 +100,9 @@ class _Sums:
         left, right, gaps = base / self._scale, other / self._scale, gap / self._scale
         pairs = (left, right), (left, left), (right, right), (gaps, gaps), (gaps[~small], gaps[~small])
         self.sums += [*(np.vdot(*pair).real for pair in pairs), relative[~small].sum()]
-        self.largest = np.maximum(self.largest, [gap.max(initial=0), relative[~small].max(initial=0)])
+        self.largest = np.maximum(
+            self.largest, [part.max(initial=0) for part in (gap, relative[~small], size)]
+        )
 
     def result(self, size: int) -> Metrics:
         counts, normal = self.counts, max(self.counts["normal"], 1)
@@ -131,6 +134,7 @@ class _Sums:
             size=size,
             whole_rmse=math.sqrt(squares / size) * self._scale,
             base_rms=self.rms,
+            base_max=float(self.largest[2]),
             **{name: counts[name] for name in named},
         )
 

@@ -20,8 +20,9 @@ from cinnbisect.report import words
 Grade = Literal["pass", "unchecked", "warning", "error"]
 BY_SEVERITY: tuple[Grade, ...] = ("pass", "unchecked", "warning", "error")
 
-# The nudge that measures sensitivity rounds each input once. A kernel rounds many times over.
-_ROUNDINGS = 8
+# The nudge that measures sensitivity rounds each input once. A kernel rounds many times over,
+# except in half precision, where it sums in float32.
+_ROUNDINGS, _HALF_ROUNDINGS = 8, 2
 _DROPOUT_GAP, _DROPOUT_SIZE = 0.1, 100  # PaddleAPEX's
 # PaddleAPEX's limits on the ratio of two errors. Balance is reported, and decides nothing.
 APEX_LIMITS = {"small_error_rate": 2, "rmse": 2, "max_rel_error": 10, "mean_rel_error": 2}
@@ -80,9 +81,11 @@ def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
         return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
         return Ruling("pass", "", needed)
-    rounding = _ROUNDINGS * epsilon(dtype) * outputs.sensitivity
+    rounding = (
+        (_HALF_ROUNDINGS if epsilon(dtype) > 1e-4 else _ROUNDINGS) * epsilon(dtype) * outputs.sensitivity
+    )
     if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
-        return Ruling("warning", f"rounding its inputs to {dtype} moves it about as much: {problem}", needed)
+        return Ruling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
     return Ruling("error", problem, needed)
 
 
@@ -174,9 +177,13 @@ def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ru
         not is_inexact(other.other.dtype) and (right.unequal or 0) > (left.unequal or 0)
     ):
         return after
-    floor = epsilon(other.dtype) * max(left.base_rms, other.sensitivity)
+    step = epsilon(other.dtype)
+    floors = (
+        step * max(left.base_rms, other.sensitivity / 4) / 2,
+        step * max(left.base_max, other.sensitivity),
+    )
     found = ratios(
-        {"rmse": max(left.whole_rmse, floor / 2), "max_abs_error": max(left.max_abs_error or 0, floor)},
+        {"rmse": max(left.whole_rmse, floors[0]), "max_abs_error": max(left.max_abs_error or 0, floors[1])},
         {"rmse": right.whole_rmse, "max_abs_error": right.max_abs_error or 0},
     )
     ruling = _by_ratio(found, _OUR_LIMITS, 1.5)._replace(error=after.error)
