@@ -11,7 +11,7 @@ import codecs
 import itertools
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 MAX_BYTES = 256 << 20
@@ -29,7 +29,9 @@ _INCIDENTAL = re.compile(r"__|stop_gradient$|place$")
 _CLASS = re.compile(r"^(?=class PirProgram_)", re.MULTILINE)
 _EXAMPLE_INPUT = "class PirProgram_example_input"
 # With its further lines, where a code formatter has wrapped it.
-_DECLARATION = re.compile(r"^([ \t]+)(self\.\w+ = self\.Op\(.*(?:\n\1[ \t)].*)*)", re.MULTILINE)
+_DECLARATION = re.compile(
+    r'^([ \t]+)self\.(\w+) = self\.Op\(\s*"([\w.]+)",\s*(\d{1,19}),(.*(?:\n\1[ \t)].*)*)', re.MULTILINE
+)
 _DTYPES = {"bf16": "bfloat16", "c64": "complex64", "c128": "complex128", "ui8": "uint8", "bool": "bool"}
 _DTYPES |= {"f8e4m3fn": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
 _DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
@@ -214,6 +216,7 @@ def _declarations(statements: list[ast.stmt]) -> dict[str, Op]:
 class _ProgramReader:
     def __init__(self, source: str) -> None:
         self._declared: dict[str, Op] = {}
+        self._alike: dict[tuple[str, str], Op] = {}
         definition = _tree(_DECLARATION.sub(self._lift, source))[0]
         assert isinstance(definition, ast.ClassDef)
         self._name = definition.name
@@ -222,11 +225,14 @@ class _ProgramReader:
 
     def _lift(self, found: re.Match[str]) -> str:
         """Read a declaration and blank its lines. One that does not parse alone stays with the rest."""
-        try:
-            self._declared.update(_declarations(_tree(found[2])))
-        except SyntaxError:
-            return found[0]
-        return f"{found[1]}pass" + "\n" * found[2].count("\n")
+        indent, variable, name, number, rest = found.groups()
+        if (name, rest) not in self._alike:  # a model repeats its layers, so most differ only in their ids
+            try:
+                self._alike[name, rest] = _declarations(_tree(found[0].lstrip()))[variable]
+            except SyntaxError:
+                return found[0]
+        self._declared[variable] = replace(self._alike[name, rest], id=int(number))
+        return f"{indent}pass" + "\n" * found[0].count("\n")
 
     def program(self) -> Program:
         (module,) = self._statements(self._methods["__call__"].body, 0)
@@ -244,7 +250,7 @@ class _ProgramReader:
 
     def _op(self, call: ast.Call, results: list[ast.expr], depth: int) -> Op:
         declared = self._declared[_attribute(call.args[0])]
-        op = Op(declared.name, declared.id, declared.output_types, attrs=declared.attrs)
+        op = Op(declared.name, declared.id, list(declared.output_types), attrs=declared.attrs)
         op.outputs = [node.id for node in results if isinstance(node, ast.Name)]
         for node, kind in zip(
             call.args[1:], itertools.chain(declared.input_types, itertools.repeat(_OPAQUE))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cinnbisect import __version__
 from cinnbisect.agent.sealed import write_atomically
 from cinnbisect.formats.report_file import REPORT, write_report
 from cinnbisect.model.errors import InputError
@@ -26,4 +27,4 @@ def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None) ->
 
 def _page(result: Result, runs: tuple[Run, Run] | None, *notices: str) -> str:
     evidence = Evidence(result, runs)
-    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices)
+    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices, __version__)

@@ -13,7 +13,6 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from cinnbisect import __version__
 from cinnbisect.model.result import Group, Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.report import listing, words
@@ -33,8 +32,9 @@ def _printable(value: object) -> object:
 def render(
     result: Result,
     views: Iterable[tuple[Group, GroupView]],
-    rtol: tuple[str, float] | None = None,
-    notices: Iterable[str] = (),
+    rtol: tuple[str, float] | None,
+    notices: Iterable[str],
+    version: str,
 ) -> str:
     """``views`` has every group, in any order. ``rtol``, with its dtype, is drawn across the plot."""
     environment = jinja2.Environment(
@@ -49,7 +49,7 @@ def render(
     return environment.get_template("report.html.j2").render(
         result=result,
         words=words,
-        version=__version__,
+        version=version,
         notices=[*words.notices(result), *notices],
         facts=_run_facts(result.base, result.other, result.reason),
         flags=_differences(result.base.flags, result.other.flags),

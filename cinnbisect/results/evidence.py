@@ -15,7 +15,7 @@ from cinnbisect.analysis.pairing import op_values
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Check, Finding, Group, Pair, Result
+from cinnbisect.model.result import Check, Comparison, Finding, Group, Pair, Result
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.report import words
@@ -25,8 +25,9 @@ from cinnbisect.results.error_map import error_map
 Runs = tuple[Run, Run]
 
 # The page is written after every comparison, so it rereads only so much, beginning at the first
-# finding. `show` has no such limit. Each figure stands for about a second at worst.
-PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 25, 1 << 25
+# finding. `show` has no such limit. Either limit takes two or three seconds if every element is off.
+PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 24, 1 << 25
+REFUND = 0.75  # of the cost of a tensor that agrees, which the comparator reads far faster
 TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
 OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
@@ -67,6 +68,7 @@ class Evidence:
         self._findings = words.findings_by_group(result)
         self._aligned: dict[Program, Alignment] = {}
         self._base_values: dict[int, Mapping[int, Tensor]] = {}
+        self._seen: dict[tuple[Tensor, Tensor], tuple[Comparison, str]] = {}
         self._labels: dict[Program, dict[int, str]] = {}
 
     def finding(self, group: Group) -> Finding | None:
@@ -168,12 +170,22 @@ class Evidence:
         tolerance = self._result.tolerance
         if twin is None:
             view.note = "no counterpart"
-        elif (twin.digest and twin.digest == tensor.digest) or reads.take(_cost(tensor)):
+        elif twin.digest and (twin.digest, twin.shape, twin.dtype) == (
+            tensor.digest,
+            tensor.shape,
+            tensor.dtype,
+        ):
             view.comparison = compare(twin, tensor, tolerance)
+        elif (twin, tensor) in self._seen:  # as another group's output or input
+            view.comparison, view.note = self._seen[twin, tensor]
+        elif reads.take(_cost(tensor)):
+            view.comparison = compare(twin, tensor, tolerance)
+            reads.left += REFUND * tensor.size * view.comparison.agrees
             # A compiler may pass a value between its kernels in another shape, or with the other sign.
             if not view.comparison.agrees:
                 for match in best_matches(tensor, {0: twin}, tolerance):
                     view.note = f"agrees once {'negated' if match.meaning.negated else 'reshaped'}"
+            self._seen[twin, tensor] = view.comparison, view.note
         else:
             view.note = OVER_LIMIT
 
@@ -182,7 +194,7 @@ class Evidence:
         if not alike or (view.comparison and view.comparison.agrees):
             return None
         if not maps.take(tensor.size + MAP_OVERHEAD):
-            view.note = "for its map and statistics, use `cinnbisect show`"
+            view.note = "for its map, use `cinnbisect show`"
             return None
         return error_map(twin, View(tensor, twin.shape), self._result.tolerance)
 

@@ -69,6 +69,7 @@ def test_what_is_written_is_read(bodies, wrapped):
     (program,) = parse(fake_dump(bodies, wrapped=wrapped))
     fusions = program.fusions()
     assert [fusion.members for fusion in fusions] == [[f"pd_op.{name}" for name in body] for body in bodies]
+    assert len({fusion.op.id for fusion in fusions}) == len(bodies)
     for fusion in fusions:
         assert fusion.yields == fusion.members[-1:]
         assert fusion.input_types == fusion.output_types == [("float32", [-1, 4])]
