@@ -131,10 +131,6 @@ def proof_text(proof: Proof) -> str:
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
     """Return the labelled lines that describe a finding."""
     quoted = finding.sources[-1].text if finding.sources else ""
-    confirmed = "on the same inputs the unfused ops give another result"
-    unconfirmed = (
-        "" if finding.output is None else "no replay: its inputs agree with the base run, its output does not"
-    )
     rows = [
         ("kernel" if len(finding.kernels) == 1 else "kernels", listed(finding.kernels)),
         (
@@ -148,10 +144,7 @@ def finding_rows(finding: Finding) -> list[tuple[str, str]]:
             "limit",
             tolerance_needed(finding.output) if finding.output and not finding.output.base_type else "",
         ),
-        (
-            "proof",
-            proof_text(finding.proof) if finding.proof else confirmed if finding.confirmed else unconfirmed,
-        ),
+        ("proof", finding.evidence or _grounds(finding)),
         ("note", finding.note),
         ("seen at", counted("step", finding.steps) if len(finding.steps) > 1 else ""),
         ("seen on", counted("rank", finding.ranks) if len(finding.ranks) > 1 else ""),
@@ -159,6 +152,14 @@ def finding_rows(finding: Finding) -> list[tuple[str, str]]:
         ("avoid", finding.workaround),
     ]
     return [(label, text) for label, text in rows if text]
+
+
+def _grounds(finding: Finding) -> str:
+    if finding.proof:
+        return proof_text(finding.proof)
+    if finding.confirmed:
+        return "on the same inputs the unfused ops give another result"
+    return "no replay: its inputs agree with the base run, its output does not" if finding.output else ""
 
 
 def _heirs(count: int) -> str:

@@ -62,6 +62,13 @@ def test_names_cannot_drive_the_terminal(printed):
     assert "[red]\\x1b]0;x\\x07" in text
 
 
+def test_a_job_words_its_own_proof():
+    result, stream = diff_runs(*fake_runs()), io.StringIO()
+    result.findings[0].evidence = "the layer differs on the same input"
+    print_result(result, stream)
+    assert "  proof    the layer differs on the same input\n" in stream.getvalue()
+
+
 def test_an_ascii_stream(printed):
     assert "\\u4e2d | step 0" in printed(io.TextIOWrapper(io.BytesIO(), "ascii"), "中")
 
