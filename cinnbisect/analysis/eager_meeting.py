@@ -91,16 +91,24 @@ class Meeting:
                         self.pair(value, call.find(self.base[value], self.node(value), self.tolerance))
 
     def _forgive_residues(self) -> None:
-        """A gradient's terms are about as large as those of its neighbours: a bias follows its weight."""
         gradients = sorted(self.results["backward"])
         for position, value in enumerate(gradients):
             if value not in self.cleared:
-                near = gradients[max(position - 1, 0) : position + 2]
-                scale = max((rms_of(self.base[other]) for other in near if other != value), default=0.0)
+                scale = self._size_of_terms(value, gradients[max(position - 1, 0) : position + 2])
                 if eager_drift.is_residue(
                     self.base[value], self.twins[value].tensor, self.seen[value], scale
                 ):
                     self.cleared.add(value)
+
+    def _size_of_terms(self, gradient: int, neighbours: list[int]) -> float:
+        """Estimate what was added up to give one element of a gradient.
+
+        That is its share of the gradients that flow in, or as much as a neighbour: a bias has its weight.
+        """
+        node, size = self.node(gradient), max(self.base[gradient].size, 1)
+        causes = [self.base[v] for v in node.inputs if v in self.base and v not in node.shape_inputs]
+        shares = [rms_of(cause) * cause.size / size for cause in causes]
+        return max([*shares, *(rms_of(self.base[v]) for v in neighbours if v != gradient)], default=0.0)
 
     def _pair_by_numbers(self, node: Node) -> None:
         for value in node.outputs:

@@ -32,7 +32,7 @@ def is_function(call: Call) -> bool:
 
 def lines_of(nodes: Iterable[Node]) -> set[Line]:
     """An eager node stands for a statement, which may span several lines."""
-    lines = set()
+    lines: set[Line] = set()
     for node in nodes:
         if node.source:
             file, first = node.source.file.rpartition("/")[2], node.source.line

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
@@ -25,11 +26,11 @@ def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python
     if is_eager(base) or is_eager(other):
         result = diff_with_eager(base, other, tolerance)
     elif python is None:
-        result = diff_programs(base, other, lambda *runs: diff_runs(*runs, tolerance))
+        result = diff_programs(base, other, partial(diff_runs, tolerance=tolerance))
     else:
         env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}
         with PaddleReplayer(python, _replay_device(base.info), env) as replayer:
-            result = diff_programs(base, other, lambda *runs: diff_runs(*runs, tolerance, replayer))
+            result = diff_programs(base, other, partial(diff_runs, tolerance=tolerance, replayer=replayer))
         if replayer.unavailable:
             result.notices.append(f"no replay: {replayer.unavailable}. Give --python to confirm findings")
         elif replayer.paddle not in ("", "0.0.0", base.info.paddle):

@@ -120,3 +120,27 @@ ready = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.ReLU())
 ready = to_static(ready, full_graph=True)
 for _ in range(2):
     show("ready-made", ready(paddle.to_tensor([1, 3, 3])).sum(), *ready.parameters())
+
+table = nn.Embedding(9, 4, sparse=True)
+
+
+@to_static
+def small(ids, x):  # SOT leaves this to eager mode, where the table's gradient is sparse
+    return table(ids) * x * x
+
+
+x = data(3, 4)
+(slope,) = paddle.grad(small(paddle.to_tensor([1, 3, 3]), x).sum(), x, create_graph=True)
+show("second order", slope.square().sum() + small(paddle.to_tensor([2, 2, 5]), x).sum(), x)
+
+
+@to_static(full_graph=True)
+def passing(x, nothing):
+    with paddle.no_grad():
+        scale = x.abs().max()
+    return x, paddle.concat([x / scale, nothing]).astype("bfloat16"), [x > 0]
+
+
+x = data(3, 4)
+same, half, _ = passing(x, paddle.zeros([0, 4]))
+show("passed on", twice(same)["sum"] + half.astype("float32").sum() + x.sum(), x)
