@@ -20,7 +20,7 @@ import paddle
 
 from . import ir
 
-_MODULES = ("paddle", "paddle.nn.functional", "paddle.linalg")
+_MODULES = ("paddle.nn.functional", "paddle", "paddle.linalg")  # paddle.conv2d is only a recent alias
 _FUNCTIONS = {"p_norm": "vector_norm", "elementwise_pow": "pow", "depthwise_conv2d": "conv2d"}
 # What the ops call the parameters of public functions.
 _SYNONYMS = {name: name + "s" for name in ("stride", "padding", "dilation")}

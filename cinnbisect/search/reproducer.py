@@ -167,7 +167,7 @@ class Reproducer:
         # The Executor of a CINN build would otherwise compile the reference too.
         env = profile.env | ({"FLAGS_use_cinn": "0"} if profile.cinn_backend else {})
         modules = {
-            "ctypes": kind == "signal",
+            "ctypes": kind == "signal" or self.calls > 1,
             "faulthandler": kind == "hang",
             "importlib.util": file,
             "json": saved,

@@ -172,7 +172,9 @@ def test_a_fault_that_needs_its_neighbours_takes_them_in(tmp_path):
 @slow
 def test_a_fault_of_a_later_call_keeps_its_calls(tmp_path):
     assert job("run", tmp_path / "out", "onednn", "later_call thrice")["findings"][0]["step"] > 0
-    assert "of the same executor" in reduced(tmp_path / "out")[1]
+    printed = reduced(tmp_path / "out")[1]
+    assert "2 of the same executor" in printed
+    assert "  passes   conv2d_bias_fuse_pass\n" in printed  # and no idle pass that merely stirs the heap
 
 
 @slow
