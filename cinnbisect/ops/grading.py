@@ -97,7 +97,8 @@ class Grader:
         self, number: int, tensors: tuple[Tensor, ...], calls: list[ReplayedCall], phase: Phase
     ) -> GradedOutput:
         base, other, *reference = tensors
-        graded = GradedOutput(number, Ruling("pass"), *(type_name(t.dtype, t.shape) for t in (base, other)))
+        types = type_name(base.dtype, base.shape), type_name(other.dtype, other.shape)
+        graded = GradedOutput(number, Ruling("pass"), *types)
         kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
         if kinds[0] != kinds[1]:
             graded.ruling = Ruling("error", f"{graded.base_type} became {graded.other_type}", None)

@@ -30,9 +30,14 @@ def diff(
     table: Path | None = args.table
     if table is not None and table.exists() and not args.force:
         raise InputError(f"{table} exists. Add --force to replace it, or choose another --table.")
+    if table is not None and any(table.resolve().is_relative_to(path.resolve()) for path in (base, other)):
+        raise InputError(
+            f"{table} would go into, or replace, a log that is compared. Choose another --table."
+        )
     if table is None or table.resolve().parent == out.path.resolve():
         table = out.own(table.name if table else TABLE)
     result = compare_logs(base, other, table, tolerance, 1 if args.loss_scale is None else args.loss_scale)
+    result.notices.append(f"every row is in {table}")
     return result, (Run(result.base), Run(result.other))
 
 

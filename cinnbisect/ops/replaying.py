@@ -74,7 +74,7 @@ def choose(trace: Trace, patterns: Sequence[str]) -> list[Chosen]:
         for call in part.calls
     ]
     wanted: set[str] = set()
-    for pattern in patterns:
+    for pattern in (word.strip() for words in patterns for word in words.split(",")):
         exact = {
             c.name for c in calls if pattern in (c.name, c.call.name, c.call.api, c.call.api.split(".")[-1])
         }
@@ -116,19 +116,29 @@ def replay(
     finally:
         if content.calls:
             write_replay(directory, content)
-            _write_table(directory / TABLE, content)
         else:
             out.remove(directory)
     return content
 
 
-def _write_table(path: Path, content: ReplayFile) -> None:
+def write_table(out: OutDir, replays: list[ReplayFile]) -> None:
     rows = (
-        (call.name, phase, outcome.state, outcome.microseconds, outcome.peak_bytes, outcome.message)
+        (
+            content.dtype,
+            call.name,
+            phase,
+            outcome.state,
+            outcome.microseconds,
+            outcome.peak_bytes,
+            outcome.message,
+        )
+        for content in replays
         for call in content.calls
         for phase, outcome in call.outcomes.items()
     )
-    write_csv(path, ("call", "direction", "state", "microseconds", "peak_bytes", "message"), rows)
+    write_csv(
+        out.own(TABLE), ("dtype", "call", "direction", "state", "microseconds", "peak_bytes", "message"), rows
+    )
 
 
 def ran(content: ReplayFile) -> int:

@@ -94,6 +94,9 @@ def diff(
         "standard": "apex" if apex else "default",
         "reference": str(args.reference or ""),
     }
+    result.notices.append(
+        f"every call is in {out.path / graded_report.SUMMARY}, with its figures in {graded_report.DETAILS}"
+    )
     return result, (Run(result.base), Run(result.other))
 
 

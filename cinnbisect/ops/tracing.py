@@ -13,6 +13,7 @@ from cinnbisect.agent.api_writer import MARKER, TraceOptions
 from cinnbisect.agent.settings import API_TRACE
 from cinnbisect.formats import ops_trace
 from cinnbisect.formats.ops_trace import Trace
+from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.words import counted, plural
@@ -44,6 +45,9 @@ def trace_script(
         )
         try:
             info = record(launch).info
+        except InputError:  # a refusal leaves no result behind
+            Path(scratch, LOG).unlink(missing_ok=True)
+            raise
         finally:
             if Path(scratch, LOG).exists():
                 shutil.copyfile(Path(scratch, LOG), out.path / LOG)

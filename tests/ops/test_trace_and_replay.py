@@ -23,7 +23,8 @@ def table(path):
 
 
 def states(replay):
-    return {row["call"]: row["state"] for row in table(replay / "calls.csv") if row["direction"] == "forward"}
+    rows = [row for row in table(replay.parent / "calls.csv") if row["dtype"] == replay.name]
+    return {row["call"]: row["state"] for row in rows if row["direction"] == "forward"}
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,7 @@ def test_planted_faults_are_each_reported(work, tmp_path):
         f'#!/bin/sh\nexec {shlex.join([sys.executable, str(SCRIPTS / "faulty_paddle.py")])} "$@"\n'
     )
     python.chmod(0o755)
-    options = "--dtype", "float32", "--python", python, "--timeout", "8", "--repeat", "0"
+    options = "--dtype", "float32", "--python", python, "--timeout", "10", "--repeat", "0"
     cinnbisect("ops", "replay", work / "trace", *options, "--out", tmp_path / "faulty")
     assert {name: state for name, state in states(tmp_path / "faulty/float32").items() if state != "ran"} == {
         "paddle.nn.functional.embedding*0": "crashed",
@@ -205,6 +206,25 @@ def test_bad_options_are_refused_and_leave_nothing(work, tmp_path, words, messag
     done = cinnbisect("ops", "replay", work / "trace", *words, "--out", tmp_path / "out")
     assert done.returncode == 2 and message in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_an_earlier_replay_is_kept(work):
+    done = cinnbisect("ops", "replay", work / "trace", "--out", work / "replay")
+    assert done.returncode == 2 and "Add --force" in done.stderr
+
+
+def test_each_rank_writes_its_own_steps(tmp_path):
+    (tmp_path / "infer.py").write_text(
+        "import paddle\nx = paddle.ones([2])\nx.stop_gradient = False\n"
+        "function = paddle.jit.to_static(lambda x: paddle.tanh(x))\nwhile True: "
+        "(function(x) * 3).sum().backward()\n"
+    )
+    (tmp_path / "run.sh").write_text("for r in 0 1; do PADDLE_TRAINER_ID=$r python infer.py & done; wait\n")
+    assert cinnbisect("ops", "trace", "run.sh", "--out", "trace", cwd=tmp_path).returncode == 0
+    parts = read_trace(tmp_path / "trace").parts
+    assert list(parts) == ["rank0_step0", "rank1_step0"]
+    (call,) = parts["rank1_step0"].calls
+    assert (call.name, call.gradients[0].max) == ("paddle.tanh*0", 3)  # it came after the step had ended
 
 
 def test_the_package_does_not_import_paddle():

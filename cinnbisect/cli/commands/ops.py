@@ -74,7 +74,7 @@ def _add_replay(parser: shared.Parser) -> None:
         "--round-to", metavar="DTYPE", help="first round the inputs to this dtype, to test it on equal terms"
     )
     parser.add_argument(
-        "--statistics", action="store_true", help="draw the inputs even where there is real data"
+        "--statistics", action="store_true", help="draw the floating inputs even where there is real data"
     )
     parser.add_argument(
         "--real", type=Path, metavar="DIR", help="where PaddleAPEX put the real data, if elsewhere"
@@ -140,7 +140,7 @@ def replay(args: argparse.Namespace) -> int:
     if more or round_to == replaying.RECORDED:
         raise InputError("--round-to takes one dtype, as in --round-to bfloat16.")
     found = replaying.open_trace(args.trace, args.real, args.statistics)
-    calls, screen, ran = replaying.choose(found, args.op), Screen(), 0
+    calls, screen, done = replaying.choose(found, args.op), Screen(), []
     worker = Worker(find_python(args.python), args.device, min(args.timeout or 1e9, 1e9))
     with claim(args.out, args.force, [args.trace]) as out, contextlib.closing(worker):
         for dtype in dtypes:
@@ -150,10 +150,11 @@ def replay(args: argparse.Namespace) -> int:
             shared.end_progress()
             screen.labelled(f"{out.path / dtype}: ", replaying.summary(content), "bold")
             screen.rows(replaying.failures(content))
-            ran += replaying.ran(content)
+            done.append(content)
+            replaying.write_table(out, done)
     if len(dtypes) > 1:
         from cinnbisect.ops.inputs import epsilon
 
         paths = [str(out.path / dtype) for dtype in sorted(dtypes, key=lambda name: epsilon(name) or 1)]
         screen.line(f"Next: {shlex.join(['cinnbisect', 'diff', *paths[:2]])}")
-    return 0 if ran else 125
+    return 0 if any(map(replaying.ran, done)) else 125
