@@ -15,7 +15,7 @@ import paddle
 
 from cinnbisect.layers import auto_diff
 
-ROUNDS = 5
+ROUNDS = 3
 example = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples" / "layers_resnet.py"))
 
 
@@ -41,7 +41,7 @@ def compared(models, inputs):
 def main():
     paddle.seed(0)
     models = paddle.vision.models.resnet18(), example["TorchResNet18"]()
-    for batch in map(int, sys.argv[1:] or (2, 8)):
+    for batch in map(int, sys.argv[1:] or (1, 4)):
         inputs = example["images"](batch, 224)
         rounds = [[cpu_seconds(f, models, inputs) for f in (plain, compared)] for _ in range(ROUNDS + 1)]
         alone, both = map(statistics.median, zip(*rounds[1:]))  # the first round warms up

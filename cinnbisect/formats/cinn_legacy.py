@@ -192,7 +192,7 @@ def _fusion_groups(dot: _Dot) -> list[Part]:
     for name, writers in written.items():
         groups[min(writers, key=writers.__getitem__)].outputs.append(name)
     for tail, head in dot.edges:
-        home = dot.homes.get(head) if tail in variables and head not in variables else None
+        home = dot.homes.get(head, "") if tail in variables and head not in variables else ""
         if home and home not in written.get(names[tail], ()):
             groups[home].inputs.append(names[tail])
     return list(groups.values())

@@ -20,7 +20,7 @@ from cinnbisect.layers.proxy import ProxyModel, create_model
 from cinnbisect.layers.recorder import Recorder
 from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, PHASES, WEIGHTS, Rules, choice, count, rules_of
 from cinnbisect.layers.stored import read_trace, require_dumps
-from cinnbisect.layers.trace import STATISTICS, Trace
+from cinnbisect.layers.trace import STATISTICS, Trace, plain_kind
 from cinnbisect.layers.verdict import Outcome, Steps, judge_step, unpairable
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
@@ -59,7 +59,7 @@ class Side:
         if self._loss_fn is not None:
             trace.loss = ArrayTensor(self.framework.host(loss).reshape(-1).copy())
         if loss is not None and self.framework.tracked(loss):
-            loss.sum().backward()
+            (loss.sum() if loss.ndim else loss).backward()
         trace.grads = self.inventory.gradients(copy=plan.keep_gradients)
 
     def _arguments(self, backward: bool) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -79,7 +79,7 @@ class Side:
         """Weigh the elements: behind a softmax or a norm, a plain mean has no gradient to compare."""
         framework, means = self.framework, []
         found = [tensor for _, tensor in nests.leaves(output, framework.is_tensor)]
-        attention = layouts.plain_kind(self.inventory.layers[""].family) == layouts.ATTENTION
+        attention = plain_kind(self.inventory.layers[""].family) == layouts.ATTENTION
         for tensor in filter(framework.tracked, found[:1] if attention else found):
             if plan.uneven_loss:
                 spread = np.random.default_rng(0).random(tuple(tensor.shape), np.float32) + 0.5

@@ -10,6 +10,7 @@ from cinnbisect.layers.rules import Rules
 from cinnbisect.layers.trace import Layer, LayerCall, Slot
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding
+from cinnbisect.model.tensor import Tensor
 from cinnbisect.report import words
 
 _OPENINGS = {
@@ -45,9 +46,17 @@ def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]
         if site.role not in ("inputs", "loss"):
             place = f" at {words.places([source])}   {source.text}" if source else ""
             notes.append(f"{side} {layer.title}{place}")
-    finding.note = "\n".join(notes)
+    finding.note, finding.evidence = "\n".join(notes), _evidence(finding, site)
     facts = {"role": site.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
     return {**facts, "base_source": sources[0], "other_source": sources[1]}
+
+
+def _evidence(finding: Finding, site: Site) -> str:
+    if site.role in ("inputs", "weights"):
+        return "the two were compared directly"
+    if finding.confirmed:
+        return "on the very same inputs, the base gives another result"
+    return "what comes before it agrees with the base, and its result does not"
 
 
 def _opening(site: Site, tensor: str, backward: bool) -> str:
@@ -127,7 +136,7 @@ def _parting_apis(rules: Rules, site: Site, backward: bool) -> tuple[LayerCall, 
 
 
 def _never_rejoining(calls: list[LayerCall], lone: list[LayerCall]) -> list[LayerCall]:
-    harmless, kept = set(), []
+    harmless, kept = set[Tensor](), []
     for call in reversed(calls):
         if call not in lone or any(slot.value in harmless for slot in call.outputs):
             harmless.update(slot.value for slot in call.inputs)

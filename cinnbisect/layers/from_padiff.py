@@ -10,7 +10,7 @@ import numpy as np
 from cinnbisect.formats import padiff
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.layers import layouts
-from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, Slot, Trace, Weights
+from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, Slot, Trace, Weights, plain_kind
 from cinnbisect.model.tensor import Array, ArrayTensor
 
 _UNSAVED = ArrayTensor(np.empty(0, np.float32))  # PaDiff keeps an input's gradient, and not the input
@@ -58,7 +58,7 @@ def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -
             if file
         }
         # Attention keeps its weights in sublayers. Those of Paddle's recurrent layers only repeat its own.
-        for child in node.children if whole and layouts.plain_kind(node.name) == layouts.ATTENTION else ():
+        for child in node.children if whole and plain_kind(node.name) == layouts.ATTENTION else ():
             own.update(arrays(child, False, f"{child.route.rpartition('.')[2]}."))
         return own
 
@@ -79,7 +79,7 @@ def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -
 def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> LayerCall:
     trace.layers.setdefault(path, Layer(path, node.name, node.name))
     call = LayerCall(path, padiff.source_of(node.stack))
-    attention = layouts.plain_kind(node.name) == layouts.ATTENTION
+    attention = plain_kind(node.name) == layouts.ATTENTION
     for number, entry in enumerate(node.fwd_outputs[:1] if attention else node.fwd_outputs):
         if entry:
             label = str(number) if len(node.fwd_outputs) > 1 else ""

@@ -14,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 
+from cinnbisect.analysis.compare import rms_of
 from cinnbisect.layers import scales
 from cinnbisect.layers.assembly import Assembly
 from cinnbisect.layers.guide import same_elements
@@ -259,16 +260,16 @@ class StepGraph:
         new: list[int] = []
         found = self.weights_of(path, lambda trace: trace.grads) if GRADS in self.rules.parts else []
 
-        def scale(name: str, size: int) -> float:
-            known = scales.of_weight_gradient(name, size, inputs, outputs)
-            if known or not name.endswith("bias"):
-                return known
-            return scales.of_siblings(base for _, base, _ in found)
+        def scale(name: str, gradient: Tensor) -> float:
+            terms = scales.of_weight_gradient(name, gradient.size, inputs, outputs)
+            if not terms and name.endswith("bias"):
+                terms = scales.of_siblings(base for _, base, _ in found)
+            return max(terms, self.rules.batch_sum_slack * rms_of(gradient))
 
         for name, base, other in found:
             if both := _both_or_zeros(base, other):
                 label = f"gradient of {path}.{name}" if path else f"gradient of {name}"
-                self._grads[path].append(self._value(*both, label, new, partial(scale, name, both[0].size)))
+                self._grads[path].append(self._value(*both, label, new, partial(scale, name, both[0])))
         return new
 
     def _update(self, path: str) -> None:

@@ -78,7 +78,7 @@ def settings_of(framework: str, family: str, layer: Any) -> dict[str, str]:
         value = next((own[attribute] for attribute in attributes if attribute in own), None)
         if isinstance(value, (list, tuple)):
             value = value[0] if value and all(item == value[0] for item in value) else list(value)
-        if name == "momentum" and value is not None:
+        if name == "momentum" and isinstance(value, (int, float)):
             # torch weighs the new batch by it, and Paddle the history.
             value = (
                 None if "BatchNorm" not in family else round(1 - value, 9) if framework == "torch" else value

@@ -197,7 +197,7 @@ class Recorder:
         return args, kwargs, swaps
 
     def _leave(self, call: LayerCall, twin: LayerCall | None, output: Any, manner: _Manner) -> Any:
-        framework, swaps = self._framework, {}
+        framework, swaps = self._framework, dict[int, Any]()
         is_model = len(self._stack) == 1 and self._stack[0].call is call
         found = list(nests.leaves(output, self._is_result if is_model else framework.is_tensor))
         found = found[:1] if manner.first_output_only else found

@@ -18,8 +18,11 @@ from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
 
 # For float32 layers that had the very same inputs. Between Paddle and torch, healthy ResNet-18 layers
-# need a few times 1e-5, while a norm's epsilon of 1e-3 in place of 1e-5 needs only about 3e-4.
+# need up to 5e-6, while a norm's epsilon of 1e-3 in place of 1e-5 needs only about 3e-4.
 SAME_INPUT_RTOL = 1e-4
+# A weight's gradient sums over the whole batch, so its rounding grows with that: 2.5e-5 for eight
+# images. This factor gives it back the usual default as its `atol`.
+BATCH_SUM_SLACK = 10.0
 
 FORWARD, BACKWARD, GRADS, WEIGHTS = PARTS = ("forward", "backward", "grads", "weights")
 PHASES = {"forward": (FORWARD,), "backward": (BACKWARD,), "both": (FORWARD, BACKWARD)}
@@ -32,6 +35,7 @@ class Rules:
     mode: str = "strict"
     parts: tuple[str, ...] = PARTS
     single_step: bool = False
+    batch_sum_slack: float = 1.0
 
     def for_same_inputs(self, base: Trace) -> Rules:
         """Tighten the default for a model that ran on the base's tensors, unless half precision is about."""
@@ -39,7 +43,8 @@ class Rules:
         plain = "float32" in dtypes and dtypes <= {"float32", "float64", "complex64", "complex128"}
         if self.tolerance.rtol is not None or not plain:
             return self
-        return replace(self, tolerance=Tolerance(SAME_INPUT_RTOL, self.tolerance.atol))
+        tolerance = Tolerance(SAME_INPUT_RTOL, self.tolerance.atol)
+        return replace(self, tolerance=tolerance, batch_sum_slack=BATCH_SUM_SLACK)
 
     def reduced(self, tensor: Tensor) -> Tensor:
         """Return what is compared of a tensor. A mean is judged at the scale of its elements."""

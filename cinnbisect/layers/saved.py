@@ -59,4 +59,6 @@ def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
     first, second = (Run(RunInfo(p.name, str(p), ""), [call]) for p, call in zip((base, other), calls))
     result = diff_runs(first, second, tolerance)
     result.steps = []
+    for finding in result.findings:
+        finding.confirmed, finding.evidence = True, "the two were compared directly"
     return Outcome(result, (first, second))

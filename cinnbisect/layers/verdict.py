@@ -13,7 +13,7 @@ from cinnbisect.layers import explain
 from cinnbisect.layers.graphs import Site, StepGraph
 from cinnbisect.layers.pairing import unpaired_weights
 from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
-from cinnbisect.layers.trace import Layer, Trace
+from cinnbisect.layers.trace import Layer, Trace, descend
 from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.report import words
@@ -142,6 +142,10 @@ def _problems(step: StepGraph) -> list[str]:
                 found.append(
                     f"the base returns {words.plural(counts[0], 'tensor')}, and the other {counts[1]}"
                 )
+        paired = {pair.other for pair in step.pairs}
+        for call in (call for call in descend(other.calls) if call not in paired):
+            if any(slot.passed or slot.grad_passed for slot in (*call.inputs, *call.outputs)):
+                found.append(f"{call.path} was given the tensors of a layer that is not its twin")
     blind = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
     if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not blind:
         found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass")

@@ -151,6 +151,21 @@ def test_a_flipped_relu_is_doubted_and_following_settles_it():
     assert findings(base, record("wrong", 0.5, follow=base)) == [("0", 0, "forward")]
 
 
+def test_an_error_that_following_removed_is_never_lost():
+    def record(name, layer, **options):
+        proxy = create_model(TorchNet(layer), name, **options)
+        assert name == "base" or assign_weight("padiff_dump/base", proxy)
+        if name == "coarse":
+            proxy.update_black_list(layer)
+        proxy(torch.ones(3, 4))
+        proxy.try_dump()
+        return proxy.dump_path
+
+    base, coarse = record("base", tn.Tanh()), record("coarse", tn.Tanh())
+    assert check_report(base, coarse)
+    assert not check_report(coarse, record("wrong", tn.Sigmoid(), follow=base))
+
+
 def test_damaged_and_newer_dumps_are_refused():
     proxy = create_model(tn.Linear(64, 64))
     proxy.try_dump("a"), proxy.try_dump("b")
