@@ -108,6 +108,7 @@ def test_the_reproducer_is_one_editable_op_that_tracks_the_bug(resumed):
     assert run(sys.executable, "-c", FIXED, cwd=moved).returncode == 0
 
 
+@slow
 def test_a_gradient_that_only_prim_computes_is_reduced(tmp_path):
     job("run", tmp_path / "out", "prim", "lerp train")
     assert "the gradient of lerp with prim decomposition" in reduced(tmp_path / "out")[1]
