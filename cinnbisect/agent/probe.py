@@ -50,6 +50,10 @@ def _choose_place(plan: Plan, settings: Settings) -> Any:
 def _load(directory: Path, plan: Plan, place: Any) -> Any:
     try:
         program = ir.load_program(directory / PROGRAM)
+        find = _Finder(program)
+        for name, address in plan.ops.items():
+            if not find(address).op.name():  # Paddle loads an op that it lacks as one without a name
+                raise ValueError(f"it has no op {name}")
         scope = paddle.static.global_scope()
         for name in plan.scratch:
             scope.var(name).get_tensor()

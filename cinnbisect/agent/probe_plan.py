@@ -22,6 +22,7 @@ class Plan:
     inputs: list[str]
     outputs: dict[str, str]  # each with its dtype
     values: dict[str, list[int]]  # by id: the route to each dense tensor's op or block, then its index there
+    ops: dict[str, list[int]]  # by name: a result of one such op, addressed likewise
     devices: list[str]
 
     @classmethod

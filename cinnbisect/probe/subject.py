@@ -40,6 +40,7 @@ class Subject:
             inputs=list(arrays),
             outputs={name: _dtype(program.values[number]) for name, number in program.outputs.items()},
             values={str(n): _address(value, program) for n, value in program.values.items() if value.type},
+            ops={v.op: [*v.route, v.index] for v in program.values.values() if v.op.startswith("pd_op.")},
             devices=list(devices),
         )
         with writing(out.path):
