@@ -215,7 +215,9 @@ def test_an_earlier_replay_is_kept(work):
 
 def test_each_rank_writes_its_own_steps(tmp_path):
     (tmp_path / "infer.py").write_text(
-        "import paddle\nx = paddle.ones([2])\nx.stop_gradient = False\n"
+        "import glob, os, time, paddle\nx = paddle.ones([2])\nx.stop_gradient = False\n"
+        # Ranks meet before they train, as they do in `init_parallel_env`.
+        "os.mkdir(f'ready{os.getpid()}')\nwhile len(glob.glob('ready*')) < 2: time.sleep(0.05)\n"
         "function = paddle.jit.to_static(lambda x: paddle.tanh(x))\nwhile True: "
         "(function(x) * 3).sum().backward()\n"
     )
