@@ -27,6 +27,7 @@ HERE = Path(__file__).resolve().parent
 TESTS = HERE.parent / "tests"
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed copy has its bytecode, as NumPy does
 MISSED = []
 
 # A child's peak counts its parent's memory at the fork, so a small process does the measuring.

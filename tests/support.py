@@ -12,6 +12,7 @@ TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of commands would compile the package again
 
 
 def run(*command, cwd=None, env=None, timeout=600):

@@ -6,13 +6,15 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
+import sysconfig
 import time
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BIN, ENV, TESTS, cinnbisect, report
+from support import BIN, ENV, TESTS, cinnbisect, report, run
 
 from cinnbisect.agent.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
@@ -136,8 +138,7 @@ def test_a_compiled_run_that_dies_keeps_its_finished_steps(tmp_path, recorded, a
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupt_leaves_no_process_and_keeps_finished_steps(tmp_path, number):
-    detach = "" if number == signal.SIGKILL else "setsid"
-    stubborn = f"{detach} sh -c 'trap \"\" TERM; echo $$ > stubborn; while :; do sleep 1; done' &"
+    stubborn = "setsid sh -c 'trap \"\" TERM; echo $$ > stubborn; while :; do sleep 1; done' &"
     script = shell(tmp_path, f"{stubborn}\necho $$ > script\n{TRAIN} 10000000\n")
     options = ["--profile", "onednn", "--steps", "0-1,9000000", "--out", "out"]
     command = subprocess.Popen(
@@ -156,8 +157,8 @@ def test_an_interrupt_leaves_no_process_and_keeps_finished_steps(tmp_path, numbe
         command.send_signal(number)
     message = command.communicate(timeout=60)[1].decode()
     wait_for(lambda: not any(map(alive, [*started, int((tmp_path / "stubborn").read_text())])))
-    run = open_run(tmp_path / "out" / "base")
-    assert (run.info.ending, [call.step for call in run.calls]) == ("incomplete", [0, 1])
+    kept = open_run(tmp_path / "out" / "base")
+    assert (kept.info.ending, [call.step for call in kept.calls]) == ("incomplete", [0, 1])
     if number != signal.SIGKILL:
         assert (command.returncode, "interrupted" in message, "Traceback" in message) == (
             128 + number,
@@ -206,8 +207,8 @@ def test_a_disk_that_fills_up_is_reported_and_the_finished_steps_stay(tmp_path):
         "cannot write",
         "--budget",
     )
-    run = open_run(tmp_path / "out" / "base")
-    assert (run.info.ending, [call.step for call in run.calls]) == ("incomplete", [0])
+    kept = open_run(tmp_path / "out" / "base")
+    assert (kept.info.ending, [call.step for call in kept.calls]) == ("incomplete", [0])
     assert not list(tmp_path.rglob("*.partial"))
 
 
@@ -291,3 +292,21 @@ def test_a_finished_result_is_replaced_only_on_request_and_inputs_are_never_writ
     assert cinnbisect(*command, "--force").returncode == 0
     refused(cinnbisect("diff", recorded, recorded, "--out", recorded / "inside"), "input")
     refused(cinnbisect("diff", recorded, recorded, "--out", recorded.parent, "--force"), "input")
+
+
+def test_force_spares_a_users_file_inside_a_run(recorded, tmp_path):
+    shutil.copytree(recorded, tmp_path / "base", ignore=shutil.ignore_patterns(".cinnbisect"))
+    (tmp_path / ".cinnbisect").write_text("base\n")
+    (tmp_path / "base" / "notes.txt").write_text("mine")
+    refused(cinnbisect("run", FORMS, "--out", tmp_path, "--force"), "base/notes.txt")
+    assert (tmp_path / "base" / "notes.txt").exists()
+
+
+def test_replay_reaches_paddle_as_the_script_did(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    text = f'PYTHONPATH="$PYTHONPATH:{sysconfig.get_path("purelib")}" bare/bin/{TRAIN}'
+    profile = TESTS / "plugins" / "plant.yaml"
+    cinnbisect(
+        "run", shell(tmp_path, text), "--profile", profile, "--out", "out", cwd=tmp_path, env={"PLANT": "sin"}
+    )
+    assert report(tmp_path / "out")["findings"][0]["confirmed"]

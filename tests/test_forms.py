@@ -118,3 +118,23 @@ def test_decomposition_raises_no_alarm(tmp_path, form):
     coverage = report(tmp_path)["coverage"]
     assert done.returncode == 0, done.stdout
     assert coverage["checked"] >= 0.95 * coverage["groups"]
+
+
+def test_faults_that_hide_behind_a_mask_or_in_a_write_are_found(tmp_path):
+    profile = tmp_path / "meddle.yaml"
+    profile.write_text(f"compiler: {PLANT.with_suffix('.py')}:meddle")
+    cinnbisect("run", FORMS, "--profile", profile, "--out", tmp_path / "out", "--", "hidden")
+    lines = [finding["sources"][-1]["line"] for finding in report(tmp_path / "out")["findings"]]
+    assert sorted(lines) == [
+        line_of(FORMS, f"# at {mark}\n") for mark in ("input write", "mask", "stray write")
+    ]
+    swapped = cinnbisect("diff", tmp_path / "out" / "meddle", tmp_path / "out" / "base", cwd=tmp_path)
+    assert (swapped.returncode, "Swap the two" in swapped.stderr) == (2, True)
+
+
+def test_a_whole_step_inside_sot_with_uninitialized_memory_matches_and_is_stopped(tmp_path):
+    done = cinnbisect("run", FORMS, "--profile", PLANT, "--out", tmp_path, "--", "backward_inside")
+    result = report(tmp_path)
+    assert (done.returncode, result["steps"], result["other"]["ending"]) == (0, [0, 1, 2], "stopped"), (
+        done.stdout
+    )

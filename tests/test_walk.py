@@ -91,7 +91,7 @@ def test_a_long_chain_needs_no_recursion():
 def test_runs_that_share_nothing_or_stop_short_are_no_match():
     ops = fake_program(1, 6)
     base, compiled = fake_base_run(ops, (0, 1)), fake_compiled_run(ops, *fake_fuse(ops, 1))
-    assert "nothing for step 1" in diff_runs(base, compiled, replayer=fake_replayer).reason
+    assert "lacks the call of fake at step 1" in diff_runs(base, compiled, replayer=fake_replayer).reason
     compiled.calls[0].program.key = "another"
     assert "no program in common" in diff_runs(base, compiled, replayer=fake_replayer).reason
     assert diff_runs(base, Run(RunInfo("empty"))).verdict == "inconclusive"
@@ -109,3 +109,31 @@ def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
     assert weigh(1e4 * jitter[0], jitter[1], 0 * ones, jitter[2]).favours == "base"
     assert weigh(ones, 2 * ones, ones, jitter[2]).favours == "compiled"
     assert weigh(3 * ones, 2 * ones, ones, jitter[2]).favours == "neither"
+
+
+def test_a_kernel_more_precise_than_half_precision_ops_is_no_fault():
+    exact = np.random.default_rng(0).standard_normal(500)
+    native, step = exact * (1 + np.linspace(-1, 1, 500) * 2**-7), 2.0**-7
+    moved = [noise.nudged(ArrayTensor(exact.astype("float32")), way * step, True) for way in (1, -1)]
+    kernel, ops = (ArrayTensor(side.astype("float32")) for side in (exact, native))
+    assert noise.weigh(noise.Evidence(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
+
+
+def test_a_difference_that_cannot_be_judged_is_no_match():
+    ops = fake_program(3, 12)
+    kernels, bodies = fake_fuse(ops, 3)
+    lacking = fake_compiled_run(ops, kernels, bodies)
+    del lacking.calls[0].tensors[ops.outputs["output:0"]]
+    assert "lacks its output" in diff_runs(fake_base_run(ops), lacking, replayer=fake_replayer).reason
+
+    drifted = fake_base_run(ops)
+    tensors = drifted.calls[0].tensors
+    tensors.update(
+        {value: ArrayTensor(tensor.array() * np.float32(1.0008)) for value, tensor in tensors.items()}
+    )
+    tensors[13] = ArrayTensor(tensors[13].array() * np.float32(1.03))
+    assert "for no known reason" in diff_runs(fake_base_run(ops), drifted).reason
+
+    twice = fake_base_run(ops)
+    twice.calls *= 2
+    assert diff_runs(twice, fake_base_run(ops)).verdict == "inconclusive"

@@ -21,7 +21,7 @@ class _ApiRecorder(Recorder):
     """Counts steps and stops the script as the recorder of programs does."""
 
     def __init__(self, settings: Settings, status: Status, rank: int, hooks: ApiHooks) -> None:
-        super().__init__(settings, status, rank)
+        super().__init__(settings, status)
         self._hooks = hooks
         hooks.on_first_call = lambda: status.update(directory=f"rank-{rank}")
         if self.recording:

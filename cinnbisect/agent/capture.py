@@ -27,6 +27,7 @@ class Captured:
     taps: dict[str, Taps]  # by half
     parameters: dict[str, int]  # read from outside before a call, which spares a copy of the model
     states: dict[str, int]  # read from outside after a call, to see a write in place that was lost
+    watched: dict[str, int]  # the other parameters, which are recorded again only if the call changed them
 
 
 class Capture:
@@ -61,21 +62,24 @@ class Capture:
         inputs, outputs = labels(self._before)
         before = _labelled(self._before, inputs, outputs)
         kernels = _labelled(after, inputs, outputs)
-        written = {label: name for label, name in inputs.items() if self._is_written(name)}
-        states = {}
-        for label, name in written.items():
-            before["outputs"][f"state:{label}"] = self._before.written[self._before.input_names[name]]
-            states[name] = kernels["outputs"][f"state:{label}"] = len(after.values)
-            after.values.append(self._before.values[self._before.input_names[name]])
+        states, watched = {}, {}
+        for label, name in inputs.items():
+            number = self._before.input_names.get(name)
+            written = number in self._before.written and not label.startswith("grad:")
+            if number is None or not (written or (compiled and name in after.parameters)):
+                continue
+            if written:
+                before["outputs"][f"state:{label}"] = self._before.written[number]
+            (states if written else watched)[name] = kernels["outputs"][f"state:{label}"] = len(after.values)
+            after.values.append(self._before.values[number])
         parameters = {name: after.input_names[name] for name in after.parameters}
         taps = self._tap(after, kernels, set(parameters.values()), place)
         if not compiled:
             before = _without_compiler(before, kernels, states)
         ran = kernels if compiled else None
-        return Captured(self._trace.key, self._name, before, ran, self._flat, taps, parameters, states)
-
-    def _is_written(self, name: str) -> bool:
-        return name in self._before.parameters and self._before.input_names[name] in self._before.written
+        return Captured(
+            self._trace.key, self._name, before, ran, self._flat, taps, parameters, states, watched
+        )
 
     def _tap(self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any) -> dict[str, Taps]:
         wanted = _worth_recording(graph) - parameters

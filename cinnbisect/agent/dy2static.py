@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any
 
+import paddle
 from numpy.typing import NDArray
 from paddle.jit.dy2static import pir_partial_program
 
@@ -92,7 +93,7 @@ class Dy2Static:
                         runnable.cinnbisect_untapped = _untapped(runnable, forward, backward)
                     labels = functools.partial(_labels, names)
                     runnable.cinnbisect = capture.finish(labels, self._handover.compiles, ir.current_place())
-                    runnable.cinnbisect_parameters = list(names["fp"])
+                    runnable.cinnbisect_names = list(names["fp"]), list(names["fx"])
             return forward, backward
 
         original(runnable, compile_and_tap)
@@ -116,7 +117,11 @@ class Dy2Static:
         captured: Captured | None = getattr(runnable, "cinnbisect", None)
         if captured is None or os.getpid() != recorder.status.pid:
             return original(layer, inputs)
-        read = functools.partial(_read_parameter, dict(zip(runnable.cinnbisect_parameters, layer._params)))
+        parameter_names, input_names = runnable.cinnbisect_names
+        tensors = dict(zip(parameter_names, layer._params))
+        given = [item for item in paddle.utils.flatten(inputs) if isinstance(item, ir.core.eager.Tensor)]
+        tensors.update(zip(input_names, given) if len(given) == len(input_names) else ())
+        read = functools.partial(_read_parameter, tensors)
         with recorder.status.own_work():
             recorder.collect()
             writer = recorder.begin(captured, read)

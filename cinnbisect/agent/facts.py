@@ -16,6 +16,7 @@ _DEVICE_VARIABLES = (
     "OMP_NUM_THREADS",
     "ENABLE_CINN_IN_DY2ST",
 )
+_REPLAY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTHONPATH", "LD_LIBRARY_PATH")
 # The agent points these at scratch directories.
 _SCRATCH_FLAGS = ("FLAGS_logging_pir_py_code_dir", "FLAGS_cinn_source_code_save_path")
 _TRUTH = {"1": "true", "0": "false", "on": "true", "off": "false"}
@@ -27,6 +28,11 @@ def describe() -> dict[str, Any]:
     flags.update({name: str(known[name]) for name in known.keys() if name not in _SCRATCH_FLAGS})  # noqa: SIM118
     version = paddle.__version__ if paddle.__version__ != "0.0.0" else f"develop {paddle.version.commit[:8]}"
     return {"paddle": version, "device": paddle.get_device(), "python": sys.executable, "flags": flags}
+
+
+def for_replay() -> dict[str, str]:
+    """Return how to reach this Paddle and this card again. It goes to the runner, not into the run."""
+    return {name: os.environ[name] for name in _REPLAY_VARIABLES if name in os.environ}
 
 
 def _same(wanted: str, found: object) -> bool:

@@ -22,6 +22,7 @@ _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
 _RANDOM = re.compile(
     r"uniform|gaussian|rand(int|perm|om)|bernoulli|multinomial|poisson|binomial|exponential|dirichlet"
     r"|standard_gamma|gumbel_softmax|rrelu|dropout|top_p_sampling|class_center_sample|shuffle_batch|\.seed$"
+    r"|\.empty(_like)?$"  # whatever was in memory
 )
 _COLLECTIVE = re.compile(
     r"\.(c_|p_send|p_recv|send_v2|recv_v2|partial_(send|recv|allgather)|mp_allreduce|all_(reduce|gather|to_all)"

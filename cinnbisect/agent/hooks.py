@@ -41,7 +41,7 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
 
     if settings.cinn_backend and (reason := cinn.why_unavailable()):
         status.quit(no_cinn=reason)
-    recorder = Recorder(settings, status, rank or 0)
+    recorder = Recorder(settings, status)
     if (_release() or NEWEST) > NEWEST:
         recorder.notice(
             f"Paddle {paddle.__version__} is newer than any tested release; run `cinnbisect doctor`"

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from . import facts
 from .capture import Captured
 from .settings import Settings
+from .start import current_rank
 from .status import Status
 from .store import TensorStore
 from .writer import CallWriter, ProcessWriter
@@ -40,8 +41,8 @@ class OpenCall:
 
 
 class Recorder:
-    def __init__(self, settings: Settings, status: Status, rank: int) -> None:
-        self.settings, self.status, self._rank = settings, status, rank
+    def __init__(self, settings: Settings, status: Status) -> None:
+        self.settings, self.status = settings, status
         self.step = 0
         self.has_optimizer = False
         self.counts: Counter[str] = Counter()  # see `cinnbisect.formats.run_files.ProcessFile`
@@ -57,14 +58,17 @@ class Recorder:
         """A process joins the run when it first has something to say, so a launcher never does."""
         if self._writer is None:
             settings, run = self.settings, Path(self.settings.run)
+            rank = current_rank()  # `distributed.spawn` sets it after Paddle is imported
             sibling = Path(settings.sibling, "tensors") if settings.sibling else None
             share = settings.budget / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
             self._writer = ProcessWriter(
-                run, self._rank, TensorStore(run / "tensors", share, sibling), settings.keep
+                run, rank or 0, TensorStore(run / "tensors", share, sibling), settings.keep
             )
             self._writer.facts.update(facts.describe(), counts=self.counts, notices=self._notices)
             self._writer.save_facts()
-            self.status.update(directory=self._writer.directory.name)
+            self.status.update(
+                directory=self._writer.directory.name, rank=rank, environment=facts.for_replay()
+            )
         return self._writer
 
     @property
@@ -116,6 +120,11 @@ class Recorder:
     def forward_done(self, call: OpenCall, read: Read) -> None:
         if call.writer is not None:
             _add_parameters(call.writer, call.captured.states, read)
+            for name, value in call.captured.watched.items():
+                if (found := read(name)) and call.writer.has_changed(
+                    call.captured.parameters[name], found[0]
+                ):
+                    call.writer.add(value, *found)
         self._drain(call, "forward")
         if "backward" in call.captured.taps:
             self._awaiting_backward.append(call)
@@ -151,6 +160,10 @@ class Recorder:
         """Wait here to be ended. Ranks stop together, so the runner decides when."""
         if self.step <= self.settings.last_step or os.getpid() != self.status.pid:
             return
+        if not self.has_optimizer:
+            self.notice(
+                "the script had made no optimizer when it was stopped, so each call counted as a step"
+            )
         self.close()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .settings import API_TRACE, Settings
@@ -53,16 +54,25 @@ def current_rank() -> int | None:
     return next((int(value) for value in found if value.isdigit()), None)
 
 
+def _is_launcher() -> bool:
+    """Paddle's launcher draws its node's name from ``random``, and equal names would never all meet."""
+    words = getattr(sys, "orig_argv", None) or Path("/proc/self/cmdline").read_text(errors="replace").split(
+        "\0"
+    )
+    return any(word.endswith(("paddle.distributed.launch", "fleetrun")) for word in words[:4])
+
+
 def start() -> None:
     try:
         settings = Settings.load()
     except FileNotFoundError:  # the variable outlived its recording
         return
     status = Status(settings.status)
-    status.update()
+    status.update(rank=current_rank())
     # Each generator is seeded before the script can reach it, so the script's own seeds win.
     seed = settings.seed + (current_rank() or 0)
-    random.seed(seed)
+    if not _is_launcher():
+        random.seed(seed)
 
     def seed_numpy(module: Any) -> None:
         module.seed(seed)

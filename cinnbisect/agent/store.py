@@ -33,6 +33,14 @@ def numbers(array: NDArray[Any], dtype: str) -> Iterator[NDArray[Any]]:
         )
 
 
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def digest_of(array: NDArray[Any]) -> str:
+    return hashlib.sha256(_bytes_of(array)).hexdigest()[:32]
+
+
 class TensorStore:
     def __init__(self, directory: Path, budget: float = float("inf"), sibling: Path | None = None) -> None:
         """``sibling`` is another run's store: a tensor that it holds is linked, and costs nothing."""
@@ -48,8 +56,7 @@ class TensorStore:
         ``wanted`` overrides the rule of first come, first served: a second recording keeps the
         suspects and nothing else.
         """
-        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        digest = hashlib.sha256(raw).hexdigest()[:32]
+        raw, digest = _bytes_of(array), digest_of(array)
         entry = self._known.get((digest, dtype))
         if entry is None or (wanted and "crc32" not in entry):
             entry = self._known[digest, dtype] = self._describe(array, dtype, raw, digest, wanted)

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .sealed import write_sealed
-from .store import TensorStore
+from .store import TensorStore, digest_of
 
 Json = dict[str, Any]
 
@@ -60,6 +60,10 @@ class CallWriter:
 
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
         self._call["tensors"][str(value)] = self._process.put(self._number, value, array, dtype)
+
+    def has_changed(self, value: int, array: NDArray[Any]) -> bool:
+        entry = self._call["tensors"].get(str(value))
+        return entry is not None and bool(entry["digest"] != digest_of(array))
 
     def save(self) -> None:
         """May be repeated: the forward half is saved at once, in case the backward half crashes."""

@@ -53,6 +53,10 @@ class Alignment:
 
     def __post_init__(self) -> None:
         self._positions = {unit: index for index, unit in enumerate(self.units)}
+        self._writers = {value: unit for unit in self.units if not unit.name for value in unit.outputs}
+
+    def writer(self, value: int) -> Unit | None:
+        return self._writers.get(value)
 
     def position(self, unit: Unit) -> int:
         return self._positions[unit]
@@ -72,6 +76,10 @@ class Anchors:
             for label, value in kernels.outputs.items()
             if label in ops.outputs and (saved or not label.startswith("saved:"))
         }
+        for label, value in kernels.outputs.items():
+            # What the ops do not write must stay as it came.
+            if label.startswith("state:") and label.removeprefix("state:") in ops.inputs:
+                self.outputs.setdefault(label, (value, ops.inputs[label.removeprefix("state:")]))
         self._own = dict(self.inputs)  # a surviving op knows its results better than their readers do
         self._read_as: dict[int, dict[int, None]] = {}
         for value, base_value in self.outputs.values():
@@ -137,7 +145,9 @@ class Anchors:
                 written = self.kernels.inputs.get(label.removeprefix("state:"), -1)
                 readers = self.kernels.consumers.get(written, ())
                 writers = tuple(index for index in readers if self.kernels.nodes[index].name.endswith("_"))
-                unit = Unit(writers, (), (value,), op.phase, op.block, name="no write")
+                name = "no write" if op.name else "stray write"
+                stray = () if op.name else tuple(self.ops.consumers.get(base_value, ())[:1])
+                unit = Unit(writers, (), (value,), op.phase, op.block, stray, name=name)
             elif self.of(value) != (base_value,):
                 unit = Unit((), (value,), (value,), op.phase, op.block, name="builtin.shadow_output")
             else:

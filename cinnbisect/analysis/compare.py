@@ -27,6 +27,7 @@ DEFAULT_RTOL = {
     "float8_e4m3fn": 0.125,
     "float8_e5m2": 0.25,
 }
+HALF_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 def type_name(dtype: str, shape: tuple[int, ...]) -> str:
@@ -179,10 +180,17 @@ def _compare_summaries(base: Tensor, other: Tensor, tolerance: Tolerance) -> Com
     """Judge tensors whose digests differ. Any element that is off moves its block's sums past ``atol``."""
     left, right = (_summary_of(base), _summary_of(other)) if is_inexact(base.dtype) else (None, None)
     if left is None or right is None or left.shape != right.shape:
-        return Comparison(False, other.dtype, other.shape, None, summarized=True, off=1)
+        # Unequal integers differ. Of unequal floats nothing is known: neither agreement nor an error.
+        return Comparison(
+            False, other.dtype, other.shape, None, summarized=True, off=int(not is_inexact(base.dtype))
+        )
     gaps = np.abs(right - left)
     gap = np.where(gaps[:, 2] > 0, np.inf, gaps[:, :2].max(axis=1))
     rms, largest = rms_of(base), float(gap.max())
     off = int(np.count_nonzero(~(gap <= limits(base, tolerance)[1])))
+    # Half-precision rounding, summed over a block, passes `atol` by itself. Such a gap says nothing.
+    rounding = 6 * math.sqrt(summary.BLOCK) * HALF_EPSILON.get(base.dtype, 0.0) * rms
+    if off and largest <= rounding:
+        return Comparison(False, other.dtype, other.shape, None, summarized=True)
     needed = largest / rms if rms and math.isfinite(largest) else (None if off else 0.0)
     return Comparison(not off, other.dtype, other.shape, needed, summarized=True, off=off, base_rms=rms)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from cinnbisect.analysis.judge import Judge, Replayer
+from cinnbisect.analysis.judge import UNEXPLAINED, Judge, Replayer
 from cinnbisect.analysis.ledger import Ledger
 from cinnbisect.analysis.pairing import CallPair, pair_calls
 from cinnbisect.analysis.search import Search
@@ -18,9 +18,11 @@ from cinnbisect.model.run import Call, Run, RunInfo
 MIN_COVERAGE = 0.5
 
 
-def _search(_: CallPair, ledger: Ledger) -> Walk:
+def _search(pair: CallPair, ledger: Ledger) -> Walk:
     search = Search(ledger)
     search.run()
+    if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
+        search.set_aside(list(search.outcomes), "unchecked", "the base run never ran this program")
     return search
 
 
@@ -118,7 +120,7 @@ def why_unusable(base: RunInfo) -> str:
 
 
 def _verdict(result: Result, pairs: list[CallPair], missed: list[Call]) -> tuple[Verdict, str]:
-    base, other, coverage = result.base, result.other, result.coverage
+    base, other = result.base, result.other
     if reason := why_unusable(base):
         return "inconclusive", reason
     if other.ending in ("failed", "timeout"):
@@ -139,20 +141,30 @@ def _verdict(result: Result, pairs: list[CallPair], missed: list[Call]) -> tuple
             "inconclusive",
             base.detail or "the runs have no program in common; were they made by the same script?",
         )
-    made = {(pair.call.rank, pair.call.process, pair.call.step) for pair in pairs}
-    if lost := [call for call in missed if call.rank not in result.ranks or not _reached(call, made, other)]:
-        return "inconclusive", f"the compiled run has nothing for step {lost[0].step} of rank {lost[0].rank}"
+    reason = _what_is_missing(result, pairs, missed)
+    return ("inconclusive", reason) if reason else ("match", "")
+
+
+def _what_is_missing(result: Result, pairs: list[CallPair], missed: list[Call]) -> str:
+    """Say why the absence of a finding is not yet a match."""
+    # Other data may lead a step through other programs, and a run may have been asked for other steps.
+    detours = {(p.call.rank, p.call.process, p.call.step) for p in pairs if p.base_index is None}
+    for call in missed:
+        asked = not result.other.steps or any(
+            first <= call.step <= last for first, last in result.other.steps
+        )
+        if asked and (call.rank, call.process, call.step) not in detours:
+            return f"the compiled run lacks the call of {_place(call)}"
+    for group in result.groups:
+        for check in group.checks:
+            if check.reason.startswith(UNEXPLAINED):
+                return f"group {group.id} could not be judged at step {check.step}: {check.reason}"
+    coverage = result.coverage
     if not coverage.checked or coverage.checked < MIN_COVERAGE * coverage.groups:
         reasons = Counter(entry.reason for entry in coverage.unchecked).most_common(1)
         why = f", mostly because {reasons[0][0]}" if reasons else ""
-        return "inconclusive", f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
-    return "match", ""
-
-
-def _reached(call: Call, made: set[tuple[int, int, int]], other: RunInfo) -> bool:
-    """A run that was asked for other steps lacks this one with good reason."""
-    asked = not other.steps or any(first <= call.step <= last for first, last in other.steps)
-    return not asked or (call.rank, call.process, call.step) in made
+        return f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
+    return ""
 
 
 def _incomplete(name: str, info: RunInfo) -> str:

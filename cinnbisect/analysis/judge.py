@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from cinnbisect.analysis import noise
-from cinnbisect.analysis.compare import compare, rms_of, widen
+from cinnbisect.analysis.compare import compare, limits, rms_of, widen
 from cinnbisect.analysis.cuts import Cut
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
@@ -22,6 +22,10 @@ from cinnbisect.model.tensor import CHUNK, Tensor, is_inexact
 AMPLIFICATION = 100
 # An output this many steps of its precision below its inputs is what is left of a cancellation.
 CANCELLATION_STEPS = 100
+MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
+
+# A reason that starts so forbids a match: a real difference was seen, and it could not be judged.
+UNEXPLAINED = "it differs for no known reason"
 
 
 class Replayer(Protocol):
@@ -52,6 +56,10 @@ class Judge:
     @property
     def can_replay(self) -> bool:
         return self._replayer is not None and self.program.replay is not None
+
+    def without_atol(self) -> Judge:
+        """Return a judge that excuses only what rounding explains, however large the other elements."""
+        return Judge(self.program, self.base, Tolerance(self.tolerance.rtol, 0.0), self._replayer)
 
     def against_base(self, value: int, tensor: Tensor) -> Comparison | None:
         if (value, tensor) not in self._compared and value in self.base:
@@ -116,7 +124,12 @@ class Judge:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
             cut.obstacle = "replay does not reproduce the base run"
-            return self._rule_without_replay(cut, value, tensor)
+            ruling = self._rule_without_replay(cut, value, tensor)
+            return (
+                Ruling("unchecked", f"{UNEXPLAINED}, and {cut.obstacle}")
+                if ruling.status == "wrong"
+                else ruling
+            )
         return Ruling("wrong", "", comparison, proof, confirmed=True)
 
     def _reads_new_nan(self, cut: Cut) -> bool:
@@ -135,17 +148,14 @@ class Judge:
             return found if found is not None and found.shape == tensor.shape else None
 
         exact = rerun({number: noise.widened(feed) for number, feed in cut.feeds.items()}, True)
-        wide = exact is not None
-        moved = (
-            rerun({n: noise.nudged(feed, way, wide) for n, feed in cut.feeds.items()}, wide)
-            for way in (1, -1)
-        )
-        graph = self.program.ops
+        graph, wide = self.program.ops, exact is not None
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
-        dtypes = [tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())]
-        return noise.Evidence(
-            tensor, native, exact, [found for found in moved if found], noise.epsilon(dtypes)
+        epsilon = noise.epsilon([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
+        moved = (
+            rerun({number: noise.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide)
+            for step in (epsilon, -epsilon)
         )
+        return noise.Evidence(tensor, native, exact, [found for found in moved if found], epsilon)
 
     def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
         """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""
@@ -158,23 +168,43 @@ class Judge:
         obstacle = cut.obstacle or "replay gave no output"
         if value in cut.feeds:  # no op is involved, so there is nothing to replay
             comparison = compare(cut.feeds[value], tensor, self.tolerance)
+            if comparison.summarized and not comparison.agrees and not comparison.off:
+                return Ruling("unchecked", obstacle)
             return Ruling("agrees") if comparison.agrees else Ruling("wrong", "", comparison)
         output = self.against_base(value, tensor)
         if output is None:
             return Ruling("unchecked", f"the base run has no such tensor, and {obstacle}")
         if output.agrees:
             return Ruling("agrees")
-        if cut.draws:
+        if output.summarized and not output.off:
             return Ruling("unchecked", obstacle)
+        if cut.draws and not self._no_draw_explains(cut, output):
+            return Ruling("unchecked", obstacle)
+        return self._rule_by_inputs(cut, value, tensor, output, obstacle)
+
+    def _no_draw_explains(self, cut: Cut, output: Comparison) -> bool:
+        """Other random numbers change no type, and make no NaN. Memory that was never written may."""
+        nodes = [self.program.ops.nodes[index] for index in cut.ops]
+        settled = not any(node.kind == "collective" or "empty" in node.name for node in nodes)
+        return settled and (bool(output.base_type) or (output.other_nan > 0 and not output.base_nan))
+
+    def _rule_by_inputs(
+        self, cut: Cut, value: int, tensor: Tensor, output: Comparison, obstacle: str
+    ) -> Ruling:
         inputs = [
             self.against_base(number, feed) for number, feed in cut.feeds.items() if number in self.base
         ]
         if not all(seen and seen.agrees for seen in inputs):
             return Ruling("inherits", f"its inputs already differ, and {obstacle}")
-        drift = max((seen.error for seen in inputs if seen), default=0.0)
-        if output.error < AMPLIFICATION * drift or self._is_cancellation(cut, value, tensor):
+        amplified = output.error >= AMPLIFICATION * max((seen.error for seen in inputs if seen), default=0.0)
+        marginal = output.error < MARGIN * limits(self.base[value], self.tolerance)[0]
+        if self._is_cancellation(cut, value, tensor) or (marginal and not amplified):
             return Ruling("unchecked", f"it differs by no more than rounding could explain, and {obstacle}")
-        return Ruling("wrong", "", output)
+        return (
+            Ruling("wrong", "", output)
+            if amplified
+            else Ruling("unchecked", f"{UNEXPLAINED}, and {obstacle}")
+        )
 
     def _is_cancellation(self, cut: Cut, value: int, tensor: Tensor) -> bool:
         """Both runs hold noise where the true value is zero, as in an attention key bias's gradient."""

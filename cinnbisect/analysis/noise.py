@@ -16,7 +16,7 @@ from cinnbisect.model.tensor import DTYPES, NARROW_EPSILON, Array, ArrayTensor, 
 NOISE_FACTOR = 100
 # Half precision rounds by 0.1% to 0.4%, so the same factor would excuse errors of 10% and more.
 HALF_NOISE_FACTOR = 8
-NUDGE_STEPS = 2  # how far inputs are moved, in steps of their own precision
+NUDGE_STEPS = 2  # how far inputs are moved, in steps of the group's coarsest precision
 # Fewer wrong elements than this share, on the base's side alone, are ties that fell the other way.
 BASE_FAULT_SHARE = 0.01
 
@@ -27,7 +27,7 @@ def epsilon(dtypes: Iterable[str]) -> float:
     return max(steps, default=0.0)
 
 
-def nudged(tensor: Tensor, direction: int, wide: bool) -> Tensor:
+def nudged(tensor: Tensor, step: float, wide: bool) -> Tensor:
     """Move each element as rounding might. Equal ones stay equal, since `==` finds a maximum again."""
     if not is_inexact(tensor.dtype):
         return tensor
@@ -36,7 +36,7 @@ def nudged(tensor: Tensor, direction: int, wide: bool) -> Tensor:
     mixed = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
     draws = (mixed >> np.uint64(40)).reshape(array.shape) / 2.0**23 - 1
     with np.errstate(all="ignore"):
-        moved = array * (1 + direction * NUDGE_STEPS * epsilon([tensor.dtype]) * draws)
+        moved = array * (1 + NUDGE_STEPS * step * draws)
         return ArrayTensor(moved if wide else moved.astype(DTYPES[tensor.dtype]))
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from cinnbisect.analysis.alignment import LoneGradient, Unit
 from cinnbisect.analysis.cuts import Cut
 from cinnbisect.analysis.guesses import Option, explain, options_for, try_options
+from cinnbisect.analysis.hidden import hidden_faults
+from cinnbisect.analysis.judge import UNEXPLAINED
 from cinnbisect.analysis.ledger import Ledger, Trial
 from cinnbisect.analysis.matching import TIE_FACTOR, has_nan, is_blank
 from cinnbisect.analysis.walk import LOOSE, Fault, Walk
@@ -45,11 +47,22 @@ class Search(Walk):
             trial = self.start(unit)
             if trial is not None:
                 self._visit(trial)
+            self._note_missing(unit)
             for gradient in lone.get(unit, ()):
                 self.check_lone_gradient(gradient)
         for value, dispute in self._disputes.items():
             self._decide(value, dispute)
         self._review_loose_values()
+
+    def _note_missing(self, unit: Unit) -> None:
+        """Outside a branch, what the base run computed and this program uses must be there."""
+        graph, base = self.alignment.kernels, self.judge.base
+        for value, anchors in unit.anchors.items() if unit.kernels and not unit.name else ():
+            used = (value in graph.consumers or value in graph.output_values) and graph.values[
+                value
+            ].dtype != "opaque"
+            if used and value not in self.ledger.tensors and anchors[0] in base and "/" not in unit.block:
+                self.set_aside([unit], "unchecked", f"{UNEXPLAINED}: the compiled run lacks its output")
 
     def _visit(self, trial: Trial) -> None:
         unit, guessed = trial.unit, False
@@ -64,6 +77,8 @@ class Search(Walk):
         self.commit(trial, guessed)
         if worst is None:
             self._carry(trial)
+            for fault in hidden_faults(self, unit):
+                self.blame(fault)
             return
         ruling, cut, pair = worst
         if ruling.status != "wrong":
@@ -236,6 +251,10 @@ class Search(Walk):
         alone = all(output in self.ledger.loose for output in self.ledger.recorded(writer))
         return alone or any(output in tensors for node in readers for output in node.outputs)
 
+    def _is_wrong_as(self, option: Option) -> bool:
+        writer = self.ledger.prepare(self.ledger.writers[option.value])
+        return self.rule(writer, option.value, option.meaning.value, option.tensor)[0].status == "wrong"
+
     def _review_faded(self, value: int) -> None:
         """An error can fade below the tolerance, or cancel as softmax's maximum does, before an anchor."""
         ledger, tensor = self.ledger, self.ledger.tensors[value]
@@ -254,10 +273,9 @@ class Search(Walk):
             damaged = option.learned or blank or option.likeness.equal_share >= 0.25
             if damaged or TIE_FACTOR * _error(after) < _error(ledger.attempt(before.unit, {-1: {}})):
                 self._adopt(option, before, after)
-            else:
-                self.set_aside(
-                    [ledger.writers[value]], "unchecked", "its output is close to an op's, yet not equal"
-                )
+            elif self._is_wrong_as(option):
+                reason = "its output is close to an op's, yet not equal"
+                self.set_aside([ledger.writers[value]], "unchecked", reason)
             return
 
 

@@ -23,7 +23,10 @@ def _moment(pair: CallPair, turn: int, unit: Unit) -> Moment:
 
 
 def _sources(nodes: Iterable[Node]) -> list[Source]:
-    return list(dict.fromkeys(node.source for node in nodes if node.source))
+    """A sum of gradients has no line of its own, so its borrowed one is given only for want of others."""
+    placed = [node for node in nodes if node.source]
+    telling = [node for node in placed if not node.origin.endswith(".sum")] or placed
+    return list(dict.fromkeys(node.source for node in telling if node.source))
 
 
 def _kernel_names(programs: ProgramPair, units: Iterable[Unit]) -> list[str]:

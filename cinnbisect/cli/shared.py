@@ -65,7 +65,8 @@ def add_python(parser: Parser) -> None:
 def add_profiles(parser: Parser, base: bool = True) -> None:
     parser.add_argument(
         "--profile",
-        help="cinn, cinn-unfused, onednn, prim, static, eager or a YAML file (default: cinn if it can run, else onednn)",
+        help="cinn, cinn-unfused, onednn, prim, static, eager or a YAML file "
+        "(default: cinn if it can run, else onednn)",
     )
     if base:
         parser.add_argument(
@@ -135,7 +136,11 @@ def progress(text: str) -> None:
 
     global _last_progress
     if _can_redraw():
-        shown = printable(text) if text.endswith("\n") else printable(text)[: shutil.get_terminal_size().columns - 1]
+        shown = (
+            printable(text)
+            if text.endswith("\n")
+            else printable(text)[: shutil.get_terminal_size().columns - 1]
+        )
         print(f"\r\x1b[K{shown}", end="", file=sys.stderr, flush=True)
     elif text.endswith("\n") or time.monotonic() - _last_progress > 5:
         _last_progress = time.monotonic()

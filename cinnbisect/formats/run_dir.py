@@ -21,7 +21,7 @@ from cinnbisect.formats.run_files import (
 )
 from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.run import Call, Ending, Program, Run, RunInfo
+from cinnbisect.model.run import Call, Ending, Program, Run
 
 _PROCESS = re.compile(r"rank-(\d{1,9})\.(\d{1,9})")
 _WORST_FIRST: tuple[Ending, ...] = ("failed", "timeout", "incomplete", "stopped", "finished")
@@ -56,7 +56,7 @@ def open_run(path: Path) -> StoredRun:
         # A process that was killed as it claimed its directory has left it empty.
         if name in listed or (path / "processes" / name / "process.json").exists():
             reader.add_process(name)
-    if present - listed and info.ending in ("finished", "stopped") and len(launches) > 1:
+    if present - listed and info.ending in ("finished", "stopped"):
         info.ending, info.detail = "incomplete", f"no launch file accounts for {min(present - listed)}"
     return reader.finish()
 
@@ -77,7 +77,7 @@ def _check_format(path: Path) -> None:
     ).cinnbisect_run
     if version != RUN_FORMAT:
         raise InputError(
-            f"{path} has run format {version}, and this release reads format {RUN_FORMAT}. Upgrade cinnbisect."
+            f"{path} has run format {version}, and this release reads {RUN_FORMAT}. Upgrade cinnbisect."
         )
 
 

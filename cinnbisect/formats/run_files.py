@@ -22,7 +22,7 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Marker(Struct):
-    """Says that a directory is a run. It is plain JSON in every format version, so any release can read it."""
+    """Says that a directory is a run. It is plain JSON in every format, so any release can read it."""
 
     cinnbisect_run: int
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.eager import diff_programs, diff_with_eager, is_eager
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
+from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.replay import PaddleReplayer
@@ -21,8 +22,17 @@ def _replay_device(info: RunInfo) -> str:
     return f"{kind}:{number}" if kind.isalnum() and number.isdigit() else "cpu"
 
 
+def _was_compiled(run: StoredRun) -> bool:
+    return any(call.program.kernels is not call.program.ops for call in run.calls)
+
+
 def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python: str | None) -> Result:
     """``python`` replays. With None, or one that lacks Paddle, findings stay unconfirmed."""
+    if _was_compiled(base) and other.calls and not _was_compiled(other):
+        # Replay would clear every op of the uncompiled run, whatever the compiled one did.
+        raise InputError(
+            f"the base {base.info.path} was compiled and {other.info.path} was not. Swap the two."
+        )
     if is_eager(base) or is_eager(other):
         result = diff_with_eager(base, other, tolerance)
     elif python is None:
@@ -38,6 +48,8 @@ def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python
                 f"replay used Paddle {replayer.paddle}, and the base run {base.info.paddle}"
             )
     verify_runs(base, other)
+    if other.info.compiler == base.info.compiler == "none":
+        result.notices.append("neither run was compiled")
     if other.info.settings.get("compiler") == "cinn" and not is_eager(base):
         for finding in result.findings:
             finding.workaround = _cinn_workaround(result, finding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from cinnbisect.model.errors import InputError
 
 DEFAULT_PARENT = Path("cinnbisect-runs")
 OWNED = ".cinnbisect"  # lists, one a line, the entries of this directory that cinnbisect made
+_RUN_ENTRY = re.compile(r"run\.json|processes|tensors|(launch|log|kernels)(-.*)?\.(json|txt|cu)|\..*partial")
 _LOCK = ".cinnbisect.lock"
 
 
@@ -23,7 +25,7 @@ class OutDir:
         self.path = path
 
     def own(self, *names: str) -> Path:
-        """Declare entries as ours before making them, so that ``--force`` may replace them. Return the last."""
+        """Declare entries as ours before making them, so ``--force`` may replace them. Return the last."""
         with open(self.path / OWNED, "a", encoding="utf-8", errors="surrogateescape") as file:
             file.writelines(f"{name}\n" for name in names)
         return self.path / names[-1]
@@ -40,7 +42,12 @@ class OutDir:
 
     def clear(self, force: bool) -> None:
         entries, owned = self.entries(), self.owned()
-        if foreign := [path.name for path in entries if path.name not in owned]:
+        foreign = [path.name for path in entries if path.name not in owned]
+        inner = (path for run in entries if is_run(run) for path in run.iterdir())
+        foreign += [
+            f"{path.parent.name}/{path.name}" for path in inner if not _RUN_ENTRY.fullmatch(path.name)
+        ]
+        if foreign:
             raise InputError(
                 f"{self.path} holds files that cinnbisect did not write, such as {foreign[0]}. "
                 "Choose a new or empty directory for --out."

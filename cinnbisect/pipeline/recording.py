@@ -56,7 +56,7 @@ def _share(out: Path, node: str, force: bool) -> Iterator[OutDir]:
         names = [path.name for path in directory.entries() if not path.name.startswith(".")]
         if foreign := sorted(set(names) - directory.owned()):
             raise InputError(
-                f"{out} holds files that cinnbisect did not write, such as {foreign[0]}. Choose another --out."
+                f"{out} holds {foreign[0]}, which cinnbisect did not write. Choose another --out."
             )
         with locked(out, f".cinnbisect-{node}.lock"):
             if "launch.json" in names or "report.json" in names:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from cinnbisect.formats.run_dir import StoredRun
+from cinnbisect.formats.run_dir import StoredRun, open_run
 from cinnbisect.model.result import Result
 from cinnbisect.model.tensor import DTYPES
 from cinnbisect.pipeline.out_dir import OutDir
@@ -56,6 +56,17 @@ def wanted_tensors(result: Result, run: StoredRun, room: float) -> list[str]:
     return wanted
 
 
+def _repeats(result: Result, first: StoredRun, second: Path) -> bool:
+    """A fault that comes and goes must not be erased by a recording that happened to miss it."""
+    again = open_run(second)
+    return again.call_names == first.call_names and all(
+        getattr(again.calls[finding.call].tensors.get(finding.value.value), "digest", None)
+        == first.calls[finding.call].tensors[finding.value.value].digest
+        for finding in result.findings
+        if finding.value is not None
+    )
+
+
 def refetch(env: Env, out: OutDir, result: Result, run: StoredRun) -> bool:
     """Return whether the compiled run was replaced by one that holds the suspects."""
     if all(tensor.stored for call in run.calls for tensor in call.tensors.values()):
@@ -68,7 +79,12 @@ def refetch(env: Env, out: OutDir, result: Result, run: StoredRun) -> bool:
     launch = env.other_launch()
     launch.directory = out.own(f"{env.other_path.name}.suspects")
     launch.sibling, launch.keep, launch.budget = env.other_path, wanted, room
-    if record(launch).info.ending not in ("finished", "stopped"):
+    if record(launch).info.ending not in ("finished", "stopped") or not _repeats(
+        result, run, launch.directory
+    ):
+        result.notices.append(
+            "a second recording, made to fetch the suspects' tensors, did not repeat the first"
+        )
         out.remove(launch.directory)
         return False
     out.remove(env.other_path)

@@ -19,12 +19,23 @@ from cinnbisect.model.errors import InputError
 _MARK = "CINNBISECT_TREE"  # inherited, so it finds the descendants that left the process group
 GRACE_SECONDS = 2
 
-# If this process is killed outright, its end of a pipe closes, and the guard ends the group.
-_GUARD = 'trap "" INT TERM HUP; read -r line || kill -s KILL -- "-$0"'
+# If this process is killed outright, its end of a pipe closes, and the guard cleans up in its place.
+_GUARD = """
+trap "" INT TERM HUP
+read -r line && exit
+kill -s KILL -- "-$0"
+for file in $(grep -lsxzF "$1" /proc/[0-9]*/environ); do
+    file=${file#/proc/}
+    kill -s KILL "${file%/environ}"
+done
+[ -z "$2" ] || rm -rf -- "$2"
+"""
 
 
 class ProcessTree:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> None:
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], scratch: str = "", **options: Any
+    ) -> None:
         self._mark = uuid.uuid4().hex
         options.setdefault("stdin", subprocess.DEVNULL)
         try:
@@ -36,7 +47,7 @@ class ProcessTree:
                 f"cannot start {command[0]}: {error.strerror}. Check the script's first line."
             ) from error
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(self.root.pid)],
+            ["/bin/sh", "-c", _GUARD, str(self.root.pid), f"{_MARK}={self._mark}", scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -41,6 +41,17 @@ class CinnUnavailable(InputError):
         self.reason = reason
 
 
+class Interpreter(str):
+    """The path of a Python, with the variables under which the script ran it."""
+
+    environment: dict[str, str]
+
+    def __new__(cls, path: str, environment: dict[str, str] | None = None) -> Interpreter:
+        self = super().__new__(cls, path)
+        self.environment = environment or {}
+        return self
+
+
 @dataclass
 class Launch:
     """One recording to be made."""
@@ -128,7 +139,9 @@ def record(launch: Launch) -> Recording:
             raise CinnUnavailable(profile, status.no_cinn)
         if status.refusal:
             raise InputError(status.refusal)
-    python = next((status.python for status in seen if status.directory), None)
+    python = next(
+        (Interpreter(status.python, status.environment) for status in seen if status.directory), None
+    )
     return Recording(info, python, bool(processes))
 
 
@@ -136,7 +149,9 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     env = _agent_environment(launch, scratch)
     log = None
     try:
-        with ProcessTree(launch.command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
+        with ProcessTree(
+            launch.command, env, str(scratch), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as tree:
             assert tree.root.stdout is not None
             launch.file("log", ".txt").touch()
             log = Log(tree.root.stdout, launch.file("log", ".txt"))

@@ -15,7 +15,7 @@ from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import environment
+from cinnbisect.runner.recording import Interpreter, environment
 from cinnbisect.runner.workers import agent_command
 
 ANSWER_SECONDS = 300
@@ -37,6 +37,7 @@ class PaddleReplayer:
     def __init__(self, python: str, device: str = "cpu", env: Mapping[str, str] | None = None) -> None:
         self._python, self._device = python, device
         self._env = environment(Profile("replay", "")) | dict(env or {}) | _PLAIN
+        self._env |= python.environment if isinstance(python, Interpreter) else {}
         self._tree: ProcessTree | None = None
         self._answers: IO[bytes] | None = None
         self._deaths = 0

@@ -13,7 +13,7 @@ from cinnbisect.model.errors import InputError
 
 
 def find_python(python: str | None = None) -> str:
-    """Return ``--python``, or the interpreter on ``PATH``. Links stay as they are: they select a virtualenv."""
+    """Return ``--python``, or the interpreter on ``PATH``. Links are kept: they select a virtualenv."""
     found = (
         shutil.which(python)
         if python

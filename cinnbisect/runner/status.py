@@ -29,6 +29,7 @@ class ProcessStatus(Struct):
     refusal: str = ""
     no_cinn: str = ""
     fault: str = ""  # of the recorder itself
+    environment: dict[str, str] = {}
     counts: dict[str, int] = {}
     notices: list[str] = []
 
@@ -42,9 +43,7 @@ def read_statuses(directory: Path) -> list[ProcessStatus]:
 
 def all_waiting(statuses: list[ProcessStatus]) -> bool:
     """Say whether to stop: someone waits for it, and every other rank is done or gone."""
-    workers = [
-        status for status in statuses if status.directory or (status.paddle and status.rank is not None)
-    ]
+    workers = [status for status in statuses if status.directory or status.rank is not None]
     waiting = [status for status in statuses if status.waiting]
     ranks = {status.rank for status in statuses if status.done}
     # A worker that only loads data has its rank's variables too.
@@ -79,7 +78,7 @@ def ending_of(code: int | None, statuses: list[ProcessStatus], log_tail: str) ->
             return "incomplete", f"the recorder failed with {status.fault}. Please report this, with the log"
     if recorders and all(status.done for status in recorders):
         return "finished" if code == 0 else "stopped", ""
-    # A launcher ends the other ranks when one fails, so the one that was in the middle of something comes first.
+    # A launcher ends the other ranks when one fails, so the one that was busy comes first.
     working = [status for status in statuses if status.paddle and not status.done]
     broken = [
         s for s in working if (s.error or not s.exited) and (s.directory or s.activity or (code and s.error))
@@ -116,7 +115,7 @@ def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int) -> str:
             "use python -I, -E or -S, or run in a container"
         )
     if not with_paddle:
-        return "no Python process that the agent was loaded into imported Paddle; does the script reset PYTHONPATH?"
+        return "no Python that had the agent imported Paddle; does the script reset PYTHONPATH?"
     steps = max(status.step for status in with_paddle)
     if notices := [text for status in with_paddle for text in status.notices if "not recorded" in text]:
         return f"nothing was compiled: {notices[0]}"

@@ -8,5 +8,5 @@ from cinnbisect.runner.recording import BOOT
 
 
 def agent_command(python: str, module: str, function: str, *args: object) -> list[str]:
-    """Return the command that calls ``cinnbisect.agent.MODULE.FUNCTION(*args)``. The arguments travel as JSON."""
+    """Return the command that calls ``agent.MODULE.FUNCTION(*args)``. The arguments travel as JSON."""
     return [python, str(BOOT / "enter.py"), module, function, *map(json.dumps, args)]

@@ -49,3 +49,19 @@ def lose_writes(program):
     """Another compiler, which drops the updates of running statistics."""
     for op in [op for op in program.global_block().ops if op.name() == "pd_op.assign_out_"]:
         program.global_block().remove_op(op)
+
+
+def meddle(program):
+    """Another compiler, with three faults that hide from a plain comparison of kernels' outputs."""
+    block = program.global_block()
+    for op in list(block.ops):
+        if op.name() == "pd_op.assign_out_":
+            op.result(0).replace_all_uses_with(op.operand_source(0))
+            block.remove_op(op)
+        elif op.name() in ("pd_op.exp", "pd_op.add"):
+            paddle.pir.set_insertion_point(op)
+            first = op.operand_source(0)
+            is_exp = op.name() == "pd_op.exp"
+            new = paddle._C_ops.exp_(first) if is_exp else paddle._C_ops.add(first * 2, op.operand_source(1))
+            op.result(0).replace_all_uses_with(new)
+            block.remove_op(op)

@@ -294,6 +294,41 @@ def conv():
             net(data(2, 3, 8, 8))
 
 
+def hidden():
+    weight = paddle.create_parameter([8], "float32")
+    mask, cache = paddle.to_tensor([0.0] * 6 + [-1e9] * 2), paddle.zeros([4, 8])
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x, mask, cache):
+        paddle.assign(paddle.tanh(x), cache)  # at input write
+        scores = paddle.sin(x) + mask  # at mask
+        return F.softmax(scores), paddle.exp(weight)  # at stray write
+
+    with paddle.no_grad():
+        function(data(), mask, cache)
+
+
+def uninitialized(x):
+    out = paddle.empty([2, 400, 8])
+    out[0], out[1] = x.tile([100, 1]), -x.tile([100, 1])
+    return out.abs().sum([0, 1]) * x
+
+
+def backward_inside():
+    """SOT sees the backward pass and the optimizer too."""
+    net = Broken()
+    optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+
+    @paddle.jit.to_static
+    def step(x):
+        uninitialized(net(x)).mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    for _ in range(50):
+        step(data())
+
+
 def parallel():
     paddle.distributed.init_parallel_env()
     global rng

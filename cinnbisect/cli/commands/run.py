@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from cinnbisect.pipeline.out_dir import claim
 
     env = shared.env_of(args)
-    with claim(args.out, args.force) as out:
+    with claim(args.out, args.force, [args.script]) as out:
         env.out = out.path
         result = record_and_diff(env, out, shared.tolerance_of(args))
         if result.verdict in ("mismatch", "crash"):
