@@ -72,7 +72,7 @@ class Worker:
         self.close()
         ours, theirs = os.pipe()
         self._answers, self._env = os.fdopen(ours, "rb"), dict(env)
-        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
             command = agent_command(self.python, "trial", "serve", theirs)
             variables = plain_environment() | self._env
