@@ -46,6 +46,8 @@ def _read_parameter(tensors: dict[str, Any], name: str) -> tuple[NDArray[Any], s
     tensor = tensors.get(name)
     if tensor is None or not tensor._is_initialized():
         return None
+    if tensor.is_dense() and tensor.is_contiguous():
+        return ir.read_tensor(tensor.get_tensor())  # no copy
     return tensor.numpy(), ir.dtype_name(tensor.dtype)
 
 

@@ -111,10 +111,10 @@ def load_program(path: os.PathLike[str]) -> Any:
 
 
 def read_tensor(tensor: Any) -> tuple[NDArray[Any], str] | None:
-    """Copy a ``DenseTensor`` to NumPy, with its true dtype. Return None if nothing wrote it."""
+    """Return a ``DenseTensor``'s array, sharing its memory on the CPU, and true dtype; None if unwritten."""
     shape = tensor.shape()
     if tensor._is_initialized():
-        return np.array(tensor), dtype_name(tensor._dtype())
+        return np.asarray(tensor), dtype_name(tensor._dtype())
     return (np.empty(shape), dtype_name(tensor._dtype())) if 0 in shape and len(shape) > 1 else None
 
 

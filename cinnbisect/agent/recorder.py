@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,7 +101,7 @@ class Recorder:
         for warning in facts.overridden(self.settings.env):
             self.notice(warning)
         call = self.writer.start_call(self._number_of(captured), self.step)
-        _add_parameters(call, captured.parameters, read)
+        call.add_all(_read_all(captured.parameters, read))
         self.counts["compiled_ops"] += sum(node["kind"] != "constant" for node in _forward_ops(captured))
         return call
 
@@ -119,12 +119,9 @@ class Recorder:
 
     def forward_done(self, call: OpenCall, read: Read) -> None:
         if call.writer is not None:
-            _add_parameters(call.writer, call.captured.states, read)
-            for name, value in call.captured.watched.items():
-                if (found := read(name)) and call.writer.has_changed(
-                    call.captured.parameters[name], found[0]
-                ):
-                    call.writer.add(value, *found)
+            captured = call.captured
+            before = {value: captured.parameters[name] for name, value in captured.watched.items()}
+            call.writer.add_all(_read_all(captured.states | captured.watched, read), unless_like=before)
         self._drain(call, "forward")
         if "backward" in call.captured.taps:
             self._awaiting_backward.append(call)
@@ -136,10 +133,9 @@ class Recorder:
             self._drain(call, "backward")
 
     def _drain(self, call: OpenCall, half: str) -> None:
-        for value, array, dtype in call.captured.taps[half].drain(call.scope, read=call.writer is not None):
-            assert call.writer is not None
-            call.writer.add(value, array, dtype)
+        tensors = list(call.captured.taps[half].drain(call.scope, read=call.writer is not None))
         if call.writer is not None:
+            call.writer.add_all(tensors)
             call.writer.save()
 
     def end_step(self) -> None:
@@ -186,8 +182,8 @@ def _forward_ops(captured: Captured) -> list[dict[str, Any]]:
     return [node for node in captured.ops["nodes"] if node["phase"] == "forward"]
 
 
-def _add_parameters(call: CallWriter, values: dict[str, int], read: Read) -> None:
+def _read_all(values: dict[str, int], read: Read) -> Iterator[tuple[int, NDArray[Any], str]]:
     for name, value in values.items():
         found = read(name)
         if found is not None:
-            call.add(value, *found)
+            yield value, *found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +46,7 @@ class TensorStore:
     def __init__(self, directory: Path, budget: float = float("inf"), sibling: Path | None = None) -> None:
         """``sibling`` is another run's store: a tensor that it holds is linked, and costs nothing."""
         self._directory, self._sibling = directory, sibling
-        self._left = budget
+        self._left, self._lock = budget, threading.Lock()
         self._reserve = min(budget / 2, _RESERVE)
         self._known: dict[tuple[str, str], Entry] = {}
         directory.mkdir(parents=True, exist_ok=True)
@@ -72,23 +73,23 @@ class TensorStore:
         entry: Entry = {}
         if inexact:
             entry["rms"] = summary.rms([summary.norm(chunk) for chunk in numbers(array, dtype)])
-        allowance = self._left - self._reserve if wanted is None else (self._left if wanted else 0)
-        if self._write(digest, raw, allowance):
+        if self._write(digest, raw, self._reserve if wanted is None else (0 if wanted else float("inf"))):
             entry["crc32"] = zlib.crc32(raw)
         elif inexact:
             sums = np.concatenate([summary.summarize(chunk) for chunk in numbers(array, dtype)])
             entry["summary"] = self.put(sums, "float64", True) if sums.nbytes < len(raw) // 8 else None
         return entry
 
-    def _write(self, digest: str, raw: memoryview, allowance: float) -> bool:
+    def _write(self, digest: str, raw: memoryview, reserve: float) -> bool:
         path = self._directory / digest
         if path.exists() or self._link(path):
             return True
         cost = -(-len(raw) // FILE_BYTES) * FILE_BYTES
-        if cost > allowance:
-            return False
+        with self._lock:
+            if not cost <= self._left - reserve:
+                return False
+            self._left -= cost
         write_atomically(path, raw)
-        self._left -= cost
         return True
 
     def _link(self, path: Path) -> bool:

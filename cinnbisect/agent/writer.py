@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import threading
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ from .sealed import write_sealed
 from .store import TensorStore, digest_of
 
 Json = dict[str, Any]
+
+_THREADED_BYTES = 32 << 20
 
 
 class ProcessWriter:
@@ -61,9 +66,37 @@ class CallWriter:
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
         self._call["tensors"][str(value)] = self._process.put(self._number, value, array, dtype)
 
-    def has_changed(self, value: int, array: NDArray[Any]) -> bool:
-        entry = self._call["tensors"].get(str(value))
-        return entry is not None and bool(entry["digest"] != digest_of(array))
+    def add_all(
+        self, tensors: Iterable[tuple[int, NDArray[Any], str]], unless_like: dict[int, int] | None = None
+    ) -> None:
+        """Hash and write on two threads. ``unless_like`` leaves out a value that equals an earlier one."""
+
+        def add(item: tuple[int, NDArray[Any], str]) -> None:
+            earlier = self._call["tensors"].get(str((unless_like or {}).get(item[0])))
+            if earlier is None or earlier["digest"] != digest_of(item[1]):
+                self.add(*item)
+
+        items = list(tensors)
+        if sum(array.nbytes for _, array, _ in items) < _THREADED_BYTES:
+            list(map(add, items))
+            return
+        # Plain threads, because a pool refuses work once the interpreter has begun to exit.
+        queue, errors = iter(items), []
+
+        def work() -> None:
+            try:
+                list(map(add, queue))
+            except Exception as error:
+                errors.append(error)
+
+        helper = threading.Thread(target=work)
+        with contextlib.suppress(RuntimeError):  # from Python 3.12 on, so does a thread
+            helper.start()
+        work()
+        if helper.ident is not None:
+            helper.join()
+        if errors:
+            raise errors[0]
 
     def save(self) -> None:
         """May be repeated: the forward half is saved at once, in case the backward half crashes."""

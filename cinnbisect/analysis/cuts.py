@@ -15,6 +15,7 @@ from cinnbisect.model.tensor import Tensor
 # the public CINN dumps has under a hundred. Past the limit, an output is checked with its reader.
 MAX_REACH = 256
 MAX_CONSTANTS = 32  # candidates of one size, among the values that depend on no input
+_FREE = (".reshape", ".squeeze", ".unsqueeze", ".flatten", ".assign", ".cast", ".shape", ".shape64", ".slice")
 
 
 @dataclass
@@ -32,8 +33,10 @@ def _needed(node: Node) -> Iterable[int]:
 
 
 class Cutter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, survivors: Iterable[int] = ()) -> None:
         self.graph = graph
+        # An op that still runs by itself is in no kernel, unless it is free enough to be copied into one.
+        self._unfused = {index for index in survivors if not graph.nodes[index].name.endswith(_FREE)}
         self._constant: set[int] = set()
         self._constants_by_size: dict[tuple[str, int], list[int]] = defaultdict(list)
         for node in graph.nodes:
@@ -54,7 +57,7 @@ class Cutter:
         while queue and taken < MAX_REACH:
             index = heapq.heappop(queue)
             node = self.graph.nodes[index]
-            if index in seen or node.block != block or node.kind != "compute":
+            if index in seen or index in self._unfused or node.block != block or node.kind != "compute":
                 continue
             seen.add(index)
             if all(value in available or value in self._constant for value in _needed(node)):

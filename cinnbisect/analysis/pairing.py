@@ -49,7 +49,12 @@ def _same_ops(left: Graph, right: Graph) -> bool:
 def _pair_programs(base: Program, other: Program) -> ProgramPair:
     same = _same_ops(base.ops, other.ops)
     alignment = align(other.ops, other.kernels) if same else align_by_origin(base.ops, other.kernels)
-    return ProgramPair(base, other, alignment, Cutter(alignment.ops))
+    return ProgramPair(
+        base,
+        other,
+        alignment,
+        Cutter(alignment.ops, (unit.ops[0] for unit in alignment.units if unit.survivor)),
+    )
 
 
 def _identities(run: Run) -> Iterator[tuple[object, ...]]:

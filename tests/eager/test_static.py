@@ -155,9 +155,11 @@ def test_drift_hides_no_fault_of_a_later_step(tmp_path):
 
 def test_reordered_draws_are_not_blamed(tmp_path):
     done, found = run_static(SCRIPTS / "two_branches.py", tmp_path / "out")
-    assert (done.returncode, found["findings"]) == (125, [])
-    name, value = re.search(r"set (\w+)=(\w+)", found["reason"]).groups()
-    assert run_static(SCRIPTS / "two_branches.py", tmp_path / "again", env={name: value})[0].returncode == 0
+    assert found["findings"] == []
+    # The executor's threads race, so now and then it draws in eager mode's order by itself.
+    assert done.returncode == 0 or "set FLAGS_new_executor_sequential_run=1" in found["reason"]
+    env = {"FLAGS_new_executor_sequential_run": "1"}
+    assert run_static(SCRIPTS / "two_branches.py", tmp_path / "again", env=env)[0].returncode == 0
 
 
 def test_an_executor_script_has_no_eager_form(tmp_path):

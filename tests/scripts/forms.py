@@ -223,7 +223,7 @@ class Samples(paddle.io.Dataset):
 
 def fit():
     net = paddle.jit.to_static(Net(plain), full_graph=True)
-    model = paddle.Model(net, [InputSpec([None, 8])], [InputSpec([None, 1], "int64")])
+    model = paddle.Model(net, [InputSpec([None, 8], name="x")], [InputSpec([None, 1], "int64", "label")])
     model.prepare(paddle.optimizer.SGD(0.1, parameters=net.parameters()), nn.CrossEntropyLoss())
     model.fit(Samples(), batch_size=4, epochs=100, num_workers=2, verbose=0)
 
