@@ -70,13 +70,21 @@ def run(work):
         f"{result['verdict']}, {result['coverage']['checked']} of {result['coverage']['groups']} checked"
     )
     show("run / two plain runs", f"{ratio:.2f} ({whole:.0f} s, {plain:.0f} s each; {coverage})", ratio <= 2)
-    peak = max(peak_mb((work / side / "log.txt").read_text()) for side in ("base", "onednn"))
+    sides = ("base", "onednn")
+    peak = max(peak_mb((work / side / "log.txt").read_text()) for side in sides)
     ratio = peak / peak_mb(output)
     show(
         "recorded / plain peak memory", f"{ratio:.2f} ({peak:.0f} MB, {peak_mb(output):.0f} MB)", ratio <= 1.4
     )
-    both, one = disk_used(work), disk_used(work / "base")
-    show("disk of both runs / the base alone", f"{both / one:.2f} ({both / 1e9:.1f} GB)", both < 1.5 * one)
+    names = [{path.name: path.stat() for path in (work / side / "tensors").iterdir()} for side in sides]
+    common = names[0].keys() & names[1].keys()
+    copies = sum(names[0][name].st_ino != names[1][name].st_ino for name in common)
+    show("identical tensors stored twice", f"{copies} of {len(common)}", bool(common) and not copies)
+    seconds = [result[side]["seconds"] for side in ("base", "other")]
+    show(
+        "recordings, disk, groups judged from summaries",
+        (seconds, disk_used(work), result["coverage"]["summarized"]),
+    )
 
 
 def budget(work):

@@ -97,6 +97,6 @@ class TensorStore:
             return False
         try:
             os.link(self._sibling / path.name, path)
-        except OSError:  # it is not there, or the file system has no hard links
-            return False
+        except OSError:  # it is not there, there are no hard links, or the other thread came first
+            return path.exists()
         return True

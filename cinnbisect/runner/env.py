@@ -14,14 +14,21 @@ from cinnbisect.runner.recording import CinnUnavailable, Launch, Progress, Recor
 from cinnbisect.runner.script import command_for, find_python
 
 MAX_DEFAULT_BUDGET = 10 * 10**9
-# Each recording's share of the budget. The rest is for graphs, logs and the suspects' tensors.
-RECORDING_SHARE = 0.4
 # The compiled run may take ten times as long as the base, and ten minutes more to compile.
 SLOWDOWN, COMPILE_SECONDS = 10, 600
 
 
 def default_budget(directory: Path) -> int:
     return min(MAX_DEFAULT_BUDGET, shutil.disk_usage(directory).free // 2)
+
+
+def shares(budget: int) -> tuple[float, float]:
+    """Return the base's part of a budget and the other run's. The rest is for graphs, logs and suspects.
+
+    Of a large budget the other run gets most, because its own tensors are all that replay needs.
+    """
+    base = max(0.25 * budget, min(0.4 * budget, 1e9))
+    return base, budget - base - min(0.2 * budget, 1e9)
 
 
 class Env:
@@ -76,7 +83,7 @@ class Env:
         """Describe a launch of this script under any profile."""
         self.out.mkdir(parents=True, exist_ok=True)
         launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
-        launch.budget = self.total_budget() * RECORDING_SHARE
+        launch.budget = shares(self.total_budget())[directory != self.base_path]
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling = self.base_path
