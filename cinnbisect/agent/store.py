@@ -18,7 +18,7 @@ from .sealed import write_atomically
 
 INLINE_BYTES = 128  # smaller tensors live in the call's own file
 FILE_BYTES = 4096  # what even the smallest file takes on disk
-_RESERVE = 500e6  # held back, or half of a small budget, for summaries: enough for 80 GB of tensors
+_RESERVE = 200e6  # held back, or half of a small budget, for summaries: enough for 30 GB of tensors
 _CHUNK = 1 << 17
 
 Entry = dict[str, Any]

@@ -22,13 +22,9 @@ def default_budget(directory: Path) -> int:
     return min(MAX_DEFAULT_BUDGET, shutil.disk_usage(directory).free // 2)
 
 
-def shares(budget: int) -> tuple[float, float]:
-    """Return the base's part of a budget and the other run's. The rest is for graphs, logs and suspects.
-
-    Of a large budget the other run gets most, because its own tensors are all that replay needs.
-    """
-    base = max(0.25 * budget, min(0.4 * budget, 1e9))
-    return base, budget - base - min(0.2 * budget, 1e9)
+def recordings_share(budget: int) -> float:
+    """Return what the recordings may use together. The rest is for graphs, logs and the suspects' tensors."""
+    return budget - min(0.2 * budget, 500e6)
 
 
 class Env:
@@ -83,7 +79,7 @@ class Env:
         """Describe a launch of this script under any profile."""
         self.out.mkdir(parents=True, exist_ok=True)
         launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
-        launch.budget = shares(self.total_budget())[directory != self.base_path]
+        launch.budget = recordings_share(self.total_budget()) / 2
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling = self.base_path

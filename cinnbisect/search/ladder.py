@@ -14,7 +14,7 @@ from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.compare import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN, Env, shares
+from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN, Env, recordings_share
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.recording import Launch, record
 from cinnbisect.runner.script import find_python
@@ -179,7 +179,7 @@ class Ladder:
             raise InputError(f"{directory} exists, and cinnbisect did not write it. Choose another --out.")
         self.out.remove(self.out.own(name))
         launch = self.env.launch(profile, directory)
-        launch.budget = sum(shares(self.env.total_budget())) / (len(self.rungs) + 1)
+        launch.budget = recordings_share(self.env.total_budget()) / (len(self.rungs) + 1)
         if reference is not None:
             launch.sibling = Path(self._recorded[reference.name].path)
             launch.timeout = self.env.timeout or round(
