@@ -62,7 +62,8 @@ class Capture:
         inputs, outputs = labels(self._before)
         before = _labelled(self._before, inputs, outputs)
         kernels = _labelled(after, inputs, outputs)
-        states, watched = {}, {}
+        states: dict[str, int] = {}
+        watched: dict[str, int] = {}
         for label, name in inputs.items():
             number = self._before.input_names.get(name)
             written = number in self._before.written and not label.startswith("grad:")

@@ -109,7 +109,7 @@ class Recorder:
 
     def _number_of(self, captured: Captured) -> int:
         if captured not in self._programs:
-            program = {"key": captured.key, "name": captured.name, "ops": captured.ops}
+            program: dict[str, Any] = {"key": captured.key, "name": captured.name, "ops": captured.ops}
             program["kernels"] = captured.kernels
             try:
                 program["replay_values"] = captured.flat.save(self.writer.next_replay_path)

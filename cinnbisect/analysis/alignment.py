@@ -130,7 +130,8 @@ class Anchors:
         nodes = [self.kernels.nodes[index] for index in members]
         made = {value for node in nodes for value in node.outputs}
         inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
-        kind = next((node.kind for node in nodes if node.kind not in ("compute", "constant")), "compute")
+        special: list[Kind] = [node.kind for node in nodes if node.kind not in ("compute", "constant")]
+        kind = special[0] if special else "compute"
         anchors = {value: found for value in outputs if (found := self.of(value))}
         return Unit(
             members, inputs, outputs, nodes[0].phase, nodes[0].block, ops, kind, survivor, anchors=anchors

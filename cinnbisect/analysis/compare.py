@@ -120,8 +120,10 @@ class _Tally:
         """Return the ``rtol`` that each element needs, overwriting ``sizes``. Zero over zero is NaN."""
         if self.atol_follows_rtol:
             sizes += self.rms
-            return np.divide(gap, sizes, out=sizes)  # type: ignore[no-any-return]
-        return np.divide(gap - self.atol, sizes, out=sizes)  # type: ignore[no-any-return]
+            np.divide(gap, sizes, out=sizes)
+        else:
+            np.divide(gap - self.atol, sizes, out=sizes)
+        return sizes
 
     def _add_carefully(self, start: int, base: Array, other: Array) -> None:
         off = off_elements(base, other, self.rtol, self.atol)

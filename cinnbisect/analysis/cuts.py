@@ -95,7 +95,8 @@ class Cutter:
         What lies ``inside`` the kernel is recomputed even where another kernel has written it too,
         since that copy may be wrong. Anything else comes from ``known`` where possible.
         """
-        cut, ops, seen, stack = Cut(), set(), set(), list(wanted)
+        cut, seen, stack = Cut(), set(), list(wanted)
+        ops: set[int] = set()
         while stack:
             value = stack.pop()
             if value in seen:

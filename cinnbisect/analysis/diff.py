@@ -36,7 +36,8 @@ def diff_runs(
     """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed."""
     tolerance = tolerance or Tolerance()
     pairs, missed = pair_calls(base, other)
-    tally, fed = Tally(), []
+    tally = Tally()
+    fed: list[tuple[int, str]] = []
     turns: Counter[tuple[int, int, int]] = Counter()
     for pair in pairs:
         programs, call = pair.programs, pair.call

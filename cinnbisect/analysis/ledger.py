@@ -87,7 +87,8 @@ class Ledger:
         return [value for value in unit.outputs if value in self.tensors]
 
     def _chain(self, unit: Unit, guess: Guess) -> list[Unit]:
-        found, stack = {}, [unit]
+        found: dict[Unit, None] = {}
+        stack = [unit]
         while stack and len(found) < MAX_CHAIN:
             for value in stack.pop().inputs:
                 if value in self.loose and value not in guess and self.loose[value] not in found:

@@ -58,7 +58,8 @@ class Evidence:
 def _distance(left: Array, right: Array) -> Array:
     """Zero where either is not finite: such elements are judged by equality alone."""
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.abs(widen(left) - widen(right)), nan=0.0, posinf=0.0)
+        gap: Array = np.abs(widen(left) - widen(right))
+    return np.nan_to_num(gap, nan=0.0, posinf=0.0)
 
 
 def _allowance(spreads: list[Array], factor: float) -> Array:

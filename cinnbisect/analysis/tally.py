@@ -193,9 +193,7 @@ def _settle(group: Group, blamed: bool) -> None:
         ):  # named beside the culprit once, and cleared in another call
             check.status = "inherits"
     statuses = {check.status for check in group.checks}
-    group.status = next(
-        status for status in ("wrong", "inherits", "unchecked", "agrees") if status in statuses
-    )  # type: ignore[assignment]
+    group.status = min(statuses, key=("wrong", "inherits", "unchecked", "agrees").index)
     reasons = [check for check in group.checks if check.reason]
     if reasons and group.status != "wrong":
         some = len(reasons) < len(group.checks)

@@ -43,8 +43,8 @@ def describe_build(python: str) -> Build:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "build.json")
         command = agent_command(python, "describe", "write", str(path))
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with ProcessTree(command, environment(load_profile("cinn")), **options) as tree:
+        env = environment(load_profile("cinn"))
+        with ProcessTree(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
             output = tree.root.communicate()[0].decode(errors="replace").strip().splitlines()
         if not path.exists():
             cause = output[-1] if output else "it crashed"

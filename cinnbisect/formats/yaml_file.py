@@ -68,8 +68,12 @@ def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
     return number if str(number) == node.value else str(node.value)
 
 
+def _text(_: yaml.SafeLoader, node: yaml.ScalarNode) -> str:
+    return str(node.value)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _text)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

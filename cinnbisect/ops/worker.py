@@ -66,9 +66,10 @@ class Worker:
         answers = os.fdopen(ours, "rb")
         env = environment(Profile("replay", "", env={"FLAGS_check_nan_inf": "0"}))
         command = agent_command(self._python, "api_replay", "serve", theirs, self.device)
-        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with open(theirs, "wb"):
-            self._running = ProcessTree(command, env, pass_fds=[theirs], **streams), answers
+            tree = ProcessTree(command, env, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)
+        self._running = tree, answers
         try:
             hello = _receive(answers, _START_SECONDS)[0]
         except (EOFError, TimeoutError) as error:

@@ -63,7 +63,7 @@ class PaddleReplayer:
     def _start(self) -> None:
         ours, theirs = os.pipe()
         self._answers = os.fdopen(ours, "rb")
-        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
             command = agent_command(self._python, "replay", "serve", theirs)
             self._tree = ProcessTree(command, self._env, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)
@@ -76,6 +76,7 @@ class PaddleReplayer:
             self.close()
 
     def _receive(self) -> tuple[dict[str, Any], wire.Arrays]:
+        assert self._answers is not None
         if not select.select([self._answers], [], [], ANSWER_SECONDS)[0]:
             raise EOFError
         return wire.receive(self._answers)
