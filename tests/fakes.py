@@ -22,7 +22,13 @@ FAULTS = {
     "zero": np.zeros_like,
     "nan": lambda x: np.where(np.arange(SIZE) == 5, np.nan, x),
     "scale": lambda x: x * 1.5,
+    "inverted": lambda x: x * -1.5,
+    "shifted": lambda x: np.roll(x, 1),
+    "garbage": np.ones_like,
 }
+# For programs that a test spells out, and for the one fault that a compiler may also mean.
+MORE_OPS = {"add": lambda x, y: x + y, "zero": lambda x: 0 * x}
+MORE_FAULTS = {"sign": np.negative}
 
 
 def fake_program(seed, length):
@@ -58,7 +64,7 @@ def _inputs(seed):
 def _compute(ops, indices, known):
     for index in indices:
         node = ops.nodes[index]
-        known[node.outputs[0]] = OPS[node.name](*(known[value] for value in node.inputs))
+        known[node.outputs[0]] = (OPS | MORE_OPS)[node.name](*(known[value] for value in node.inputs))
     return known
 
 
@@ -80,7 +86,7 @@ def fake_compiled_run(ops, kernels, bodies, faults=None, data=(0,)):
         for number, (kernel, body) in enumerate(zip(kernels.nodes, bodies)):
             inner = _compute(ops, body, {value: known[value].astype("float64") for value in kernel.inputs})
             if number in (faults or {}):
-                inner[kernel.outputs[-1]] = FAULTS[faults[number]](inner[kernel.outputs[-1]])
+                inner[kernel.outputs[-1]] = (FAULTS | MORE_FAULTS)[faults[number]](inner[kernel.outputs[-1]])
             known.update({value: inner[value].astype("float32") for value in kernel.outputs})
         steps.append(known)
     return _run("fused", Program("key", "fake", ops, kernels), steps)
@@ -92,7 +98,7 @@ def fake_replayer(program, feeds, wanted, wide):
     def value_of(value):
         if value not in known:
             node = ops.producer(value)
-            known[value] = OPS[node.name](*map(value_of, node.inputs))
+            known[value] = (OPS | MORE_OPS)[node.name](*map(value_of, node.inputs))
         return known[value]
 
     return {value: ArrayTensor(value_of(value)) for value in wanted}

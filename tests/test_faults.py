@@ -167,6 +167,25 @@ def test_an_interrupt_leaves_no_process_and_keeps_finished_steps(tmp_path, numbe
         )
 
 
+def test_progress_says_why_a_step_does_not_end(tmp_path):
+    words = [
+        BIN / "cinnbisect",
+        "record",
+        FORMS,
+        "--profile",
+        "static",
+        "--timeout",
+        "120",
+        "--",
+        "unstepped",
+    ]
+    with subprocess.Popen(words, cwd=tmp_path, env=ENV, stderr=subprocess.PIPE, text=True) as command:
+        told = next((line for line in command.stderr if "ends only when the optimizer steps" in line), "")
+        command.terminate()
+        command.communicate()
+    assert told.startswith("static: step 0 has made")
+
+
 def test_a_flood_of_output_odd_paths_crlf_and_another_locale(tmp_path):
     work = tmp_path / '训练 "it\'s" $(here)'
     work.mkdir()

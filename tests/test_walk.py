@@ -2,7 +2,7 @@
 
 import numpy as np
 from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_program, fake_replayer
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from cinnbisect.analysis import noise
@@ -30,6 +30,9 @@ def test_a_healthy_compiler_is_never_blamed(seed, length, replay, same_data):
 
 
 @given(seeds, lengths, seeds, kinds, st.booleans())
+@example(18, 6, 0, "zero", True)  # the reader's op is repeated further on, and fits there too
+@example(43, 15, 1, "garbage", True)  # the reader is linear, and fits with either sign
+@example(5, 9, 1, "inverted", True)
 def test_one_fault_is_named_exactly_and_once(seed, length, place, kind, same_data):
     ops = fake_program(seed, length)
     kernels, bodies = fake_fuse(ops, seed)
@@ -38,6 +41,27 @@ def test_one_fault_is_named_exactly_and_once(seed, length, place, kind, same_dat
     (finding,) = diff_runs(fake_base_run(ops, (0, 1)), compiled, replayer=fake_replayer).findings
     assert (finding.kernels, finding.confirmed, finding.steps) == ([f"kernel{guilty}"], True, [0, 1])
     assert bodies[guilty][-1] + 1 in [source.line for source in finding.sources]
+
+
+@given(seeds, lengths, seeds)
+@example(5, 9, 1)  # a linear kernel hands the sign on, and the next one reads both values
+def test_a_wrong_sign_is_never_blamed_on_its_reader_alone(seed, length, place):
+    ops = fake_program(seed, length)
+    kernels, bodies = fake_fuse(ops, seed)
+    guilty = place % len(bodies)
+    compiled = fake_compiled_run(ops, kernels, bodies, {guilty: "sign"})
+    (finding,) = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer).findings
+    assert f"kernel{guilty}" in finding.kernels
+
+
+def test_a_term_that_is_rightly_zero_does_not_make_its_writer_a_suspect():
+    nodes = [Node("grow", (0,), (2,)), Node("zero", (1,), (3,)), Node("add", (2, 3), (4,))]
+    ends = [Value("float32", (24,))] * 5, {"input:0": 0, "input:1": 1}, {"output:0": 4}
+    ops = Graph(nodes, *ends)
+    kernels = Graph([Node("terms", (0, 1), (2, 3)), Node("sum", (2, 3), (4,))], *ends)
+    compiled = fake_compiled_run(ops, kernels, [range(2), range(2, 3)], {1: "scale"})
+    (finding,) = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer).findings
+    assert finding.kernels == ["sum"]
 
 
 @given(seeds, lengths, seeds, kinds)

@@ -25,6 +25,7 @@ from .store import TensorStore
 from .writer import CallWriter, ProcessWriter
 
 CALLS_PER_STEP = 3
+LONG_STEP_CALLS = 100  # from here on, progress says that the step has not ended
 # The tapped program has an executor of its own, and some kernels go wrong only once theirs has
 # cached something. So it also runs, unrecorded, for this many steps before a recorded one.
 WARM_UP_STEPS = 2
@@ -99,6 +100,8 @@ class Recorder:
         self._calls_this_step[captured] += 1
         if self._calls_this_step[captured] > CALLS_PER_STEP:
             self.counts["skipped_calls"] += 1
+            if self._calls_this_step[captured] % LONG_STEP_CALLS == 0:
+                self.status.update(long_step=[self.step, self._calls_this_step[captured]])
             return None
         for warning in facts.overridden(self.settings.env):
             self.notice(warning)

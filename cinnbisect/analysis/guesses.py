@@ -18,6 +18,7 @@ from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second
 MAX_MISSHAPEN = 4
+INTACT = 0.25  # with this share of equal elements, a tensor is a damaged copy of another
 
 
 @dataclass
@@ -29,6 +30,11 @@ class Option:
     tensor: Tensor
     likeness: Likeness
     learned: bool  # it was read this way in an earlier call
+
+    @property
+    def evident(self) -> bool:
+        """Otherwise the reader's ops may fit just as well with the other sign, or where they are repeated."""
+        return self.learned or self.likeness.equal_share >= INTACT
 
 
 @dataclass
@@ -115,6 +121,15 @@ def _guesses(ledger: Ledger, unit: Unit) -> Iterator[list[Option]]:
     # An op dropped at a kernel's end leaves an output that matches an earlier value.
     matched = [options_for(ledger, value) for value in doubtful if value not in ledger.loose]
     ranked = sorted((rank, at) for at, options in enumerate(matched) for rank in range(len(options)))
+    # What passed for the compiler's choice of sign may be the fault.
+    unsigned = [
+        option
+        for options in matched
+        for option in options
+        if option.value in ledger.negated and option.meaning.value in ledger.readings[option.value]
+    ]
+    yield from ([option] for option in unsigned)
+    yield unsigned if len(unsigned) > 1 else []
     for rank, at in ranked:
         yield [matched[at][rank]]
         if loose:

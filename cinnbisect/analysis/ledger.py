@@ -54,6 +54,7 @@ class Ledger:
         self.known: Reading = {}
         self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
         self.writers: dict[int, Unit] = {}  # of the values that only numbers have paired
+        self.negated: set[int] = set()  # of those, the ones that match only with the other sign
         # The parameters behind each unanchored value that depends on nothing else. While weights are
         # still zeros and ones such a value matches by chance, which must not hide the others from its reader.
         self._parameters: dict[int, Reading] = {

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from cinnbisect.analysis.alignment import LoneGradient, Unit
-from cinnbisect.analysis.cuts import Cut
-from cinnbisect.analysis.guesses import Option, explain, options_for, try_options
+from cinnbisect.analysis.disputes import Disputes
+from cinnbisect.analysis.guesses import INTACT, Option, explain, options_for, try_options
 from cinnbisect.analysis.hidden import hidden_faults
 from cinnbisect.analysis.judge import UNEXPLAINED
 from cinnbisect.analysis.ledger import Ledger, Trial
@@ -21,18 +20,10 @@ DOUBTFUL = "it reads a wrong group's output, whose counterpart is unknown"
 GARBAGE = 0.1
 
 
-@dataclass
-class _Dispute:
-    """An op is missing between two kernels, and either could have been the one to compute it."""
-
-    writers_fault: Fault
-    readers: dict[Unit, Fault] = field(default_factory=dict)
-
-
 class Search(Walk):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self._disputes: dict[int, _Dispute] = {}
+        self._disputes = Disputes(self)
         self._carried: dict[int, list[Trial]] = defaultdict(list)  # the readers that vouch for a loose value
 
     def run(self) -> None:
@@ -50,8 +41,7 @@ class Search(Walk):
             self._note_missing(unit)
             for gradient in lone.get(unit, ()):
                 self.check_lone_gradient(gradient)
-        for value, dispute in self._disputes.items():
-            self._decide(value, dispute)
+        self._disputes.decide()
         self._review_loose_values()
 
     def _note_missing(self, unit: Unit) -> None:
@@ -93,9 +83,9 @@ class Search(Walk):
                 if value in self.ledger.loose:
                     self._carried[value].append(trial)
 
-    def _suspects(self, trial: Trial, cut: Cut) -> list[Unit]:
+    def _suspects(self, trial: Trial, fault: Fault) -> list[Unit]:
         """Return the chain behind a wrong output, less the kernels whose outputs are known to be due."""
-        computed = {value for index in cut.ops for value in self.alignment.ops.nodes[index].outputs}
+        computed = self._computed_for(trial, fault)
         found: dict[Unit, None] = {}
         stack = [trial.unit]
         while stack:
@@ -108,8 +98,19 @@ class Search(Walk):
                     stack.append(writer)
         return [*sorted(found, key=self.alignment.position), trial.unit]
 
+    def _computed_for(self, trial: Trial, fault: Fault) -> set[int]:
+        """Return what is computed on the way to a wrong output.
+
+        A sum with a zero term ties with its other term, so the replay may start behind it.
+        """
+        ops = self.alignment.ops
+        tied = (ops.producer(value) for value in fault.cut.feeds)
+        terms = {value for op in tied if op and trial.own.keys() & op.inputs for value in op.inputs}
+        computed = {value for index in fault.cut.ops for value in ops.nodes[index].outputs}
+        return computed | (terms & trial.inside.keys())
+
     def _accuse(self, trial: Trial, fault: Fault) -> None:
-        suspects = self._suspects(trial, fault.cut)
+        suspects = self._suspects(trial, fault)
         if self.reads_spoiled(trial) or any(self.outcomes[unit].status == "wrong" for unit in suspects):
             self.set_aside(suspects, "inherits", DOUBTFUL)
             self.spoiled.update(
@@ -147,84 +148,33 @@ class Search(Walk):
     def _adopt(self, option: Option, before: Trial, after: Trial) -> None:
         """A reader takes a value for something that its writer did not compute."""
         ledger, value, meant = self.ledger, option.value, option.meaning.value
+        if value not in ledger.loose and value not in self.spoiled and self.reads_spoiled(before):
+            # The spoiled input may be the misread one: either factor's sign flips a product.
+            self.set_aside([before.unit], "inherits", DOUBTFUL)
+            return
         writer = ledger.prepare(ledger.writers[value])
         ruling, cut = self.rule(writer, value, meant, option.tensor)
         fault = Fault([writer.unit], ruling, cut, Pair(value, meant))
         right_type = ruling.status == "wrong" and not (ruling.comparison and ruling.comparison.base_type)
-        fresh = value not in self.spoiled and self.outcomes[writer.unit].status != "wrong"
-        if right_type and fresh and self._is_disputed(option, before, writer):
+        tainted = value in self.spoiled or self.reads_spoiled(writer)
+        fresh = not tainted and self.outcomes[writer.unit].status != "wrong"
+        if right_type and fresh and self._disputes.arises(option, before, writer):
+            fault.units = self._suspects(writer, fault)
             wanted = [
                 match.meaning.value for failed in before.failed for match in after.matches.get(failed, [])[:1]
             ]
-            readers = Fault([before.unit], ruling, ledger.cut(before, wanted), fault.value)
-            self._disputes.setdefault(value, _Dispute(fault)).readers[before.unit] = readers
+            self._disputes.add(
+                option, fault, Fault([before.unit], ruling, ledger.cut(before, wanted), fault.value)
+            )
             return
         if ruling.status == "wrong":
             self._accuse(writer, fault)
         if ruling.status != "agrees":
             self.spoiled.add(value)
+            if not option.evident:
+                self.misread.add(value)
         ledger.readings.pop(value, None)
         ledger.settle(value, {meant: option.tensor})
-
-    def _is_disputed(self, option: Option, reader: Trial, writer: Trial) -> bool:
-        """The value is right for an earlier op, and the reader has all it needs to go on from there."""
-        if option.value in self.ledger.loose or option.learned:
-            return False
-        meant = option.meaning.value
-        if meant not in reader.inside and meant not in reader.own:
-            return False
-        if all(known in writer.own for known in self.ledger.readings[option.value]):
-            return False  # no compiler builds a kernel that only copies its input
-        return not self._leaves_an_input_unused(writer) and not self._yields(writer.unit, option)
-
-    def _leaves_an_input_unused(self, writer: Trial) -> bool:
-        readings = self.ledger.readings
-        wanted = [known for value in writer.unit.outputs for known in readings.get(value, ())]
-        feeds = self.ledger.cut(writer, wanted).feeds
-        return any(
-            value in readings and not feeds.keys() & readings[value].keys() for value in writer.unit.inputs
-        )
-
-    def _yields(self, writer: Unit, option: Option) -> bool | None:
-        """Say whether the compiler's own account puts the missing op in the writer."""
-        node, ops = self.alignment.kernels.nodes[writer.kernels[-1]], self.alignment.ops
-        said = (
-            dict(zip(node.outputs, node.yields))
-            .get(option.value, "")
-            .partition(".")[2]
-            .removeprefix("reduce_")
-        )
-
-        def names(values: list[int]) -> set[str]:
-            return {op.name.partition(".")[2] for value in values if (op := ops.producer(value))}
-
-        meant, matched = (
-            said in names([option.meaning.value]),
-            said in names([*self.ledger.readings[option.value]]),
-        )
-        return None if meant == matched else meant
-
-    def _decide(self, value: int, dispute: _Dispute) -> None:
-        """A value's other readers settle a dispute. Without any, both kernels are named."""
-        fault, (reader, readers_fault) = dispute.writers_fault, next(iter(dispute.readers.items()))
-        assert fault.value is not None and fault.value.base_value is not None
-        said = dict(
-            zip(fault.units[0].outputs, self.alignment.kernels.nodes[fault.units[0].kernels[-1]].yields)
-        )
-        if len(dispute.readers) > 1 and value not in self.vouched:
-            self.blame(fault)
-        elif value in self.vouched or self._names(value) & {said.get(value, "").partition(".")[2]}:
-            readers_fault.note = "it skips an op at its start"
-            self.blame(readers_fault)
-        else:
-            fault.units, fault.note = [reader, *fault.units], "an op is missing where these two kernels meet"
-            self.blame(fault)
-
-    def _names(self, value: int) -> set[str]:
-        ops = self.alignment.ops
-        return {
-            op.name.partition(".")[2] for known in self.ledger.readings[value] if (op := ops.producer(known))
-        }
 
     def _review_loose_values(self) -> None:
         for value, writer in list(self.ledger.loose.items()):
@@ -270,7 +220,7 @@ class Search(Walk):
                 or option.meaning.value not in ledger.cut(after, wanted).feeds
             ):
                 continue
-            damaged = option.learned or blank or option.likeness.equal_share >= 0.25
+            damaged = option.learned or blank or option.likeness.equal_share >= INTACT
             if damaged or TIE_FACTOR * _error(after) < _error(ledger.attempt(before.unit, {-1: {}})):
                 self._adopt(option, before, after)
             elif self._is_wrong_as(option):

@@ -101,7 +101,7 @@ class Tally:
         indices = _shown_ops(programs, unit, indices)
         if not indices and fault.value and fault.value.base_value in ops.producers:
             indices = [ops.producers[fault.value.base_value]]  # a kernel was put in behind this op
-        ordered = sorted(fault.units, key=programs.alignment.position)
+        ordered = sorted(set(fault.units), key=programs.alignment.position)
         ruling, kernels = fault.ruling, _kernel_names(programs, ordered)
         finding = Finding(
             self._ids[unit], ruling.confirmed, call.rank, call.step, unit.phase, kernels, [], []

@@ -52,6 +52,7 @@ class Walk:
         self.outcomes: dict[Unit, Outcome] = {}
         self.faults: list[Fault] = []
         self.spoiled: set[int] = set()  # values whose reading is in doubt because of a wrong group
+        self.misread: set[int] = set()  # of those, the ones that rest on a mere guess, up to the next anchor
         self.vouched: set[int] = set()  # values that a reader was shown to read as they are paired
         self.blanks: dict[int, list[int]] = {}  # what each all-zero loose value could be
         self._lone_units: dict[
@@ -84,6 +85,8 @@ class Walk:
         for value in ledger.recorded(unit):
             self._settle(trial, value, doubtful)
             self._note_difference(outcome, value)
+        if any(value in self.misread for member in (*trial.chain, unit) for value in member.inputs):
+            self.misread.update(value for value in unit.outputs if value not in unit.anchors)
         # Noise around zero differs between the runs without anything being inherited.
         outcome.differs = outcome.differs and (doubtful or self._reads_difference(cut))
         if not trial.failed:
@@ -92,6 +95,7 @@ class Walk:
                 self.vouched |= used
             elif all(_is_telling(ledger.tensors[value]) for value in (*used, *trial.matches)):
                 self.spoiled -= used  # real numbers went in and came out right, so the reading holds
+        self.spoiled |= self.misread
         return outcome
 
     def _settle(self, trial: Trial, value: int, doubtful: bool) -> None:
@@ -111,6 +115,8 @@ class Walk:
         if telling or (matches and (doubtful or not unit.opaque)):
             ledger.settle(value, {match.meaning.value: match.tensor for match in matches})
             found = {match.meaning for match in matches}
+            if all(meaning.negated for meaning in found):
+                ledger.negated.add(value)
             if not doubtful:  # ties narrow from call to call, and a contradiction changes nothing
                 earlier = ledger.learned.get(value, found)
                 ledger.learned[value] = earlier & found or earlier

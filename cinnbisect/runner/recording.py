@@ -188,7 +188,7 @@ _START_UP_SECONDS = 30  # for what a script left in the background to import Pad
 
 def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None, bool, list[ProcessStatus]]:
     """Return the exit status, whether time ran out, and the statuses from before anything was stopped."""
-    started, step, done_at = time.monotonic(), -1, None
+    started, shown, done_at = time.monotonic(), "", None
     while True:
         code, seen, now = tree.root.poll(), statuses.read_statuses(scratch), time.monotonic()
         recorders = [status for status in seen if status.directory]
@@ -203,9 +203,9 @@ def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None
             return None, False, seen
         if launch.timeout is not None and now - started > launch.timeout:
             return None, not done, seen
-        if (reached := max((status.step for status in seen), default=0)) != step:
-            step = reached
-            launch.progress(f"{launch.profile.name}: " + (f"{step} steps done" if step else "starting"))
+        if (state := statuses.progress_of(seen)) != shown:
+            shown = state
+            launch.progress(f"{launch.profile.name}: {state}")
         time.sleep(0.03)
 
 

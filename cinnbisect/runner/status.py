@@ -20,6 +20,7 @@ class ProcessStatus(Struct):
     rank: int | None = None
     directory: str = ""  # set once it records
     step: int = 0
+    long_step: tuple[int, int] | None = None  # a step, and its calls of one program so far
     activity: str = ""
     done: bool = False  # the last step is on disk
     waiting: bool = False  # to be stopped
@@ -49,6 +50,14 @@ def all_waiting(statuses: list[ProcessStatus]) -> bool:
     # A worker that only loads data has its rank's variables too.
     busy = (s for s in workers if not s.done and (s.directory or s.rank not in ranks) and is_alive(s.pid))
     return bool(waiting) and not any(busy)
+
+
+def progress_of(statuses: list[ProcessStatus]) -> str:
+    step = max((status.step for status in statuses), default=0)
+    calls = [status.long_step[1] for status in statuses if status.long_step and status.long_step[0] == step]
+    if calls:
+        return f"step {step} has made {max(calls):,} calls, and ends only when the optimizer steps"
+    return f"{step} steps done" if step else "starting"
 
 
 def _signal_name(code: int | None, log_tail: str) -> str:

@@ -57,7 +57,7 @@ def scramble(model):
             )
 
 
-@pytest.mark.parametrize(("kind", "way"), itertools.product(KINDS, [(0, 1), (1, 0), (1, 1)]))
+@pytest.mark.parametrize(("kind", "way"), list(itertools.product(KINDS, [(0, 1), (1, 0), (1, 1)])))
 def test_copied_weights_give_the_same_outputs_and_training(kind, way):
     base, other = (KINDS[kind][side]() for side in way)
     arrays = [KINDS[kind][2]] * (3 if kind == "attention" else 1)

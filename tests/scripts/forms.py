@@ -329,6 +329,13 @@ def backward_inside():
         step(data())
 
 
+def unstepped():
+    net = paddle.jit.to_static(Net(plain), full_graph=True)
+    paddle.optimizer.SGD(0.1, parameters=net.parameters())
+    while True:
+        net(data())
+
+
 def parallel():
     paddle.distributed.init_parallel_env()
     global rng
