@@ -135,6 +135,15 @@ def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
     assert weigh(3 * ones, 2 * ones, ones, jitter[2]).favours == "neither"
 
 
+def test_ops_whose_terms_cancel_inside_are_not_wrong_for_missing_float64():
+    exact, jitter = np.ones(50), np.random.default_rng(0).standard_normal((3, 50)) * 4e-3
+    kernel, native, again = (ArrayTensor((exact + row).astype("float32")) for row in jitter)
+    evidence = noise.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
+    assert noise.weigh(evidence, Tolerance()) is None
+    evidence.unsteady = native  # the same error on other inputs is no rounding
+    assert noise.weigh(evidence, Tolerance()).favours == "neither"
+
+
 def test_a_kernel_more_precise_than_half_precision_ops_is_no_fault():
     exact = np.random.default_rng(0).standard_normal(500)
     native, step = exact * (1 + np.linspace(-1, 1, 500) * 2**-7), 2.0**-7

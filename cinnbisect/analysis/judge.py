@@ -151,11 +151,12 @@ class Judge:
         graph, wide = self.program.ops, exact is not None
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
         epsilon = noise.epsilon([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
-        moved = (
-            rerun({number: noise.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide)
-            for step in (epsilon, -epsilon)
-        )
-        return noise.Evidence(tensor, native, exact, [found for found in moved if found], epsilon)
+
+        def nudge(step: float, wide: bool) -> Tensor | None:
+            return rerun({number: noise.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide)
+
+        moved = [found for step in (epsilon, -epsilon) if (found := nudge(step, wide))]
+        return noise.Evidence(tensor, native, exact, moved, epsilon, nudge(epsilon, False) if wide else None)
 
     def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
         """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""

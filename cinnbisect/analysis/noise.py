@@ -53,6 +53,8 @@ class Evidence:
     exact: Tensor | None  # float64, where the ops have such kernels
     nudged: list[Tensor]  # on inputs moved by rounding, in float64 if possible
     epsilon: float  # of the coarsest dtype in the group
+    # Like `nudged`, in the ops' own precision. Terms that cancel inside an op show only here.
+    unsteady: Tensor | None = None
 
 
 def _distance(left: Array, right: Array) -> Array:
@@ -83,6 +85,8 @@ def weigh(evidence: Evidence, tolerance: Tolerance) -> Proof | None:
     kernel_off = off_elements(exact, kernel, rtol, atol + allowance)
     for reference in (native, *others):
         kernel_off &= off_elements(reference, kernel, rtol, atol)
+    if evidence.unsteady is not None:
+        sensitivity.append(_distance(evidence.unsteady.array(), native))
     native_off = off_elements(exact, native, rtol, atol + _allowance(sensitivity, NOISE_FACTOR))
     base_is_wrong = (native_off & off_elements(native, kernel, rtol, atol)).mean() > BASE_FAULT_SHARE
     if not kernel_off.any() and not base_is_wrong:
