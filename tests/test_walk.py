@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cinnbisect.analysis import noise
 from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.ledger import MAX_CHAIN
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Program, Run, RunInfo
@@ -90,6 +91,17 @@ def test_two_faults_are_both_found(seed, length, place):
         assert last in [entry.group for entry in result.coverage.unchecked]
     else:
         assert named == [[f"kernel{first}"], [f"kernel{last}"]]
+
+
+def test_a_fault_is_found_behind_more_kernels_than_are_checked_as_one():
+    count = MAX_CHAIN + 6
+    nodes = [Node("grow" if n == 0 else "add", (n + 1, 0)[: 1 + bool(n)], (n + 2,)) for n in range(count)]
+    ends = [Value("float32", (24,))] * (count + 2), {"input:0": 0, "input:1": 1}, {"output:0": count + 1}
+    ops = Graph(nodes, *ends)
+    kernels = Graph([Node(f"kernel{n}", node.inputs, node.outputs) for n, node in enumerate(nodes)], *ends)
+    compiled = fake_compiled_run(ops, kernels, [range(n, n + 1) for n in range(count)], {0: "tail"})
+    (finding,) = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer).findings
+    assert finding.kernels == ["kernel0"]
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -23,8 +24,12 @@ class Learned:
     """What earlier calls showed of the unanchored values."""
 
     meanings: dict[int, set[Meaning]] = field(default_factory=dict)
-    # The compiler's own inventions, which match nothing and yet were vouched for, with their digests then.
-    invented: dict[int, str | None] = field(default_factory=dict)
+    weights: dict[int, int] = field(
+        default_factory=dict
+    )  # a hash of the parameters when each was last matched
+    invented: set[int] = field(default_factory=set)  # they match nothing, and yet were vouched for
+    # The digests of a loose value and of its kernel's inputs, when a reader last vouched for it.
+    cleared: dict[int, list[str | None]] = field(default_factory=dict)
 
 
 @dataclass
@@ -49,7 +54,7 @@ class Ledger:
         learned: Learned,
     ) -> None:
         self.alignment, self.cutter, self.tensors, self.judge = alignment, cutter, tensors, judge
-        self.learned, self.invented = learned.meanings, learned.invented
+        self.learned, self.invented, self._cleared = learned.meanings, learned.invented, learned.cleared
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
         self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
@@ -62,6 +67,9 @@ class Ledger:
             for label, value in alignment.kernels.inputs.items()
             if label.startswith("param:") and value in tensors and value in alignment.inputs
         }
+        self._learned_at = learned.weights
+        digests = [tensors[value].digest for value in self._parameters]
+        self._weights = None if None in digests else hash(tuple(digests))
         for value, base_value in alignment.inputs.items():
             if value in tensors:
                 self.settle(value, {base_value: tensors[value]})
@@ -71,6 +79,16 @@ class Ledger:
         self.readings[value] = self.readings.get(value, {}) | reading
         self.known.update(reading)
 
+    def learn(self, value: int, found: set[Meaning]) -> None:
+        """Ties narrow from call to call, and a contradiction changes nothing."""
+        earlier = self.learned.get(value, found)
+        self.learned[value] = earlier & found or earlier
+        if self._weights is not None:
+            self._learned_at[value] = self._weights
+
+    def untrained_since_learned(self, value: int) -> bool:
+        return self._weights is not None and self._learned_at.get(value) == self._weights
+
     def note_parameters(self, unit: Unit, value: int) -> bool:
         """Return whether an output is computed from parameters alone."""
         given = [source for source in unit.inputs if source in self.tensors]
@@ -79,18 +97,25 @@ class Ledger:
         self._parameters[value] = {k: t for source in given for k, t in self._parameters[source].items()}
         return bool(self._parameters[value])
 
+    def _digests(self, value: int) -> list[str | None]:
+        return [self.tensors[v].digest for v in (value, *self.writers[value].inputs) if v in self.tensors]
+
+    def note_cleared(self, value: int) -> None:
+        self._cleared[value] = self._digests(value)
+
     def is_unchanged(self, value: int) -> bool:
-        """Return whether a loose value is, bit for bit, one that an earlier call vouched for."""
-        digest = self.tensors[value].digest
-        return digest is not None and self.invented.get(value) == digest
+        """Return whether a loose value and its inputs are, bit for bit, what an earlier call vouched for."""
+        digests = self._digests(value)
+        return None not in digests and self._cleared.get(value) == digests
 
     def recorded(self, unit: Unit) -> list[int]:
         return [value for value in unit.outputs if value in self.tensors]
 
-    def _chain(self, unit: Unit, guess: Guess) -> list[Unit]:
+    def chain(self, unit: Unit, guess: Guess, limit: float = math.inf) -> list[Unit]:
+        """Return the writers of a unit's loose inputs, recursively, in order."""
         found: dict[Unit, None] = {}
         stack = [unit]
-        while stack and len(found) < MAX_CHAIN:
+        while stack and len(found) < limit:
             for value in stack.pop().inputs:
                 if value in self.loose and value not in guess and self.loose[value] not in found:
                     found[self.loose[value]] = None
@@ -99,7 +124,7 @@ class Ledger:
 
     def prepare(self, unit: Unit, guess: Guess | None = None) -> Trial:
         guess = guess or {}
-        chain = self._chain(unit, guess)
+        chain = self.chain(unit, guess, MAX_CHAIN)
         own: Reading = {}
         for member in (*chain, unit):
             for value in member.inputs:

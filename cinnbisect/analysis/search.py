@@ -58,8 +58,9 @@ class Search(Walk):
         unit, guessed = trial.unit, False
         worst = self.worst_ruling(trial)
         if worst is not None and worst[0].confirmed:
-            for member in trial.chain:
-                self._clear(self.ledger.attempt(member))
+            for member in self.ledger.chain(unit, {}):
+                if not all(self._is_cleared(value) for value in self.ledger.recorded(member)):
+                    self._clear(self.ledger.attempt(member))
             trial = self.ledger.attempt(unit)
             cleared = self._clear(trial)
             trial, guessed = cleared or trial, cleared is not None
@@ -76,6 +77,9 @@ class Search(Walk):
         else:
             self._accuse(trial, Fault([unit], ruling, cut, pair))
 
+    def _is_cleared(self, value: int) -> bool:
+        return value in self.ledger.loose and self.ledger.is_unchanged(value)
+
     def _carry(self, trial: Trial) -> None:
         """A reader whose outputs are accounted for vouches for the loose values behind them."""
         if trial.chain and (trial.matches or any(value in trial.unit.anchors for value in trial.failed)):
@@ -91,7 +95,7 @@ class Search(Walk):
         while stack:
             for value in stack.pop().inputs:
                 writer = self.ledger.loose.get(value)
-                if writer is None or writer not in trial.chain or writer in found:
+                if writer is None or writer in found:
                     continue
                 if not computed.intersection(self.blanks[value]) and not self.ledger.is_unchanged(value):
                     found[writer] = None
@@ -142,7 +146,8 @@ class Search(Walk):
         for value in trial.unit.inputs:
             if value in ledger.loose and ledger.loose[value].opaque:
                 for option in options_for(ledger, value)[:1]:
-                    if (option.learned and option.likeness.distance > GARBAGE) or has_nan(option.tensor):
+                    moved = ledger.untrained_since_learned(value) or 1 - option.likeness.cosine > GARBAGE
+                    if (option.learned and moved) or has_nan(option.tensor):
                         self._adopt(option, trial, trial)
 
     def _adopt(self, option: Option, before: Trial, after: Trial) -> None:
@@ -179,11 +184,16 @@ class Search(Walk):
     def _review_loose_values(self) -> None:
         for value, writer in list(self.ledger.loose.items()):
             outcome = self.outcomes[writer]
-            if outcome.status != "agrees" or self.blanks[value] or value not in self.ledger.loose:
+            if (
+                outcome.status != "agrees"
+                or value not in self.ledger.loose
+                or self.ledger.is_unchanged(value)
+            ):
                 continue
-            if self.ledger.is_unchanged(value):
-                continue
-            if value in self.spoiled:
+            if self.blanks[value]:
+                if value in self._carried and value not in self.spoiled:
+                    self.ledger.note_cleared(value)
+            elif value in self.spoiled:
                 self.set_aside([writer], "inherits", DOUBTFUL)
             elif value not in self._carried:
                 if self._was_read(value):
@@ -191,7 +201,8 @@ class Search(Walk):
             elif writer.opaque:
                 self._review_faded(value)
                 if outcome.status == "agrees" and value not in self.ledger.learned:
-                    self.ledger.invented[value] = self.ledger.tensors[value].digest
+                    self.ledger.invented.add(value)
+                    self.ledger.note_cleared(value)
 
     def _was_read(self, value: int) -> bool:
         """What is saved for a backward pass that never ran has no effect."""

@@ -117,9 +117,8 @@ class Walk:
             found = {match.meaning for match in matches}
             if all(meaning.negated for meaning in found):
                 ledger.negated.add(value)
-            if not doubtful:  # ties narrow from call to call, and a contradiction changes nothing
-                earlier = ledger.learned.get(value, found)
-                ledger.learned[value] = earlier & found or earlier
+            if not doubtful:
+                ledger.learn(value, found)
         else:
             ledger.loose[value] = unit
             self.blanks[value] = [match.meaning.value for match in matches]
