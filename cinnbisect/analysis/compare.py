@@ -113,7 +113,7 @@ class _Tally:
         needed = float(np.fmax.reduce(ratios, initial=0.0))
         if needed > 0.99 * self.rtol:  # near the limit, float32 arithmetic could decide wrongly
             return False
-        self._count(needed, largest, float(gap.sum()), gap.size)
+        self._count(needed, largest, float(np.einsum("i->", gap)), gap.size)  # a third of `sum`'s time
         return True
 
     def _ratios(self, gap: Array, sizes: Array) -> Array:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -70,6 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(
         signal.SIGHUP, _terminate if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else signal.SIG_IGN
     )
+    # Imports and graphs make many objects and little garbage. At Python's own pace, collecting takes a
+    # fifth of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         return int(args.run(args))
     except CinnbisectError as error:

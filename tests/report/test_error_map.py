@@ -23,7 +23,7 @@ def map_of(shape, where, value=9.0, dtype="float32"):
     ("shape", "where", "pattern"),
     [
         ((100,), np.s_[96:], ["a tail: exactly the last 4 elements, from position 96"]),
-        ((CHUNK * 2,), np.s_[1::32], ["a stride: one element in 32 from position 1 to 262,113"]),
+        ((CHUNK * 2,), np.s_[1::32], ["a stride: one element in 32 from position 1 to 524,257"]),
         ((8, 70), np.s_[:, 64:], ["only at the last 6 indices of axis 1"]),
         ((4, 1, 6, 9), np.s_[:, :, 2], ["only at index 2 of axis 2"]),
         ((6, 10), np.s_[2], ["one run: every element from position 20 to 29", "only at index 2 of axis 0"]),
