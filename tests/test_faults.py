@@ -18,6 +18,7 @@ from support import BIN, ENV, TESTS, cinnbisect, report, run
 
 from cinnbisect.agent.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
+from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.compare import compare_directories
@@ -165,6 +166,17 @@ def test_an_interrupt_leaves_no_process_and_keeps_finished_steps(tmp_path, numbe
             True,
             False,
         )
+
+
+def test_a_reader_that_closes_the_pipe_is_not_taken_for_a_full_disk(tmp_path):
+    runs = sorted(marker.parent for marker in (TESTS / "data" / "format-1").rglob(MARKER))
+    ours, theirs = os.pipe()
+    os.close(ours)
+    words = [BIN / "cinnbisect", "diff", runs[0], runs[0], "--out", tmp_path]
+    done = subprocess.run(words, env=ENV, stdout=theirs, stderr=subprocess.PIPE, text=True)
+    os.close(theirs)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
+    assert report(tmp_path)["verdict"] == "match"
 
 
 def test_progress_says_why_a_step_does_not_end(tmp_path):

@@ -15,13 +15,14 @@ from cinnbisect.analysis.cuts import Cut
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
 from cinnbisect.model.run import Program
-from cinnbisect.model.tensor import CHUNK, Tensor, is_inexact
+from cinnbisect.model.tensor import Tensor, is_inexact
 
 # Without replay, a group is blamed only if it multiplies its inputs' error by this much. Healthy
 # normalizations and softmaxes reach about 30.
 AMPLIFICATION = 100
 # An output this many steps of its precision below its inputs is what is left of a cancellation.
 CANCELLATION_STEPS = 100
+THREADED_ELEMENTS = 1 << 16  # below this, two threads mostly wait for the interpreter lock
 MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
 
 # A reason that starts so forbids a match: a real difference was seen, and it could not be judged.
@@ -68,7 +69,7 @@ class Judge:
 
     def prefetch(self, pairs: Iterable[tuple[int, Tensor]]) -> None:
         """Compare the large tensors on two threads, ahead of a walk that is serial by nature."""
-        large = [pair for pair in pairs if pair[1].size >= CHUNK]
+        large = [pair for pair in pairs if pair[1].size >= THREADED_ELEMENTS]
         if large:
             with ThreadPoolExecutor(2) as pool:
                 list(pool.map(lambda pair: self.against_base(*pair), large))

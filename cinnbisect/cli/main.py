@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
-import gc
 import importlib
 import os
 import pkgutil
@@ -14,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from cinnbisect import __version__
-from cinnbisect.cli import commands
+from cinnbisect.cli import commands, memory
 from cinnbisect.model.errors import CinnbisectError, InconclusiveError
 
 BAD_INPUT, INCONCLUSIVE = 2, 125
@@ -72,10 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(
         signal.SIGHUP, _terminate if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else signal.SIG_IGN
     )
-    # Imports and graphs make many objects and little garbage. At Python's own pace, collecting takes a
-    # fifth of a short command.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    memory.tune()
     try:
         return int(args.run(args))
     except CinnbisectError as error:

@@ -76,6 +76,8 @@ def new_numbered(parent: Path = DEFAULT_PARENT) -> Path:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # the answer's reader has gone, as `head` does
+        raise
     except OSError as error:
         where = error.filename or path
         raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import select
 import subprocess
@@ -19,6 +20,7 @@ from cinnbisect.runner.recording import Interpreter, environment
 from cinnbisect.runner.workers import agent_command
 
 ANSWER_SECONDS = 300
+PIPE_BYTES = 1 << 20  # at the default 64 KB, the processes take turns a hundred times per tensor
 MAX_DEATHS = 10  # each restart imports Paddle again
 
 # Replay must give the plain ops: no compiler, no decomposition, no buffer reuse.
@@ -28,6 +30,9 @@ _PLAIN = {
     ),
     **dict.fromkeys(("FLAGS_use_cinn", "FLAGS_pir_apply_inplace_pass"), "0"),
     "FLAGS_new_executor_serial_run": "1",  # spares a pool of threads per cut
+    # Each cut reuses the last one's memory, which glibc would hand back to the system.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 
 
@@ -69,6 +74,10 @@ class PaddleReplayer:
             self._tree = ProcessTree(command, self._env, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)
         finally:
             os.close(theirs)
+        for pipe in (self._answers, self._tree.root.stdin):
+            assert pipe is not None
+            with contextlib.suppress(OSError):  # the system may allow less
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         try:
             self.paddle = self._receive()[0]["paddle"]
         except EOFError:
