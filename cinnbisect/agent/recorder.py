@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import sys
 import time
@@ -29,7 +28,6 @@ LONG_STEP_CALLS = 100  # from here on, progress says that the step has not ended
 # The tapped program has an executor of its own, and some kernels go wrong only once theirs has
 # cached something. So it also runs, unrecorded, for this many steps before a recorded one.
 WARM_UP_STEPS = 2
-_TRIM_BYTES = 200 << 20
 
 Read = Callable[[str], "tuple[NDArray[Any], str] | None"]  # a parameter, by name
 
@@ -142,10 +140,6 @@ class Recorder:
         if call.writer is not None:
             call.writer.add_all(tensors)
             call.writer.save()
-        size = sum(array.nbytes for _, array, _ in tensors)
-        tensors.clear()
-        if size > _TRIM_BYTES:
-            _return_freed_memory()
 
     def end_step(self) -> None:
         self.collect()
@@ -185,12 +179,6 @@ class Recorder:
             if self._writer is not None:
                 self._writer.save_facts()
             self.status.update(step=self.step, counts=self.counts, notices=self._notices)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what the taps held in the arenas of the executor's threads, where nothing reuses it."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _forward_ops(captured: Captured) -> list[dict[str, Any]]:

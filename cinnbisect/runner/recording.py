@@ -103,6 +103,8 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
     env = environment(profile) | {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), env.get("PYTHONPATH")]))
+    # With an arena for each of the executor's threads, nothing would reuse the memory that the taps held.
+    env.setdefault("MALLOC_ARENA_MAX", "1")
     if launch.path_first:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
     if profile.compiler == "cinn":
