@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from cinnbisect.analysis import noise
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.ledger import MAX_CHAIN
+from cinnbisect.analysis.search import DOUBTFUL, Search
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Program, Run, RunInfo
@@ -182,3 +183,16 @@ def test_a_difference_that_cannot_be_judged_is_no_match():
     twice = fake_base_run(ops)
     twice.calls *= 2
     assert diff_runs(twice, fake_base_run(ops)).verdict == "inconclusive"
+
+
+def test_a_doubt_with_no_finding_behind_it_is_no_match():
+    def fake_walker(_, ledger):
+        search = Search(ledger)
+        search.run()
+        search.set_aside(ledger.alignment.units[-1:], "inherits", DOUBTFUL)
+        return search
+
+    ops = fake_program(3, 12)
+    compiled = fake_compiled_run(ops, *fake_fuse(ops, 3))
+    result = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer, walker=fake_walker)
+    assert (result.verdict, DOUBTFUL in result.reason) == ("inconclusive", True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from cinnbisect.analysis.judge import UNEXPLAINED, Judge, Replayer
 from cinnbisect.analysis.ledger import Ledger
 from cinnbisect.analysis.pairing import CallPair, pair_calls
-from cinnbisect.analysis.search import Search
+from cinnbisect.analysis.search import DOUBTFUL, Search
 from cinnbisect.analysis.tally import Tally
 from cinnbisect.analysis.walk import Walk
 from cinnbisect.model.result import Coverage, Result, Tolerance, Verdict
@@ -158,7 +158,8 @@ def _what_is_missing(result: Result, pairs: list[CallPair], missed: list[Call]) 
             return f"the compiled run lacks the call of {_place(call)}"
     for group in result.groups:
         for check in group.checks:
-            if check.reason.startswith(UNEXPLAINED):
+            # With no finding, a doubt that was passed on has no fault to account for it.
+            if check.reason.startswith((UNEXPLAINED, DOUBTFUL)):
                 return f"group {group.id} could not be judged at step {check.step}: {check.reason}"
     coverage = result.coverage
     if not coverage.checked or coverage.checked < MIN_COVERAGE * coverage.groups:
