@@ -38,14 +38,17 @@ print("peak KB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def timed(*command, repeats=1, **env):
-    """Return a command's best wall time, and its output."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        done = subprocess.run([str(word) for word in command], env=ENV | env, capture_output=True, text=True)
-        times.append(time.perf_counter() - start)
-    return min(times), done.stdout
+def timed(*command, **env):
+    """Return a command's wall time, and its output."""
+    start = time.perf_counter()
+    done = subprocess.run([str(word) for word in command], env=ENV | env, capture_output=True, text=True)
+    return time.perf_counter() - start, done.stdout
+
+
+def best_of_turns(*commands, rounds=7):
+    """Return each command's best time. They take turns, so that none meets a slow spell alone."""
+    times = [[timed(*command)[0] for command in commands] for _ in range(rounds)]
+    return map(min, zip(*times))
 
 
 def peak_mb(output):
@@ -63,13 +66,17 @@ def report(out):
 
 
 def run(work):
-    plain, output = timed(sys.executable, HERE / "bert_base.py")
+    """The plain runs come before and after, because a shared machine's speed drifts."""
+    before, output = timed(sys.executable, HERE / "bert_base.py")
     whole, _ = timed(BIN / "cinnbisect", "run", HERE / "bert_base.py", "--profile", "onednn", "--out", work)
-    result, ratio = report(work), whole / (2 * plain)
+    os.sync()  # or writing the recordings back would slow the yardstick
+    after, _ = timed(sys.executable, HERE / "bert_base.py")
+    result, ratio = report(work), whole / (before + after)
     coverage = (
         f"{result['verdict']}, {result['coverage']['checked']} of {result['coverage']['groups']} checked"
     )
-    show("run / two plain runs", f"{ratio:.2f} ({whole:.0f} s, {plain:.0f} s each; {coverage})", ratio <= 2)
+    figure = f"{ratio:.2f} ({whole:.0f} s, {before:.0f} + {after:.0f} s; {coverage})"
+    show("run / two plain runs", figure, ratio <= 2 and result["verdict"] == "match")
     sides = ("base", "onednn")
     peak = max(peak_mb((work / side / "log.txt").read_text()) for side in sides)
     ratio = peak / peak_mb(output)
@@ -128,15 +135,12 @@ def diff(work):
         files.append([str(work / side / "tensors" / entry["digest"]) for entry in entries])
     os.sync()
     loop = f"import numpy as np\nfor a, b in {list(zip(*files))}:\n "
-    naive, _ = timed(
-        sys.executable,
-        "-c",
-        loop + "np.allclose(np.fromfile(a, 'f4'), np.fromfile(b, 'f4'), 1e-3)",
-        repeats=3,
-    )
-    read, _ = timed(sys.executable, "-c", loop + "np.fromfile(a, 'f4'), np.fromfile(b, 'f4')", repeats=3)
     command = [BIN / "cinnbisect", "diff", work / "base", work / "other", "--out", work / "out", "--force"]
-    ours, _ = timed(*command, repeats=3)
+    naive, read, ours = best_of_turns(
+        [sys.executable, "-c", loop + "np.allclose(np.fromfile(a, 'f4'), np.fromfile(b, 'f4'), 1e-3)"],
+        [sys.executable, "-c", loop + "np.fromfile(a, 'f4'), np.fromfile(b, 'f4')"],
+        command,
+    )
     holds = naive / ours >= 3 and report(work / "out")["verdict"] == "match"
     show("diff speed / load and np.allclose", f"{naive / ours:.1f} ({ours:.2f} s, {naive:.2f} s)", holds)
     show("diff speed / plain read", f"{read / ours:.2f} ({read:.2f} s)")
@@ -186,8 +190,7 @@ def late(work):
 
 
 def help_(_):
-    ours = timed(BIN / "cinnbisect", "--help", repeats=10)[0]
-    numpy = timed(sys.executable, "-c", "import numpy", repeats=10)[0]
+    ours, numpy = best_of_turns([BIN / "cinnbisect", "--help"], [sys.executable, "-c", "import numpy"])
     show("--help / import numpy", f"{ours / numpy:.2f} ({ours * 1000:.0f} ms)", ours <= 2 * numpy)
 
 
