@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,8 +115,17 @@ def read_tensor(tensor: Any) -> tuple[NDArray[Any], str] | None:
     """Return a ``DenseTensor``'s array, sharing its memory on the CPU, and true dtype; None if unwritten."""
     shape = tensor.shape()
     if tensor._is_initialized():
-        return np.asarray(tensor), dtype_name(tensor._dtype())
+        return _array_of(tensor), dtype_name(tensor._dtype())
     return (np.empty(shape), dtype_name(tensor._dtype())) if 0 in shape and len(shape) > 1 else None
+
+
+def _array_of(tensor: Any) -> NDArray[Any]:
+    """``np.asarray`` always copies, even when told not to. DLPack shares the memory, and keeps it alive."""
+    if tensor._place().is_cpu_place():
+        # NumPy has no bfloat16 or float8, and before 1.25 takes no booleans this way.
+        with contextlib.suppress(RuntimeError, BufferError, AttributeError):
+            return np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **_: tensor._to_dlpack()))
+    return np.asarray(tensor)
 
 
 def current_place() -> Any:

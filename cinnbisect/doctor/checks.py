@@ -17,9 +17,10 @@ from cinnbisect.pipeline.main_job import record_and_diff
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report import words
 from cinnbisect.runner.env import Env
+from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.runner.recording import environment, record
+from cinnbisect.runner.recording import record
 from cinnbisect.runner.workers import agent_command
 
 SELFTEST = Path(selftest.__file__).parent
@@ -43,7 +44,7 @@ def describe_build(python: str) -> Build:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "build.json")
         command = agent_command(python, "describe", "write", str(path))
-        env = environment(load_profile("cinn"))
+        env = environment(load_profile("cinn").env, cinn_backend=True)
         with ProcessTree(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
             output = tree.root.communicate()[0].decode(errors="replace").strip().splitlines()
         if not path.exists():

@@ -15,9 +15,8 @@ from cinnbisect.agent import wire
 from cinnbisect.formats.ops_replay import State
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.tensor import DTYPES, Array
+from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import environment
 from cinnbisect.runner.workers import agent_command
 
 _START_SECONDS = 300
@@ -64,7 +63,7 @@ class Worker:
             return self._running
         ours, theirs = os.pipe()
         answers = os.fdopen(ours, "rb")
-        env = environment(Profile("replay", "", env={"FLAGS_check_nan_inf": "0"}))
+        env = environment({"FLAGS_check_nan_inf": "0"})
         command = agent_command(self._python, "api_replay", "serve", theirs, self.device)
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with open(theirs, "wb"):

@@ -21,8 +21,8 @@ from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.tensors import as_tensors
 from cinnbisect.report import words
 from cinnbisect.runner.env import Env
+from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.recording import environment
 from cinnbisect.runner.script import find_python
 from cinnbisect.runner.workers import agent_command
 
@@ -59,7 +59,7 @@ def predict(env: Env, directory: Path, devices: Sequence[str], step: int, log: P
     found, limit = Predictions(calls), env.other_launch().timeout
     cinn = env.profile.compiler == "cinn"
     # The Predictor turns CINN on for itself; the variable would do so for the unoptimised one too.
-    variables = environment(env.profile) | {"FLAGS_use_cinn": "0"}
+    variables = environment(env.profile.env, env.profile.cinn_backend) | {"FLAGS_use_cinn": "0"}
     with tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch, open(log, "wb") as output:
         target = Path(scratch, "outputs.bin")
         target.touch()

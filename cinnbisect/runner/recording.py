@@ -15,20 +15,20 @@ from pathlib import Path
 
 import msgspec
 
-from cinnbisect import agent
 from cinnbisect.agent.sealed import write_atomically
 from cinnbisect.agent.settings import VARIABLE, Settings
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner import status as statuses
+from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.log import Log
 from cinnbisect.runner.options import DEFAULT_STEPS, Steps
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.status import ProcessStatus
+from cinnbisect.runner.workers import BOOT
 
-BOOT = Path(agent.__file__).parent / "boot"
 Progress = Callable[[str], None]
 
 
@@ -39,17 +39,6 @@ class CinnUnavailable(InputError):
             "Use a paddlepaddle-gpu 3 build that has CINN, or try --profile onednn."
         )
         self.reason = reason
-
-
-class Interpreter(str):
-    """The path of a Python, with the variables under which the script ran it."""
-
-    environment: dict[str, str]
-
-    def __new__(cls, path: str, environment: dict[str, str] | None = None) -> Interpreter:
-        self = super().__new__(cls, path)
-        self.environment = environment or {}
-        return self
 
 
 @dataclass
@@ -79,15 +68,6 @@ class Recording:
     recorded: bool
 
 
-def environment(profile: Profile) -> dict[str, str]:
-    """Return the ambient variables with a profile's on top."""
-    env = {"PYTHONHASHSEED": "0", **os.environ}
-    if not profile.cinn_backend:  # a CINN build would otherwise compile under every profile
-        env.update(ENABLE_CINN_IN_DY2ST="0", FLAGS_use_cinn="0")
-    env.pop(VARIABLE, None)
-    return env | profile.env
-
-
 def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     profile = launch.profile
     shared = {
@@ -101,7 +81,8 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     settings.budget, settings.keep = launch.budget, launch.keep
     settings.sibling = str(launch.sibling.absolute()) if launch.sibling else None
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
-    env = environment(profile) | {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
+    env = with_huge_pages(environment(profile.env, profile.cinn_backend))
+    env |= {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), env.get("PYTHONPATH")]))
     # With an arena for each of the executor's threads, nothing would reuse the memory that the taps held.
     env.setdefault("MALLOC_ARENA_MAX", "1")

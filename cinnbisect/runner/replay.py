@@ -14,9 +14,8 @@ from cinnbisect.agent import wire
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import Interpreter, environment
 from cinnbisect.runner.workers import agent_command
 
 ANSWER_SECONDS = 300
@@ -41,7 +40,7 @@ class PaddleReplayer:
 
     def __init__(self, python: str, device: str = "cpu", env: Mapping[str, str] | None = None) -> None:
         self._python, self._device = python, device
-        self._env = environment(Profile("replay", "")) | dict(env or {}) | _PLAIN
+        self._env = with_huge_pages(environment(env)) | _PLAIN
         self._env |= python.environment if isinstance(python, Interpreter) else {}
         self._tree: ProcessTree | None = None
         self._answers: IO[bytes] | None = None

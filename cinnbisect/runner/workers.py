@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 
-from cinnbisect.runner.recording import BOOT
+from cinnbisect import agent
+
+BOOT = Path(agent.__file__).parent / "boot"
 
 
 def agent_command(python: str, module: str, function: str, *args: object) -> list[str]:

@@ -13,9 +13,8 @@ from typing import IO, Any
 
 from cinnbisect.agent import wire
 from cinnbisect.model.errors import InputError
+from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import environment
 from cinnbisect.runner.workers import agent_command
 
 START_SECONDS = 300
@@ -112,7 +111,7 @@ class Worker:
 
 def plain_environment() -> dict[str, str]:
     """Return the ambient variables, but none that would compile or decompose unasked."""
-    env = environment(Profile("trial", ""))
+    env = environment()
     return {name: value for name, value in env.items() if not switches_a_stage(name)} | {
         "FLAGS_use_cinn": "0",
         "PYTHONDONTWRITEBYTECODE": "1",
