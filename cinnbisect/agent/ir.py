@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,12 +118,22 @@ def read_tensor(tensor: Any) -> tuple[NDArray[Any], str] | None:
     return (np.empty(shape), dtype_name(tensor._dtype())) if 0 in shape and len(shape) > 1 else None
 
 
+class _Exported:
+    """A ``DenseTensor`` with the method that NumPy asks for. NumPy 1 looks for it on the type."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._tensor._to_dlpack()
+
+
 def _array_of(tensor: Any) -> NDArray[Any]:
     """``np.asarray`` always copies, even when told not to. DLPack shares the memory, and keeps it alive."""
     if tensor._place().is_cpu_place():
         # NumPy has no bfloat16 or float8, and before 1.25 takes no booleans this way.
         with contextlib.suppress(RuntimeError, BufferError, AttributeError):
-            return np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **_: tensor._to_dlpack()))
+            return np.from_dlpack(_Exported(tensor))
     return np.asarray(tensor)
 
 
