@@ -22,6 +22,7 @@ from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.compare import compare_directories
+from cinnbisect.runner.status import ProcessStatus, ending_of
 
 FORMS = TESTS / "scripts" / "forms.py"
 TRAIN = f'python "{FORMS}" long'
@@ -110,6 +111,7 @@ paddle.optimizer.Adam.step = step(paddle.optimizer.Adam.step)
         ("ctypes.string_at(0)", "crash", "SIGSEGV"),
         ("time.sleep(600)", "crash", "still running after"),
         ("os.kill(os.getpid(), 9)", "inconclusive", "SIGKILL"),
+        ("open('/dev/full', 'wb', 0).write(b'checkpoint')", "inconclusive", "ran out of disk"),
     ],
 )
 def test_a_compiled_run_that_dies_keeps_its_finished_steps(tmp_path, recorded, action, verdict, reason):
@@ -241,6 +243,35 @@ def test_a_disk_that_fills_up_is_reported_and_the_finished_steps_stay(tmp_path):
     kept = open_run(tmp_path / "out" / "base")
     assert (kept.info.ending, [call.step for call in kept.calls]) == ("incomplete", [0])
     assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_disk_too_full_even_for_the_recorders_complaint_is_no_crash(tmp_path):
+    script = tmp_path / "fill.py"
+    script.write_text(
+        "import os, paddle, resource\n"
+        "def f(x):\n    return x + 1\n"
+        "f = paddle.jit.to_static(f, full_graph=True)\n"
+        "f(paddle.ones([64]))\n"
+        "if os.path.exists('out/onednn'):\n    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+        "f(paddle.ones([64]))\n"
+    )
+    done = cinnbisect("run", script, "--profile", "onednn", "--out", "out", cwd=tmp_path)
+    refused(done, "cannot write", "File too large", "TMPDIR")
+    kept = open_run(tmp_path / "out" / "onednn")
+    assert (kept.info.ending, [call.step for call in kept.calls]) == ("incomplete", [0])
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "ending"),
+    [
+        (1, "", "incomplete"),  # a shell command of the script's
+        (-11, "", "failed"),
+        (1, "ValueError: broken kernel", "failed"),
+    ],
+)
+def test_a_full_disk_in_the_log_hides_no_other_cause(code, error, ending):
+    status = ProcessStatus(pid=1, paddle="3.3.1", directory="rank-0.0", error=error)
+    assert ending_of(code, [status], "cp: error writing 'ckpt': No space left on device")[0] == ending
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,10 @@ from typing import Any, NoReturn
 
 from .sealed import write_atomically
 
+ALARM = (
+    "alarm"  # an empty file of the runner's. A process that cannot write adds the error's number to its name
+)
+
 
 class Refusal(Exception):
     """The request cannot be met, through no fault of the compiler. The message says what to try."""
@@ -30,8 +34,15 @@ class Status:
         if os.getpid() != self.pid:  # a forked worker speaks for nobody
             return
         self._fields.update(fields)
-        with contextlib.suppress(FileNotFoundError):  # the runner has gone
+        try:
             write_atomically(self._path, json.dumps(self._fields).encode())
+        except FileNotFoundError:  # the runner has gone
+            pass
+        except OSError as error:
+            # Raised into the script, this would pass for a crash. Renaming needs no room on the disk.
+            with contextlib.suppress(FileNotFoundError):  # another process came first
+                os.rename(self._path.with_name(ALARM), self._path.with_name(f"{ALARM}.{error.errno}"))
+            os._exit(2)
 
     def quit(self, **fields: Any) -> NoReturn:
         """End the process at once, because the script might catch an exception and train on."""

@@ -17,6 +17,7 @@ import msgspec
 
 from cinnbisect.agent.sealed import write_atomically
 from cinnbisect.agent.settings import VARIABLE, Settings
+from cinnbisect.agent.status import ALARM
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
@@ -129,6 +130,7 @@ def record(launch: Launch) -> Recording:
 
 
 def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
+    (scratch / ALARM).touch()
     env = _agent_environment(launch, scratch)
     log = None
     try:

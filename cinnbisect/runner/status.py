@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -9,8 +10,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from cinnbisect.agent.status import ALARM
 from cinnbisect.model.run import Ending
 from cinnbisect.runner.processes import is_alive
+
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 
 
 class ProcessStatus(Struct):
@@ -36,10 +40,15 @@ class ProcessStatus(Struct):
 
 
 def read_statuses(directory: Path) -> list[ProcessStatus]:
-    return [
+    statuses = [
         msgspec.json.decode(path.read_bytes(), type=ProcessStatus)
         for path in sorted(directory.glob("[0-9]*.json"))
     ]
+    for alarm in directory.glob(f"{ALARM}.*"):
+        cause = os.strerror(int(alarm.suffix[1:]))
+        refusal = f"cannot write to {directory.parent}: {cause}. Free some space there, or set TMPDIR."
+        statuses.append(ProcessStatus(pid=0, refusal=refusal))
+    return statuses
 
 
 def all_waiting(statuses: list[ProcessStatus]) -> bool:
@@ -102,6 +111,10 @@ def ending_of(code: int | None, statuses: list[ProcessStatus], log_tail: str) ->
         what = (
             f"killed by {killer}" if killer else f"exit status {code}" if code else "its Python process died"
         )
+    # The second run has less room than the first. After a signal, such a line may be a mere warning.
+    full = _FULL_DISK.search(culprit.error if culprit and culprit.error else "" if killer else log_tail)
+    if full:
+        return "incomplete", f"the script ran out of disk ({full[0]}){whereabouts(culprit)}. Free some space"
     # Someone ended it, or memory ran out: that says nothing about the compiler.
     ended = killer.startswith(("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")) or what.startswith(
         "KeyboardInterrupt"
