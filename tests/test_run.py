@@ -12,6 +12,7 @@ import pytest
 from support import BIN, ENV, ROOT, TESTS, cinnbisect, line_of, report, run, shared
 
 from cinnbisect import cinn_diff
+from cinnbisect.formats.run_dir import open_run
 
 EXAMPLE = ROOT / "examples" / "run_bert.sh"
 FORMS = TESTS / "scripts" / "forms.py"
@@ -103,6 +104,24 @@ def test_the_python_api_of_padiff(tmp_path, monkeypatch):
         idle.run_base_model()
     with pytest.raises(cinn_diff.InconclusiveError):
         cinn_diff.auto_diff(env.base_path, idle.base_path)
+
+
+@pytest.mark.parametrize(("plant", "code", "ops"), [("", 0, []), ("sin", 1, [["pd_op.sin"]])])
+def test_float8_is_recorded_as_its_own_bytes(tmp_path, plant, code, ops):
+    script = tmp_path / "narrow.py"
+    script.write_text(
+        "import paddle\n"
+        "def f(x):\n    return paddle.sin(x).astype('float8_e4m3fn').astype('float32') + 1\n"
+        "paddle.jit.to_static(f, full_graph=True)(paddle.full([64, 64], 0.5236))\n"
+    )
+    out = tmp_path / "out"
+    done = cinnbisect(
+        "run", script, "--profile", PLANT if plant else "onednn", "--out", out, env={"PLANT": plant}
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    assert [finding["ops"] for finding in report(out)["findings"]] == ops
+    (narrow,) = [t for t in open_run(out / "base").calls[0].tensors.values() if t.dtype == "float8_e4m3fn"]
+    assert set(narrow.array().astype("float32").flat) == {0.5}
 
 
 def test_a_profiles_variables_win_and_unseeded_generators_agree(tmp_path):

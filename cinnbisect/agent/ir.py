@@ -101,12 +101,13 @@ def clone(op: Any, mapping: Any) -> Any:
 
 
 def save_program(program: Any, path: os.PathLike[str]) -> None:
-    core.serialize_pir_program(program, os.fspath(path), pir_version=1)  # 3.0.0 has no default
+    """Paths go as bytes, because Paddle refuses a string whose path is not UTF-8."""
+    core.serialize_pir_program(program, os.fsencode(path), pir_version=1)  # 3.0.0 has no default
 
 
 def load_program(path: os.PathLike[str]) -> Any:
     program = paddle.static.Program()
-    core.deserialize_pir_program(os.fspath(path), program)
+    core.deserialize_pir_program(os.fsencode(path), program)
     return program
 
 
@@ -134,7 +135,11 @@ def _array_of(tensor: Any) -> NDArray[Any]:
         # NumPy has no bfloat16 or float8, and before 1.25 takes no booleans this way.
         with contextlib.suppress(RuntimeError, BufferError, AttributeError):
             return np.from_dlpack(_Exported(tensor))
-    return np.asarray(tensor)
+    array = np.asarray(tensor)
+    if "float8" not in dtype_name(tensor._dtype()):
+        return array
+    # Paddle labels these bytes float32 and keeps their strides, so each item's first byte is the element.
+    return array.view({"names": ["bits"], "formats": ["int8"], "itemsize": array.itemsize})["bits"]
 
 
 def current_place() -> Any:

@@ -28,4 +28,5 @@ tensors = {
     dtype: numbers(dtype) for dtype in ("float32", "float16", "bfloat16", "int64", "bool", "complex64")
 }
 tensors |= {"scalar": paddle.to_tensor(2.5), "strided": numbers().transpose([2, 0, 1])[1:, ::2]}
+tensors["float8"] = numbers("float8_e4m3fn")
 print(json.dumps({name: facts(tensor) for name, tensor in tensors.items()}))
