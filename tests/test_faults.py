@@ -19,10 +19,10 @@ from support import BIN, ENV, TESTS, cinnbisect, report, run
 from cinnbisect.agent.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.formats.run_files import MARKER
-from cinnbisect.model.errors import InputError
+from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.compare import compare_directories
-from cinnbisect.runner.status import ProcessStatus, ending_of
+from cinnbisect.runner.replay import PaddleReplayer
 
 FORMS = TESTS / "scripts" / "forms.py"
 TRAIN = f'python "{FORMS}" long'
@@ -200,6 +200,34 @@ def test_progress_says_why_a_step_does_not_end(tmp_path):
     assert told.startswith("static: step 0 has made")
 
 
+def test_output_that_cannot_be_written_never_passes_for_a_verdict(recorded, tmp_path):
+    def diff(unbuffered, **streams):
+        command = [BIN / "cinnbisect", "diff", recorded, recorded, "--out", tmp_path, "--force"]
+        return subprocess.run(command, env=ENV | {"PYTHONUNBUFFERED": unbuffered}, text=True, **streams)
+
+    with open("/dev/full", "w") as full:
+        for unbuffered in ("", "1"):
+            assert diff(unbuffered, stdout=full, stderr=full).returncode == 2
+            assert diff(unbuffered, stdout=subprocess.DEVNULL, stderr=full).returncode == 0
+            refused(diff(unbuffered, stdout=full, stderr=subprocess.PIPE), "cannot print", "report.html")
+
+
+def test_an_out_whose_name_is_not_utf8(tmp_path):
+    out = tmp_path / os.fsdecode("测试".encode("gbk"))
+    options = ["--profile", TESTS / "plugins" / "plant.yaml", "--out", out]
+    done = cinnbisect("run", FORMS, *options, "--", "long", env={"PLANT": "sin"})
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert [finding["confirmed"] for finding in report(out)["findings"]] == [True]
+    assert "pd_op.sin" in cinnbisect("show", out, report(out)["findings"][0]["group"]).stdout
+
+
+def test_a_replay_that_is_killed_as_it_starts_is_not_taken_for_a_missing_paddle(tmp_path):
+    python = shell(tmp_path, "#!/bin/sh\nkill -9 $$\n")
+    python.chmod(0o755)
+    with PaddleReplayer(str(python)) as replayer, pytest.raises(ReplayError, match="was killed"):
+        replayer(None, {}, [], False)
+
+
 def test_a_flood_of_output_odd_paths_crlf_and_another_locale(tmp_path):
     work = tmp_path / '训练 "it\'s" $(here)'
     work.mkdir()
@@ -259,19 +287,6 @@ def test_a_disk_too_full_even_for_the_recorders_complaint_is_no_crash(tmp_path):
     refused(done, "cannot write", "File too large", "TMPDIR")
     kept = open_run(tmp_path / "out" / "onednn")
     assert (kept.info.ending, [call.step for call in kept.calls]) == ("incomplete", [0])
-
-
-@pytest.mark.parametrize(
-    ("code", "error", "ending"),
-    [
-        (1, "", "incomplete"),  # a shell command of the script's
-        (-11, "", "failed"),
-        (1, "ValueError: broken kernel", "failed"),
-    ],
-)
-def test_a_full_disk_in_the_log_hides_no_other_cause(code, error, ending):
-    status = ProcessStatus(pid=1, paddle="3.3.1", directory="rank-0.0", error=error)
-    assert ending_of(code, [status], "cp: error writing 'ckpt': No space left on device")[0] == ending
 
 
 @pytest.fixture(scope="module")

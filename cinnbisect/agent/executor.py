@@ -82,6 +82,7 @@ class StaticExecutor:
         original(program, *args, **kwargs)
         if self._building is None or not _is_the_scripts_work(program):
             return
+        self._recorder.status.reach_compiler()
         with self._recorder.status.own_work():
             trace = Trace(program, "executor")
         if self._recorder.settings.prim:

@@ -44,6 +44,11 @@ class Status:
                 os.rename(self._path.with_name(ALARM), self._path.with_name(f"{ALARM}.{error.errno}"))
             os._exit(2)
 
+    def reach_compiler(self) -> None:
+        """From here on, a failure may be the compiler's."""
+        if "reached_compiler" not in self._fields:
+            self.update(reached_compiler=True)
+
     def quit(self, **fields: Any) -> NoReturn:
         """End the process at once, because the script might catch an exception and train on."""
         try:

@@ -98,6 +98,7 @@ class Steps:
         if "function" in self._inside or not paddle.in_dynamic_mode():
             return original(*args, **kwargs)
         recorder = self._recorder
+        recorder.status.reach_compiler()
         recorder.counts["function_calls"] += 1
         with self._outermost("function"), self._counting_eager_kernels():
             result = original(*args, **kwargs)

@@ -124,7 +124,7 @@ def _verdict(result: Result, pairs: list[CallPair], missed: list[Call]) -> tuple
     base, other = result.base, result.other
     if reason := why_unusable(base):
         return "inconclusive", reason
-    if other.ending in ("failed", "timeout"):
+    if other.ending in ("failed", "timeout") and not other.excuse:
         return (
             ("crash", other.detail)
             if base.ending != "incomplete"
@@ -132,6 +132,8 @@ def _verdict(result: Result, pairs: list[CallPair], missed: list[Call]) -> tuple
         )
     if result.findings:
         return "mismatch", ""
+    if other.excuse:
+        return "inconclusive", f"the compiled run failed ({other.detail}), but {other.excuse}"
     for name, info in (("base", base), ("compiled", other)):
         if info.ending == "incomplete":
             return "inconclusive", _incomplete(name, info)

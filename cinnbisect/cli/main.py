@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import os
 import pkgutil
@@ -50,11 +51,34 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _complain(message: str) -> None:
-    from cinnbisect.cli.shared import end_progress
+    from cinnbisect.cli.shared import end_progress, tell
     from cinnbisect.report.words import printable
 
     end_progress()
-    print(f"cinnbisect: {printable(message)}", file=sys.stderr)
+    tell(f"cinnbisect: {printable(message)}\n")
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and replace the status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _report_unexpected(error: Exception) -> int:
+    """Python's own status would be 1, which a caller would take for a mismatch."""
+    import traceback
+
+    from cinnbisect.cli.shared import tell
+
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        _complain(f"cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
+        return BAD_INPUT
+    tell(traceback.format_exc())
+    _complain("this is a bug in cinnbisect. Please report it, with the lines above.")
+    return INCONCLUSIVE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,7 +96,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     memory.tune()
     try:
-        return int(args.run(args))
+        status = int(args.run(args))
+        print(end="", flush=True)  # an answer that cannot be written must fail here
+        return status
     except CinnbisectError as error:
         _complain(str(error))
         return INCONCLUSIVE if isinstance(error, InconclusiveError) else BAD_INPUT
@@ -80,12 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain("interrupted. The script was stopped, and every finished step is kept.")
         return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except Exception:
-        # Python's own status would be 1, which a caller would take for a mismatch.
-        import traceback
-
-        traceback.print_exc()
-        _complain("this is a bug in cinnbisect. Please report it, with the lines above.")
-        return INCONCLUSIVE
+    except Exception as error:
+        return _report_unexpected(error)
+    finally:
+        _drop_unwritable_output()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import shutil
@@ -11,6 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from cinnbisect.model.errors import InputError
 
 if TYPE_CHECKING:
     from cinnbisect.model.result import Result, Tolerance
@@ -130,6 +133,12 @@ def env_of(args: argparse.Namespace) -> Env:
 _last_progress = -math.inf
 
 
+def tell(text: str) -> None:
+    """Write to stderr. If that is full or closed, the work goes on, and the exit status still holds."""
+    with contextlib.suppress(OSError):
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 def progress(text: str) -> None:
     """Show a passing state on stderr. Text that ends in a newline stays."""
     from cinnbisect.report.words import printable
@@ -141,10 +150,10 @@ def progress(text: str) -> None:
             if text.endswith("\n")
             else printable(text)[: shutil.get_terminal_size().columns - 1]
         )
-        print(f"\r\x1b[K{shown}", end="", file=sys.stderr, flush=True)
+        tell(f"\r\x1b[K{shown}")
     elif text.endswith("\n") or time.monotonic() - _last_progress > 5:
         _last_progress = time.monotonic()
-        print(printable(text).rstrip("\n"), file=sys.stderr, flush=True)
+        tell(printable(text).rstrip("\n") + "\n")
 
 
 def _can_redraw() -> bool:
@@ -153,7 +162,7 @@ def _can_redraw() -> bool:
 
 def end_progress() -> None:
     if _can_redraw():
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        tell("\r\x1b[K")
 
 
 def finish(result: Result, out: OutDir, runs: Any = None, rows: Any = ()) -> int:
@@ -163,7 +172,13 @@ def finish(result: Result, out: OutDir, runs: Any = None, rows: Any = ()) -> int
 
     publish(result, out, runs)
     end_progress()
-    print_result(result, rows=rows)
-    sys.stdout.flush()
-    progress(f"The report is {out.path / 'report.html'}\n")
+    page = out.path / "report.html"
+    try:
+        print_result(result, rows=rows)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # or it would pass for a fault of --out
+        raise InputError(f"cannot print the answer: {error.strerror}. It is in {page}.") from error
+    progress(f"The report is {page}\n")
     return result.exit_code

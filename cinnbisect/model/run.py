@@ -39,6 +39,7 @@ class RunInfo(Struct):
     log_tail: str = ""
     seconds: float = 0.0
     notices: list[str] = []
+    excuse: str = ""  # why a failure or a timeout says nothing about the compiler
 
 
 @dataclass(eq=False)

@@ -55,3 +55,10 @@ class Log:
             self._pipe.close()
         lines = [line[:300] for line in self._last.decode(errors="replace").splitlines() if line.strip()]
         return "\n".join(lines[-TAIL_LINES:])
+
+    def text(self) -> str:
+        """Return what was kept, and the end again, which a full disk or the script may have lost."""
+        kept = b""
+        with contextlib.suppress(OSError):
+            kept = self._path.read_bytes()
+        return (kept + b"\n" + self._last).decode(errors="replace")

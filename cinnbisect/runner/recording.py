@@ -21,6 +21,7 @@ from cinnbisect.agent.status import ALARM
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
+from cinnbisect.runner import endings
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.log import Log
@@ -145,17 +146,14 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         tail = log.close() if log else ""
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     if timed_out:
-        busy = max((status for status in seen if status.paddle), key=lambda s: bool(s.activity), default=None)
-        info.ending, info.detail = (
-            "timeout",
-            f"still running after {launch.timeout:g} s{statuses.whereabouts(busy)}",
-        )
+        end = endings.timeout_after(launch.timeout or 0, seen)
     else:
-        info.ending, info.detail = statuses.ending_of(code, seen, tail)
+        end = endings.ending_of(endings.Exit(code, log.text(), tail), seen)
+    info.ending, info.detail, info.excuse = end.ending, end.detail, end.excuse
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
     elif not any(status.directory for status in seen):
-        info.detail = statuses.why_nothing_recorded(seen, launch.steps[0][0])
+        info.detail = endings.why_nothing_recorded(seen, launch.steps[0][0])
     elif code:
         info.notices.append(
             f"the {launch.profile.name} run exited with status {code} after its last recorded step"

@@ -80,7 +80,12 @@ class PaddleReplayer:
         try:
             self.paddle = self._receive()[0]["paddle"]
         except EOFError:
-            self.unavailable = f"{self._python} cannot import Paddle 3"
+            # Its end of the pipe closes a moment before it has a status.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._tree.root.wait(1)
+            killed = (self._tree.root.returncode or 0) < 0
+            why = "was killed while importing Paddle" if killed else "cannot import Paddle 3"
+            self.unavailable = f"{self._python} {why}"
             self.close()
 
     def _receive(self) -> tuple[dict[str, Any], wire.Arrays]:

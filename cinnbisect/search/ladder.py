@@ -169,7 +169,7 @@ class Ladder:
         """Return what an interrupted search recorded. An interpreter that a file names is never trusted."""
         with contextlib.suppress(InputError):
             info = open_run(self.out.path / rung.name).info
-            if info.ending != "incomplete" and info.python in ("", self.python):
+            if info.ending != "incomplete" and not info.excuse and info.python in ("", self.python):
                 return info
         return None
 

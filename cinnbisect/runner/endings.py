@@ -1,0 +1,150 @@
+"""Work out how a launch ended, and whether a failure says anything about the compiler."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+
+from cinnbisect.model.run import Ending
+from cinnbisect.runner.status import ProcessStatus
+
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
+# Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
+_SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
+_LOADER_ERROR = "Blocking queue is killed"
+_SHELL_WORDS = {"Killed": signal.SIGKILL, "Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
+_SHELL_LINE = re.compile(rf"^(?:.*: line \d+: +\d+ )?({'|'.join(_SHELL_WORDS)})(?:$|  | \(core)", re.M)
+
+TOO_EARLY = "that was before it reached the compiler. Can the script run twice in a row?"
+
+
+@dataclass
+class Exit:
+    """What can be seen of a script's end from outside."""
+
+    code: int | None  # None if it was stopped
+    log: str = ""
+    tail: str = ""  # the log's last lines
+
+
+@dataclass
+class End:
+    ending: Ending
+    detail: str = ""
+    excuse: str = ""  # see `RunInfo`
+
+
+def _signal_numbered(number: int) -> signal.Signals | None:
+    return signal.Signals(number) if number in set(signal.Signals) else None
+
+
+def _killer(seen: Exit, raised: bool) -> signal.Signals | None:
+    """A shell, a pipe or a launcher may hide the signal, and leave only a line in the log."""
+    code = seen.code or 0
+    if found := _signal_numbered(-code if code < 0 else code - 128):
+        return found
+    if told := re.search(r"LAUNCH INFO .* Exit code -(\d+)", seen.tail):
+        return _signal_numbered(int(told[1]))
+    if raised:  # the signals in the log are then those that ended its workers and the other ranks
+        return None
+    names = re.findall(r"SignalInfo: \*+ (SIG[A-Z]+)", seen.log)  # by Paddle's handler
+    signals = [signal.Signals[name] for name in names if name in signal.Signals.__members__]
+    signals += [_SHELL_WORDS[word] for word in _SHELL_LINE.findall(seen.log)]
+    return min(signals, key=lambda found: found in _FROM_OUTSIDE, default=None)
+
+
+def _gist(error: str) -> str:
+    """Paddle wraps its errors in call stacks. The line that says what happened names the error's class."""
+    lines = [line.strip() for line in error.splitlines() if line.strip()]
+    told = [
+        line
+        for line in lines
+        if re.match(r"(\w+: )?(\(\w+\)|\w+Error:) \S", line) and "In user code" not in line
+    ]
+    return ((told[-1] if told else lines[0]) if lines else "")[:300]
+
+
+def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus | None:
+    """A launcher ends the other ranks when one fails, so the one that was busy comes first."""
+    working = [status for status in statuses if status.paddle and not status.done]
+    broken = [
+        s for s in working if (s.error or not s.exited) and (s.directory or s.activity or (code and s.error))
+    ]
+    return max(broken, key=lambda status: (bool(status.error), bool(status.activity)), default=None)
+
+
+def reached_compiler(statuses: list[ProcessStatus]) -> bool:
+    return any(status.reached_compiler or status.directory or status.activity for status in statuses)
+
+
+def _excuse(seen: Exit, culprit: ProcessStatus | None) -> str:
+    """Excuse a failure that no signal caused. The second run finds less room, and the first one's files."""
+    error = culprit.error if culprit else ""
+    if not error and not seen.code:
+        return "the script hides how it died, and it may have been killed. Pass on Python's exit status"
+    if _FULL_DISK.search(error or seen.tail):
+        return "the script ran out of disk. Free some space"
+    if culprit and not culprit.activity and _SYSTEM_ERROR.match(error):
+        return "the system refused the script, and no compiled code was running"
+    return "its data loader failed, which is not compiled" if _LOADER_ERROR in error else ""
+
+
+def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
+    for status in statuses:
+        if status.fault:
+            detail = f"the recorder failed with {status.fault}. Please report this, with the log"
+            return End("incomplete", detail)
+    recorders, culprit = [status for status in statuses if status.directory], _culprit(seen.code, statuses)
+    if (recorders and all(status.done for status in recorders)) or not (culprit or seen.code):
+        return End("finished" if seen.code == 0 else "stopped")
+    error = culprit.error if culprit else ""
+    killer = _killer(seen, bool(error))
+    if error:
+        what = _gist(error)
+    elif killer:
+        what = f"killed by {killer.name} ({signal.strsignal(killer)})"
+    else:
+        what = f"exit status {seen.code}" if seen.code else "its Python process died"
+    detail = what + whereabouts(culprit)
+    # Someone ended it, or the kernel did for its memory.
+    if killer in _FROM_OUTSIDE or what.startswith("KeyboardInterrupt"):
+        return End("incomplete", detail)
+    excuse = "" if killer else _excuse(seen, culprit)
+    return End("failed", detail, excuse or ("" if reached_compiler(statuses) else TOO_EARLY))
+
+
+def timeout_after(seconds: float, statuses: list[ProcessStatus]) -> End:
+    busy = max((status for status in statuses if status.paddle), key=lambda s: bool(s.activity), default=None)
+    detail = f"still running after {seconds:g} s{whereabouts(busy)}"
+    return End("timeout", detail, "" if reached_compiler(statuses) else TOO_EARLY)
+
+
+def whereabouts(status: ProcessStatus | None) -> str:
+    if status is None:
+        return ""
+    doing = f" while {status.activity}" if status.activity else ""
+    return f",{doing} at step {status.step}" + (f" on rank {status.rank}" if status.rank else "")
+
+
+def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int) -> str:
+    with_paddle = [status for status in statuses if status.paddle]
+    if not statuses:
+        return (
+            "the agent never loaded. The script may start no Python 3.9 or later, overwrite PYTHONPATH, "
+            "use python -I, -E or -S, or run in a container"
+        )
+    if not with_paddle:
+        return "no Python that had the agent imported Paddle; does the script reset PYTHONPATH?"
+    steps = max(status.step for status in with_paddle)
+    if notices := [text for status in with_paddle for text in status.notices if "not recorded" in text]:
+        return f"nothing was compiled: {notices[0]}"
+    if first_step and steps <= first_step:
+        return f"nothing was recorded: the script ended after {steps} steps, before step {first_step}"
+    if any(status.counts.get("function_calls") for status in with_paddle):
+        return (
+            "nothing was compiled: the to_static functions ran eagerly. SOT does that to graphs of fewer "
+            "than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
+        )
+    return "nothing was compiled: the script calls no paddle.jit.to_static function and runs no Executor"
