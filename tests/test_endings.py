@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import cinnbisect, report
 
-from cinnbisect.runner.endings import Exit, ending_of
+from cinnbisect.runner.endings import Exit, ending_of, timeout_after
 from cinnbisect.runner.status import ProcessStatus
 
 SCRIPT = """
@@ -91,6 +91,12 @@ def test_what_may_be_the_compilers(seen):
 
 def test_a_script_that_fails_before_any_python_is_excused():
     assert "twice in a row" in ending_of(Exit(1, "mkdir: cannot create directory"), []).excuse
+
+
+@pytest.mark.parametrize("reached", [False, True])
+def test_a_hang_is_excused_only_before_the_compiler(reached):
+    end = timeout_after(5, [ProcessStatus(pid=1, paddle="3.3.1", reached_compiler=reached)])
+    assert (end.ending, bool(end.excuse)) == ("timeout", not reached)
 
 
 @given(st.text(), st.integers(0, 300), st.text("ABEGILSV", max_size=5))

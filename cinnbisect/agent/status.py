@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 
 from .sealed import write_atomically
 
-ALARM = (
-    "alarm"  # an empty file of the runner's. A process that cannot write adds the error's number to its name
-)
+# An empty file of the runner's. A process that cannot write adds the error's number to its name.
+ALARM = "alarm"
 
 
 class Refusal(Exception):
