@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
+ACCURACY = ROOT / "benchmarks" / "accuracy"
+SAMPLES = TESTS / "data" / "samples"
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of commands would compile the package again
@@ -36,14 +36,6 @@ def cinnbisect(*args, **options):
 
 def report(out):
     return json.loads((out / "report.json").read_text("utf-8"))
-
-
-def shared(relative):
-    """Return a path in the material that lies beside the checkout, or skip the test."""
-    path = ROOT.parent / "shared" / relative
-    if not path.exists():
-        pytest.skip(f"needs shared/{relative} beside the checkout")
-    return path
 
 
 def line_of(path, text):

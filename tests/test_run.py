@@ -9,7 +9,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import BIN, ENV, ROOT, TESTS, cinnbisect, line_of, report, run, shared
+from support import ACCURACY, BIN, ENV, ROOT, TESTS, cinnbisect, line_of, report, run
 
 from cinnbisect import cinn_diff
 from cinnbisect.formats.run_dir import open_run
@@ -154,7 +154,7 @@ def test_a_profiles_variables_win_and_unseeded_generators_agree(tmp_path):
     "case", ["unsqueeze_axis_order", "cast_round_trip", "prim_lerp_weight", "prim_inf_norm"]
 )
 def test_a_real_fault_is_blamed_on_its_own_ops(tmp_path, case):
-    folder = shared(f"cases/{case}")
+    folder = ACCURACY / f"cases/{case}"
     truth = json.loads((folder / "truth.json").read_text())
     cinnbisect("run", "model.py", "--profile", truth["profile"], "--out", tmp_path, cwd=folder)
     (finding,) = report(tmp_path)["findings"]
@@ -165,13 +165,15 @@ def test_a_real_fault_is_blamed_on_its_own_ops(tmp_path, case):
 
 
 def test_a_folded_batch_norm_is_healthy_and_does_not_swallow_its_neighbours(tmp_path):
-    done = cinnbisect("run", shared("cases/control_cnn/model.py"), "--profile", "onednn", "--out", tmp_path)
+    done = cinnbisect(
+        "run", ACCURACY / "cases/control_cnn/model.py", "--profile", "onednn", "--out", tmp_path
+    )
     assert done.returncode == 0
     assert report(tmp_path)["groups"][-1]["ops"] == ["pd_op.matmul", "pd_op.add"]
 
 
 def test_a_gradient_that_only_the_base_computes_is_a_finding(tmp_path):
-    script = shared("cases/prim_lerp_weight/model.py")
+    script = ACCURACY / "cases/prim_lerp_weight/model.py"
     cinnbisect("run", script, "--profile", "static", "--base", "prim", "--out", tmp_path)
     (finding,) = report(tmp_path)["findings"]
     assert "only the base run computes a gradient" in finding["note"]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cinnbisect, line_of, report, run, shared
+from support import ACCURACY, cinnbisect, line_of, report, run
 
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Tolerance
@@ -171,5 +171,5 @@ def test_an_executor_script_has_no_eager_form(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["bert", "convnet", "llama"])
 def test_models_match(tmp_path, model):
-    done, found = run_static(shared(f"standin/models/{model}.py"), tmp_path / "out")
+    done, found = run_static(ACCURACY / f"standin/models/{model}.py", tmp_path / "out")
     assert (done.returncode, found["steps"], found["coverage"]["unchecked"]) == (0, [0, 1, 2], [])

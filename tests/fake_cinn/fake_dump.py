@@ -1,4 +1,4 @@
-"""Write the fake fuser's kernels in the syntax of CINN's ``fusion_op_programs.py``."""
+"""Write the stand-in compiler's kernels in the syntax of CINN's ``fusion_op_programs.py``."""
 
 import itertools
 

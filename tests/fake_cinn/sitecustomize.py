@@ -12,10 +12,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks" / "accuracy" / "standin"))
+
 
 def fake_apply_cinn_pass(program):
     import fake_dump
-    import fake_fuser
+    import fuser
     import paddle
 
     if log := os.environ.get("FAKE_CINN_LOG"):
@@ -23,7 +25,7 @@ def fake_apply_cinn_pass(program):
             file.write("compiled\n")
     if os.environ.get("FLAGS_enable_fusion_fallback") == "1":
         return
-    kernels = fake_fuser.compile_program(program)
+    kernels = fuser.compile_program(program)
     (directory,) = paddle.get_flags("FLAGS_logging_pir_py_code_dir").values()
     spoiled = os.environ.get("FAKE_CINN_DUMP")
     if directory and spoiled != "missing":

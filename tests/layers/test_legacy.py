@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from layers.files import diff, tensor_bytes
-from support import cinnbisect, report, shared
+from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.formats.paddle_tensor import read_tensor
 from cinnbisect.model.errors import InputError
@@ -159,7 +159,7 @@ def test_a_damaged_description_never_hides_a_fault(pattern, data):
 
 def test_a_dump_that_paddle_wrote():
     for name in ("base", "cinn"):
-        for path in shared("samples/tensors/runtime_dump/saved_tensors").iterdir():
+        for path in (SAMPLES / "tensors/runtime_dump/saved_tensors").iterdir():
             write(f"{name}/saved_tensors/{path.name}", path.read_bytes())
     assert diff("base", "cinn/saved_tensors").verdict == "match"
     for path in Path("cinn/saved_tensors").iterdir():

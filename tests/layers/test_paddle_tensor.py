@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from layers.files import diff, tensor_bytes
-from support import cinnbisect, run, shared
+from support import SAMPLES, cinnbisect, run
 
 from cinnbisect.formats.paddle_tensor import read_tensor, read_tensors
 from cinnbisect.model.errors import InputError
@@ -19,7 +19,7 @@ ARRAYS = arrays(
 
 
 def test_every_sample_that_paddle_wrote():
-    directory = shared("samples/tensors")
+    directory = SAMPLES / "tensors"
     expected, paths = np.load(directory / "expected.npz"), sorted(directory.glob("*.tensor"))
     assert len(paths) == 19
     for path in paths:

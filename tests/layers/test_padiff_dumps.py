@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from layers.files import diff
-from support import cinnbisect, report, shared
+from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.layers import InputError, check_grads, check_params, check_report, check_weights
 
@@ -21,7 +21,7 @@ REPORT = OTHER / "auto_diff/report.json"
 
 @pytest.fixture(autouse=True)
 def _moved(_own_directory):
-    shutil.copytree(shared("samples/padiff"), "搬 家", copy_function=shutil.copyfile)
+    shutil.copytree(SAMPLES / "padiff", "搬 家", copy_function=shutil.copyfile)
     for directory in Path("搬 家").rglob("*/"):
         directory.chmod(0o755)
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import cinnbisect, report, shared
+from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.formats.apex_details import read_details
 from cinnbisect.model.result import Tolerance
@@ -36,7 +36,7 @@ def outputs(base, other, **options):
 
 
 def test_paddleapexs_standard_gives_its_verdicts_and_figures():
-    cases = shared("samples/apex/verdict_cases")
+    cases = SAMPLES / "apex/verdict_cases"
     graded = Grader([open_replay(cases / side) for side in ("bench", "device")], True, Tolerance())
     ours = {f"{g.call.name}.forward.output.{o.number}": o for g in graded for o in g.outputs}
     with open(next(cases.glob("*details*")), encoding="utf-8-sig", newline="") as file:
@@ -55,7 +55,7 @@ def test_paddleapexs_standard_gives_its_verdicts_and_figures():
 
 
 def test_the_default_catches_what_paddleapex_passes():
-    cases = shared("samples/apex/verdict_cases")
+    cases = SAMPLES / "apex/verdict_cases"
     found = grades(cases / "bench", cases / "device")
     assert {name: grade for name, grade in found.items() if grade != "pass"} == {
         **dict.fromkeys(("tiny_doubled", "one_bad", "err_then_warn"), "error"),
@@ -122,7 +122,7 @@ def test_three_ways(tmp_path):
 
 
 def test_paddleapexs_tables_give_its_three_way_ratios():
-    tables = shared("samples/apex/csv")
+    tables = SAMPLES / "apex/csv"
     base, other = (read_details(next(tables.glob(f"direct_candidate{n}/*details*"))) for n in (1, 2))
     with open(next(tables.glob("multi/*details*")), encoding="utf-8-sig", newline="") as file:
         theirs = list(csv.DictReader(file))

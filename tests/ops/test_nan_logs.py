@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TESTS, cinnbisect, report, run, shared
+from support import SAMPLES, TESTS, cinnbisect, report, run
 
 from cinnbisect.formats.nan_log import Log
 from cinnbisect.model.errors import InputError
@@ -58,9 +58,7 @@ def rows(result):
     ],
 )
 def test_paddles_own_logs(tmp_path, base, other, expected, counts):
-    result = compare_accuracy(
-        *(shared(f"samples/nan_inf/{name}") for name in (base, other)), tmp_path / "t.csv"
-    )
+    result = compare_accuracy(*(SAMPLES / f"nan_inf/{name}" for name in (base, other)), tmp_path / "t.csv")
     assert (result.verdict, found(result)) == ("mismatch" if expected else "match", expected)
     assert counts is None or rows(result) == counts
 

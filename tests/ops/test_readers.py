@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import shared
+from support import SAMPLES
 
 from cinnbisect.agent.api_writer import statistics
 from cinnbisect.formats import safe_pickle
@@ -72,7 +72,7 @@ def test_a_damaged_pickle_is_read_or_refused(scratch, start, junk):
     ("name", "calls"), [("trace_real", 12), ("trace_stats", 3), ("trace_stats_paddle26", 3)]
 )
 def test_paddleapexs_traces_are_read(name, calls):
-    trace = open_trace(shared(f"samples/apex/{name}"))
+    trace = open_trace(SAMPLES / f"apex/{name}")
     chosen = choose(trace, [])
     assert len(chosen) == calls and not any(entry.call.skipped for entry in chosen)
     for tensor in (t for entry in chosen for t in (*entry.call.inputs, *entry.call.gradients.values())):

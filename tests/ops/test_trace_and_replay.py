@@ -7,7 +7,7 @@ import shutil
 import sys
 
 import pytest
-from support import TESTS, cinnbisect, line_of, report, run, shared
+from support import SAMPLES, TESTS, cinnbisect, line_of, report, run
 
 from cinnbisect.agent.sealed import write_sealed
 from cinnbisect.formats.ops_trace import read_trace
@@ -181,10 +181,8 @@ def test_only_computing_apis_are_replayed(tmp_path):
 
 
 def test_replaying_paddleapexs_trace_gives_paddleapexs_results(tmp_path):
-    cinnbisect(
-        "ops", "replay", shared("samples/apex/trace_real"), "--repeat", "0", "--out", tmp_path / "ours"
-    )
-    done = cinnbisect("diff", shared("samples/apex/replay"), tmp_path / "ours", "--out", tmp_path / "out")
+    cinnbisect("ops", "replay", SAMPLES / "apex/trace_real", "--repeat", "0", "--out", tmp_path / "ours")
+    done = cinnbisect("diff", SAMPLES / "apex/replay", tmp_path / "ours", "--out", tmp_path / "out")
     assert done.returncode == 0
     assert report(tmp_path / "out")["details"]["ops"]["grades"] == {
         "pass": 22,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import TESTS, cinnbisect, report, run, shared
+from support import ACCURACY, SAMPLES, cinnbisect, report, run
 
 from cinnbisect.formats.paddle_tensor import read_tensors
 from cinnbisect.formats.pir_json import read_model
@@ -174,7 +174,7 @@ def test_later_calls_are_recorded_on_request(models, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["control_flow", "many_params", "mlp", "pylayer"])
 def test_samples_give_their_expected_outputs(name, tmp_path):
-    model = shared(f"samples/pir_json/{name}")
+    model = SAMPLES / f"pir_json/{name}"
     done = cinnbisect("probe", model, "--inputs", model / "expected.npz", "--out", tmp_path / "out")
     assert done.returncode == 0, done.stdout
     (call,) = open_run(tmp_path / "out" / "base").calls
@@ -182,9 +182,7 @@ def test_samples_give_their_expected_outputs(name, tmp_path):
     np.testing.assert_allclose(output, np.load(model / "expected.npz")["out0"], rtol=1e-4, atol=1e-6)
 
 
-TRUTHS = {
-    path.parent: json.loads(path.read_text()) for path in TESTS.parents[1].glob("shared/cases/*/truth.json")
-}
+TRUTHS = {path.parent: json.loads(path.read_text()) for path in ACCURACY.glob("cases/*/truth.json")}
 CASES = sorted(case for case, truth in TRUTHS.items() if truth["profile"] == "onednn")
 
 

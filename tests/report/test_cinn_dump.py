@@ -1,14 +1,16 @@
 import contextlib
 import re
+import tarfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import shared
+from support import ACCURACY
 
 import cinnbisect
 from cinnbisect.agent import cinn_dump
 from cinnbisect.agent.cinn_dump import DumpError, parse
+from cinnbisect.formats.run_dir import open_run
 
 F32 = "self.t_dtensor([-1, 4], self.t_f32())"
 
@@ -153,30 +155,16 @@ def test_show_numbers_groups_across_programs(show, tmp_path):
     assert str(path) in show(tmp_path, status=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "groups", "words"),
-    [
-        ("sd.fusion_op_programs.txt", 152, "152 fusion groups"),
-        ("while_dynamic.fusion_op_programs.txt", 5, "5 fusion groups"),
-        ("while_nosymbols.fusion_op_programs.txt", 5, "5 fusion groups"),
-        ("while_dynamic.group_op_programs.txt", 3, "3 groups, from before clustering"),
-        ("large.original_programs.txt", 0, "before fusion"),
-        ("small.original_programs.txt", 0, "before fusion"),
-        ("model.exec_programs.txt", 0, "after lowering"),
-        ("model.programs_example_input_tensor_meta.txt", None, "example inputs and no program"),
-        ("small.programs_example_input_tensor_meta.txt", None, "example inputs and no program"),
-        ("SOURCES.md", None, "holds no program"),
-    ],
-)
-def test_dumps_of_real_builds(show, name, groups, words):
-    text = show(shared(f"samples/cinn_dumps/{name}"), status=2 if groups is None else 0)
-    assert words in text
-    assert len(re.findall(r"^\d", text, re.MULTILINE)) == (groups or 0)
-
-
-def test_a_fusion_inside_a_real_loop():
-    (program,) = cinn_dump.read(shared("samples/cinn_dumps/while_dynamic.fusion_op_programs.txt"))
-    assert [fusion.depth for fusion in program.fusions()] == [0, 1, 1, 1, 0]
-    fusion = program.fusions()[2]
-    assert (fusion.members, fusion.yields) == (["pd_op.exp", "pd_op.subtract"], ["pd_op.subtract"])
-    assert fusion.input_types == [("float32", [1, -1, 768])]
+@pytest.mark.parametrize("model", ["bert", "convnet", "llama"])
+def test_the_dumps_of_real_cinn_hold_one_fusion_for_each_kernel(show, tmp_path, model):
+    with tarfile.open(ACCURACY / "cinn" / f"{model}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    nodes = open_run(tmp_path / "healthy").calls[0].program.kernels.nodes
+    for half in ("forward", "backward"):
+        kernels = [node for node in nodes if node.name == "cinn_runtime.jit_kernel" and node.block == half]
+        path = tmp_path / "healthy" / "processes" / "rank-0.0" / f"program-0.{half}.cinn.txt"
+        assert f"{len(kernels)} fusion groups" in show(path)
+        fusions = cinn_dump.read(path)[-1].fusions()
+        assert [(len(f.inputs), len(f.output_types)) for f in fusions] == [
+            (len(kernel.inputs), len(kernel.outputs)) for kernel in kernels
+        ]

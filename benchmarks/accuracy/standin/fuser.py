@@ -1,4 +1,4 @@
-"""A fake for CINN's C++ side: fuse a prim-decomposed PIR program into large, opaque kernels.
+"""A stand-in for CINN's C++ side: fuse a prim-decomposed PIR program into large, opaque kernels.
 
 Call :func:`compile_program` where dy2static would call ``apply_cinn_pass``. Each kernel is a
 Python op (Paddle 3.3 or later) that NumPy evaluates in float64, rounding once at the outputs.
