@@ -6,7 +6,6 @@ import contextlib
 import fnmatch
 import functools
 import itertools
-import linecache
 import os
 import sys
 import threading
@@ -17,10 +16,10 @@ import paddle
 
 from . import api_values
 from .api_catalog import catalog
-from .api_writer import Part, TraceOptions, TraceWriter
+from .api_options import TraceOptions
+from .api_writer import Part, TraceWriter
+from .frames import is_library_frame, source_at
 from .status import Refusal
-
-_NOT_THE_USERS = (os.path.dirname(paddle.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 
 
 def _matching(patterns: list[str]) -> set[str]:
@@ -31,13 +30,12 @@ def _matching(patterns: list[str]) -> set[str]:
 
 def _source() -> dict[str, Any] | None:
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and is_library_frame(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:
         return None
-    file, line = os.path.abspath(frame.f_code.co_filename), frame.f_lineno
-    text = linecache.getline(file, line).strip()[:200]
-    return {"file": file.encode(errors="replace").decode(), "line": line, "text": text}
+    source = source_at(frame.f_code.co_filename, frame.f_lineno)
+    return source | {"file": source["file"].encode(errors="replace").decode()}
 
 
 class ApiHooks:

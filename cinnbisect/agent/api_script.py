@@ -8,13 +8,13 @@ import os
 import paddle
 
 from .api_hooks import ApiHooks
-from .api_writer import TraceOptions
-from .hooks import check_supported, report_the_ending
+from .api_options import TraceOptions
 from .patching import wrap
 from .recorder import Recorder
 from .settings import API_TRACE, Settings
-from .status import Status
+from .status import Status, report_the_ending
 from .steps import Steps
+from .versions import check_supported
 
 
 class _ApiRecorder(Recorder):

@@ -8,36 +8,20 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .api_options import MARKER, TRACE_FORMAT, TraceOptions
 from .sealed import write_atomically, write_sealed
 from .store import TensorStore, numbers
 
-TRACE_FORMAT = 1
-MARKER = "trace.json"
 _WAITING_BYTES = 256 << 20  # of copies not yet on disk; past this the script waits
 _SHAPE_ELEMENTS = 8  # integer tensors up to this size are shapes and axes, which no statistics can stand for
 
 Copy = tuple[NDArray[Any], str]
-
-
-@dataclass
-class TraceOptions:
-    out: str
-    steps: list[list[int]]  # inclusive ranges
-    real_data: bool = True
-    unique: bool = True
-    targets: list[str] = field(default_factory=list)  # patterns; none means every API
-    ignored: list[str] = field(default_factory=list)
-    budget: float = float("inf")
-
-    def records(self, step: int) -> bool:
-        return any(first <= step <= last for first, last in self.steps)
 
 
 def statistics(array: NDArray[Any], dtype: str) -> dict[str, Any]:

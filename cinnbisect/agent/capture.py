@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from . import ir
+from .captured import Captured
 from .flat import FlatProgram
 from .graphs import GraphBuilder, Json
 from .origins import Origin, Trace
 from .taps import Taps
 
 Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input label, then each output label
-
-
-@dataclass(eq=False)
-class Captured:
-    """A program that is ready to be recorded."""
-
-    key: str
-    name: str
-    ops: Json
-    kernels: Json | None  # None where no compiler ran
-    flat: FlatProgram
-    taps: dict[str, Taps]  # by half
-    parameters: dict[str, int]  # read from outside before a call, which spares a copy of the model
-    states: dict[str, int]  # read from outside after a call, to see a write in place that was lost
-    watched: dict[str, int]  # the other parameters, which are recorded again only if the call changed them
 
 
 class Capture:

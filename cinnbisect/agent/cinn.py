@@ -15,7 +15,6 @@ from .capture import Capture
 from .graphs import Json
 from .recorder import Recorder
 
-JIT_KERNEL = "cinn_runtime.jit_kernel"
 _DUMP_FLAG = "FLAGS_logging_pir_py_code_dir"
 
 

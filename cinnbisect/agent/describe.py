@@ -7,8 +7,8 @@ from pathlib import Path
 
 import paddle
 
-from .hooks import check_supported
 from .status import Refusal
+from .versions import check_supported
 
 
 def write(path: str) -> None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from paddle.jit.dy2static import pir_partial_program
 
 from . import ir
-from .capture import Capture, Captured, Labels, is_empty
+from .capture import Capture, Labels, is_empty
+from .captured import Captured
 from .graphs import GraphBuilder
 from .handover import Handover
 from .origins import Trace, source_of

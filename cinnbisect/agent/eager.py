@@ -21,7 +21,8 @@ from . import ir
 from .eager_format import FUNCTION_KEY, PARTLY_EAGER
 from .eager_graph import FunctionGraph, Json
 from .eager_lines import LineTracer, place_at
-from .eager_tensors import Reach, copy_of, generator_state, is_the_users, leaves, tensors_in
+from .eager_tensors import Reach, copy_of, generator_state, leaves, tensors_in
+from .frames import is_the_users
 from .patching import required, wrap
 from .recorder import CALLS_PER_STEP, Recorder
 

@@ -19,7 +19,8 @@ from types import FrameType
 from typing import Any
 
 from .eager_graph import FunctionGraph, Json
-from .eager_tensors import PADDLE, attributes, copy_of, is_layer, is_tensor, is_the_users, tensors_in
+from .eager_tensors import attributes, copy_of, is_layer, is_tensor, tensors_in
+from .frames import is_the_users, package_directory
 
 Name = tuple[str, ...]  # such as ("self", "cache")
 
@@ -148,7 +149,7 @@ class LineTracer:
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         """Follow the user's code, and Paddle's own layers, so that a ready-made model has parts too."""
         file, function = frame.f_code.co_filename, frame.f_code.co_name
-        ours = function == "forward" and file.startswith(PADDLE)
+        ours = function == "forward" and file.startswith(package_directory("paddle"))
         if not (ours or is_the_users(file)) or function in ("<module>", "__init__"):
             return None
         with self._guard():

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import os
 import pickle
 import types
 from collections.abc import Iterator
@@ -18,20 +17,13 @@ import paddle
 from numpy.typing import NDArray
 
 from . import ir
+from .frames import is_the_users
 
 Copy = tuple[NDArray[Any], str]  # the elements, and their true dtype
 
 MAX_DEPTH = 6  # of containers and plain objects; a tree of layers may be of any depth
 MAX_ITEMS = 1024  # a longer list is a data set, not a function's operands
-PADDLE = os.path.dirname(paddle.__file__) + os.sep
-_LIBRARIES = (PADDLE, *(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), "<")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
-
-
-def is_the_users(file: str) -> bool:
-    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return not standard and not file.startswith(_LIBRARIES)
 
 
 def is_tensor(thing: Any) -> bool:

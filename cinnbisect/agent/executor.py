@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from paddle.base import executor
 
 from . import ir
-from .capture import Capture, Captured, Labels
+from .capture import Capture, Labels
+from .captured import Captured
 from .graphs import GraphBuilder
 from .handover import Handover
 from .origins import Trace

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import linecache
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,10 +17,10 @@ import paddle
 from paddle.jit.dy2static import origin_info
 
 from . import ir
+from .frames import is_the_users, source_at
 from .patching import wrap
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_NOT_THE_USERS = (os.path.dirname(paddle.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 _ROLES = ("", ".grad", ".sum")
 _FIRST_LABEL = 3 << 20  # far above any real pipeline chunk, and a multiple of len(_ROLES)
 
@@ -46,11 +44,6 @@ class Origin:
     site: Site
 
 
-def _is_the_users(file: str) -> bool:
-    standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
-    return not (standard or file.startswith(_NOT_THE_USERS) or "to_static_tmp" in file)
-
-
 def source_of(op: Any) -> dict[str, Any] | None:
     """Return the op's innermost frame outside Paddle."""
     for entry in reversed(op.callstack if op.has_attr("op_callstack") else []):
@@ -61,12 +54,8 @@ def source_of(op: Any) -> dict[str, Any] | None:
         # Paddle maps its rewritten code back to the user's only for forward ops.
         if written := origin_info.global_origin_info_map.get((file, line)):
             file, line = written.as_frame()[:2]
-        if _is_the_users(file):
-            return {
-                "file": os.path.abspath(file),
-                "line": line,
-                "text": linecache.getline(file, line).strip()[:200],
-            }
+        if is_the_users(file) and "to_static_tmp" not in file:  # that is where the rewritten code lies
+            return source_at(file, line)
     return None
 
 

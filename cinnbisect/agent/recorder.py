@@ -16,9 +16,8 @@ import paddle
 from numpy.typing import NDArray
 
 from . import facts
-from .capture import Captured
-from .settings import Settings
-from .start import current_rank
+from .captured import Captured
+from .settings import Settings, current_rank
 from .status import Status
 from .store import TensorStore
 from .writer import CallWriter, ProcessWriter

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
 API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
+_RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 @dataclass
@@ -40,3 +41,8 @@ class Settings:
     @property
     def last_step(self) -> int:
         return max(last for _, last in self.steps)
+
+
+def current_rank() -> int | None:
+    found = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in found if value.isdigit()), None)

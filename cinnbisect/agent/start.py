@@ -5,17 +5,14 @@ from __future__ import annotations
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import os
 import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .settings import API_TRACE, Settings
+from .settings import API_TRACE, Settings, current_rank
 from .status import Status
-
-_RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -47,11 +44,6 @@ class _AfterImport(importlib.abc.MetaPathFinder):
                 self._action(module)
 
         loader.exec_module = exec_module
-
-
-def current_rank() -> int | None:
-    found = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(value) for value in found if value.isdigit()), None)
 
 
 def _is_launcher() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
@@ -78,3 +79,20 @@ class Status:
         except Exception as error:
             traceback.print_exc()
             self.quit(fault=f"{type(error).__name__}: {error}")
+
+
+def report_the_ending(status: Status, close: Any) -> None:
+    """A shell script may hide its Python's exit status, so each process reports its own."""
+    previous = sys.excepthook
+
+    def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+        status.update(error=f"{kind.__name__}: {error}"[-4000:], error_type=kind.__name__)
+        previous(kind, error, traceback)
+
+    def at_exit() -> None:
+        if os.getpid() == status.pid:
+            close()
+            status.update(exited=True)
+
+    sys.excepthook = excepthook
+    atexit.register(at_exit)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import paddle
 from paddle.jit.dy2static import program_translator
 
 from . import ir
+from .frames import AGENT
 from .patching import wrap
 from .recorder import Recorder
 
@@ -43,7 +43,7 @@ class Steps:
         self._watched: set[type] = set()
 
     def install(self) -> None:
-        ir.core.eval_frame_skip_file_prefix((os.path.dirname(__file__),))
+        ir.core.eval_frame_skip_file_prefix((AGENT,))
         base = paddle.optimizer.Optimizer
         for kind in (base, *base.__subclasses__()):  # AdamW never calls its parent's
             if "__init__" in vars(kind):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.agent.start import current_rank
+from cinnbisect.agent.settings import current_rank
 from cinnbisect.agent.status import Refusal
 from cinnbisect.formats import ops_trace
 from cinnbisect.model.errors import InputError

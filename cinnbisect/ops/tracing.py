@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from cinnbisect.agent.api_writer import MARKER, TraceOptions
+from cinnbisect.agent.api_options import MARKER, TraceOptions
 from cinnbisect.agent.settings import API_TRACE
 from cinnbisect.formats import ops_trace
 from cinnbisect.formats.ops_trace import Trace
