@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from cinnbisect.agent.store import TensorStore
+from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.analysis.compare import compare
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles

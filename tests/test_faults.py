@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import BIN, ENV, TESTS, cinnbisect, report, run
 
-from cinnbisect.agent.sealed import write_sealed
+from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.errors import InputError, ReplayError

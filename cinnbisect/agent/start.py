@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .settings import API_TRACE, Settings, current_rank
-from .status import Status
+from .common.settings import API_TRACE, Settings, current_rank
+from .common.status import Status
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -73,9 +73,9 @@ def start() -> None:
     def attach(paddle: Any) -> None:
         with status.own_work():
             if API_TRACE in settings.env:
-                from .api_script import install
+                from .api.script import install
             else:
-                from .hooks import install
+                from .install import install
 
             paddle.seed(seed)
             install(settings, status, current_rank())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cinnbisect.agent import summary
+from cinnbisect.agent.common import summary
 from cinnbisect.model.result import Comparison, Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor, is_inexact
 

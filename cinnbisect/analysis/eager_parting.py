@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cinnbisect.agent.eager_format import STOPPED
+from cinnbisect.agent.common.eager_format import STOPPED
 from cinnbisect.analysis import eager_drift
 from cinnbisect.analysis.compare import compare
 from cinnbisect.analysis.eager_meeting import Meeting, zeros_like

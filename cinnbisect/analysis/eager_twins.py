@@ -14,7 +14,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from cinnbisect.agent.eager_format import FUNCTION_KEY, PARTLY_EAGER
+from cinnbisect.agent.common.eager_format import FUNCTION_KEY, PARTLY_EAGER
 from cinnbisect.analysis.compare import compare, limits, rms_of
 from cinnbisect.model.graph import Graph, Node, Phase
 from cinnbisect.model.result import Tolerance

@@ -43,7 +43,7 @@ class Outcome:
 def describe_build(python: str) -> Build:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "build.json")
-        command = agent_command(python, "describe", "write", str(path))
+        command = agent_command(python, "workers.describe", "write", str(path))
         env = environment(load_profile("cinn").env, cinn_backend=True)
         with ProcessTree(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
             output = tree.root.communicate()[0].decode(errors="replace").strip().splitlines()

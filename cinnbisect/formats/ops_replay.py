@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.sealed import write_atomically
+from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles

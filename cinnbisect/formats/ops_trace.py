@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from cinnbisect.agent.api_options import MARKER, TRACE_FORMAT
+from cinnbisect.agent.common.api_options import MARKER, TRACE_FORMAT
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import Count, TensorEntry, damaged
 from cinnbisect.formats.tensor_files import TensorFiles

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from cinnbisect.agent.sealed import write_atomically
+from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import REPORT_FORMAT, Result

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from cinnbisect.agent.sealed import unseal, write_sealed
+from cinnbisect.agent.common.sealed import unseal, write_sealed
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import RunInfo

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.store import TensorStore
+from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import Count, TensorEntry, damaged
 from cinnbisect.formats.tensor_files import TensorFiles, verify

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cinnbisect.agent.store import TensorStore
+from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.analysis.compare import widen
 from cinnbisect.formats.apex_trace import dtype_named
 from cinnbisect.formats.ops_replay import Outcome, ReplayedCall

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.agent.api_options import TraceOptions
+from cinnbisect.agent.common.api_options import TraceOptions
 from cinnbisect.formats.yaml_file import read_mapping, suggestion
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.options import parse_steps

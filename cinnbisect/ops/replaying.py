@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.agent.store import TensorStore
+from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats import apex_trace, ops_trace
 from cinnbisect.formats.ops_replay import ReplayedCall, ReplayFile, write_replay
 from cinnbisect.formats.ops_trace import Trace, TracedCall

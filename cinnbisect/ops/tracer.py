@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.agent.settings import current_rank
-from cinnbisect.agent.status import Refusal
+from cinnbisect.agent.common.settings import current_rank
+from cinnbisect.agent.common.status import Refusal
 from cinnbisect.formats import ops_trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.config import load_options, steps_of
@@ -38,7 +38,7 @@ class Tracer:
         real_data: bool | None = None,
         force: bool = False,
     ) -> None:
-        from cinnbisect.agent.api_hooks import ApiHooks
+        from cinnbisect.agent.api.hooks import ApiHooks
 
         options, rank = load_options(config), current_rank() or 0
         options.out = os.path.abspath(out or options.out or _DEFAULT_OUT)

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from cinnbisect.agent.api_options import MARKER, TraceOptions
-from cinnbisect.agent.settings import API_TRACE
+from cinnbisect.agent.common.api_options import MARKER, TraceOptions
+from cinnbisect.agent.common.settings import API_TRACE
 from cinnbisect.formats import ops_trace
 from cinnbisect.formats.ops_trace import Trace
 from cinnbisect.model.errors import InputError

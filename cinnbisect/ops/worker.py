@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Mapping
 from typing import IO, Any
 
-from cinnbisect.agent import wire
+from cinnbisect.agent.common import wire
 from cinnbisect.formats.ops_replay import State
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.tensor import DTYPES, Array
@@ -64,7 +64,7 @@ class Worker:
         ours, theirs = os.pipe()
         answers = os.fdopen(ours, "rb")
         env = environment({"FLAGS_check_nan_inf": "0"})
-        command = agent_command(self._python, "api_replay", "serve", theirs, self.device)
+        command = agent_command(self._python, "workers.api_replay", "serve", theirs, self.device)
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with open(theirs, "wb"):
             tree = ProcessTree(command, env, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cinnbisect import __version__
-from cinnbisect.agent.sealed import write_atomically
+from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats.report_file import REPORT, write_report
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result

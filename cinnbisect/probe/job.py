@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.probe_plan import DEVICE, NUMBERS
+from cinnbisect.agent.common.model_plan import DEVICE, NUMBERS
 from cinnbisect.formats.pir_json import PirModel
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance

@@ -13,7 +13,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cinnbisect.agent import wire
+from cinnbisect.agent.common import wire
 from cinnbisect.analysis.compare import compare
 from cinnbisect.model.result import Comparison, Result, Tolerance
 from cinnbisect.model.tensor import Tensor
@@ -64,7 +64,7 @@ def predict(env: Env, directory: Path, devices: Sequence[str], step: int, log: P
         target = Path(scratch, "outputs.bin")
         target.touch()
         arguments = str(directory), list(devices), cinn, calls, str(target)
-        command = agent_command(find_python(env.python), "probe_predictor", "predict", *arguments)
+        command = agent_command(find_python(env.python), "workers.predictor", "predict", *arguments)
         with ProcessTree(command, variables, stdout=output, stderr=subprocess.STDOUT, cwd=scratch) as tree:
             try:
                 code = tree.root.wait(limit)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from cinnbisect.agent.probe_plan import NUMBERS
+from cinnbisect.agent.common.model_plan import NUMBERS
 from cinnbisect.analysis.compare import compare
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Finding, Group, Result

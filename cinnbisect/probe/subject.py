@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.agent import wire
-from cinnbisect.agent.probe_plan import FEEDS, PLAN, PROGRAM, Plan
+from cinnbisect.agent.common import wire
+from cinnbisect.agent.common.model_plan import FEEDS, PLAN, PROGRAM, Plan
 from cinnbisect.formats.pir_json import PirModel, PirValue
 from cinnbisect.pipeline.out_dir import OutDir, writing
 from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
@@ -72,7 +72,7 @@ def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[s
 
 def driver(directory: Path, *args: object) -> tuple[Path, list[str]]:
     """Return the script that runs the model in ``directory`` once a step, and its arguments."""
-    _, script, *words = agent_command("", "probe", "drive", str(directory), *args)
+    _, script, *words = agent_command("", "workers.saved_model", "drive", str(directory), *args)
     return Path(script), words
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from cinnbisect.agent import wire
-from cinnbisect.agent.probe_plan import read_arrays
+from cinnbisect.agent.common import wire
+from cinnbisect.agent.common.model_plan import read_arrays
 from cinnbisect.analysis.compare import compare, type_name, widen
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from cinnbisect.agent import cinn_dump
-from cinnbisect.agent.cinn_dump import Op, Type
+from cinnbisect.agent.common import cinn_dump
+from cinnbisect.agent.common.cinn_dump import Op, Type
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.result import Check, Group, Pair

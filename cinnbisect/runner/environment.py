@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from cinnbisect.agent.settings import VARIABLE
+from cinnbisect.agent.common.settings import VARIABLE
 
 
 class Interpreter(str):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import msgspec
 
-from cinnbisect.agent.sealed import write_atomically
-from cinnbisect.agent.settings import VARIABLE, Settings
-from cinnbisect.agent.status import ALARM
+from cinnbisect.agent.common.sealed import write_atomically
+from cinnbisect.agent.common.settings import VARIABLE, Settings
+from cinnbisect.agent.common.status import ALARM
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo

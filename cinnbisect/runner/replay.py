@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from cinnbisect.agent import wire
+from cinnbisect.agent.common import wire
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
@@ -69,7 +69,7 @@ class PaddleReplayer:
         self._answers = os.fdopen(ours, "rb")
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
-            command = agent_command(self._python, "replay", "serve", theirs)
+            command = agent_command(self._python, "workers.replay", "serve", theirs)
             self._tree = ProcessTree(command, self._env, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)
         finally:
             os.close(theirs)

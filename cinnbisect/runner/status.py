@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.status import ALARM
+from cinnbisect.agent.common.status import ALARM
 from cinnbisect.runner.processes import is_alive
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from cinnbisect.agent import wire
+from cinnbisect.agent.common import wire
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
@@ -73,7 +73,7 @@ class Worker:
         self._answers, self._env = os.fdopen(ours, "rb"), dict(env)
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
-            command = agent_command(self.python, "trial", "serve", theirs)
+            command = agent_command(self.python, "workers.trial", "serve", theirs)
             variables = plain_environment() | self._env
             self._tree = ProcessTree(command, variables, stdin=subprocess.PIPE, pass_fds=[theirs], **silent)
         finally:

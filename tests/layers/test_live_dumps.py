@@ -11,7 +11,7 @@ from layers.twins import BadTanh, PaddleFunction, PaddleNet, TorchNet, data, sgd
 from support import ROOT, cinnbisect, report, run
 
 from cinnbisect import layers
-from cinnbisect.agent.sealed import write_sealed
+from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.layers import (
     InputError,
     assign_weight,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import SAMPLES
 
-from cinnbisect.agent.api_writer import statistics
+from cinnbisect.agent.api.writer import statistics
 from cinnbisect.formats import safe_pickle
 from cinnbisect.formats.apex_details import read_details
 from cinnbisect.formats.ops_trace import TracedTensor

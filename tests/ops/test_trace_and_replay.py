@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import SAMPLES, TESTS, cinnbisect, line_of, report, run
 
-from cinnbisect.agent.sealed import write_sealed
+from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.ops_trace import read_trace
 
 SCRIPTS = TESTS / "ops" / "scripts"

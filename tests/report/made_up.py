@@ -5,8 +5,8 @@ import json
 import msgspec
 import numpy as np
 
-from cinnbisect.agent.store import TensorStore
-from cinnbisect.agent.writer import ProcessWriter
+from cinnbisect.agent.common.store import TensorStore
+from cinnbisect.agent.recording.writer import ProcessWriter
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_dir import open_run

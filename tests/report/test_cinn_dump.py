@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import ACCURACY
 
 import cinnbisect
-from cinnbisect.agent import cinn_dump
-from cinnbisect.agent.cinn_dump import DumpError, parse
+from cinnbisect.agent.common import cinn_dump
+from cinnbisect.agent.common.cinn_dump import DumpError, parse
 from cinnbisect.formats.run_dir import open_run
 
 F32 = "self.t_dtensor([-1, 4], self.t_f32())"

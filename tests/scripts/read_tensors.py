@@ -5,7 +5,7 @@ import json
 import numpy as np
 import paddle
 
-from cinnbisect.agent.ir import read_tensor
+from cinnbisect.agent.pir.ir import read_tensor
 
 
 def facts(tensor):

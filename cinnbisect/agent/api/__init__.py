@@ -1,0 +1,1 @@
+"""Trace calls of Paddle's API."""

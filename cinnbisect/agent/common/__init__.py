@@ -1,0 +1,1 @@
+"""What the command and the agent must agree on. Nothing here imports Paddle."""

@@ -1,0 +1,36 @@
+"""Tell the user's Python files from those of libraries, to find the source line behind an op."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+from typing import Any
+
+AGENT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LINE_CHARACTERS = 200  # of a source line that a run keeps
+
+
+@functools.cache
+def package_directory(name: str) -> str:
+    """Return the directory of a package that is already imported."""
+    return os.path.dirname(sys.modules[name].__file__ or "") + os.sep
+
+
+def is_library_frame(file: str) -> bool:
+    """Say whether a file is Paddle's, the agent's, or code that Python made, such as ``<string>``."""
+    return file.startswith((package_directory("paddle"), AGENT, "<"))
+
+
+def is_the_users(file: str) -> bool:
+    """Installed packages other than Paddle and NumPy count as the user's, since models live in them."""
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return not (standard or is_library_frame(file) or file.startswith(package_directory("numpy")))
+
+
+def source_at(file: str, line: int) -> dict[str, Any]:
+    """Return the fields of ``cinnbisect.model.graph.Source``."""
+    text = linecache.getline(file, line).strip()[:_LINE_CHARACTERS]
+    return {"file": os.path.abspath(file), "line": line, "text": text}

@@ -1,0 +1,1 @@
+"""Record a ``to_static`` function line by line, as eager mode runs it."""

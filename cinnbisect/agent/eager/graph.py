@@ -1,0 +1,136 @@
+"""One call of a ``to_static`` function as a graph: what went in, what its lines made, what came out.
+
+Beside the usual labels it has ``generator`` and ``state:generator``, for the random generator before
+and after. A gradient's node has the forward value as its first input, which gives only its shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..common.eager_format import STOPPED
+from ..recording.writer import CallWriter
+from .reachable import Copy, copy_of, copy_of_gradient, is_tensor
+
+Json = dict[str, Any]
+
+
+class FunctionGraph:
+    def __init__(self, guard: Callable[[], Any]) -> None:
+        """``guard`` gives the context for work that Paddle calls back."""
+        self._guard = guard
+        self.nodes: list[Json] = []
+        self.values: list[tuple[str, list[int]]] = []
+        self.inputs: dict[str, int] = {}
+        self.outputs: dict[str, int] = {}
+        self.reached = False  # by a backward pass
+        self._copies: dict[int, Copy] = {}
+        self._gradients: dict[int, int] = {}
+        self._unnamed: dict[int, Json] = {}  # nodes by value
+        self._watched: set[int] = set()
+        self._results: set[int] = set()
+        self._hooks: list[tuple[Any, int]] = []  # on leaves, which outlive the call
+        self._writer: CallWriter | None = None
+
+    def _new_value(self, copy: Copy) -> int:
+        self._copies[len(self.values)] = copy
+        self.values.append((copy[1], list(copy[0].shape)))
+        return len(self.values) - 1
+
+    def add_input(self, label: str, copy: Copy) -> int:
+        self.inputs[label] = self._new_value(copy)
+        return self.inputs[label]
+
+    def add_node(self, name: str, copy: Copy, inputs: Iterable[int], place: Json, label: str = "") -> int:
+        value = self._new_value(copy)
+        self.nodes.append({"name": name, "inputs": sorted(set(inputs)), "outputs": [value], **place})
+        self.nodes[-1]["block"] = "forward"
+        self._unnamed[value] = self.nodes[-1]
+        if label:
+            self.outputs[label] = value
+        return value
+
+    def rename(self, value: int, name: str) -> None:
+        """A tensor goes by the first of the user's variables that holds it."""
+        if value in self._unnamed:
+            self._unnamed.pop(value)["name"] = name
+
+    def add_result(self, number: int, result: Any, inputs: Iterable[int], place: Json) -> None:
+        copy = copy_of(result)
+        if copy is not None:
+            name = f"{'output' if is_tensor(result) else 'number'} {number}"
+            value = self.add_node(name, copy, inputs, place, f"output:{number}")
+            self._results.add(value)
+            self.watch(value, result)
+
+    def watch(self, value: int, tensor: Any) -> None:
+        """A hook sits on the tensor's gradient node, so a later write in place does not move it."""
+        if is_tensor(tensor) and not tensor.stop_gradient:
+            self._watched.add(value)
+            # The hook returns None, which leaves the gradient as it is.
+            hook = tensor._register_grad_hook(lambda gradient: self._take_gradient(value, gradient))
+            if tensor.is_leaf:
+                self._hooks.append((tensor, hook))
+
+    def _take_gradient(self, value: int, gradient: Any) -> None:
+        if self._writer is None or value not in self._gradients:
+            return
+        with self._guard():
+            # A parameter's hook also fires for other calls. Such a pass comes through none of our nodes.
+            self.reached |= value not in self.inputs.values()
+            copy = copy_of_gradient(gradient, self.values[value][1]) if self.reached else None
+            if copy is not None:
+                self._writer.add(self._gradients[value], *copy)
+
+    def add_gradients(self) -> None:
+        """Mirror the forward nodes. Which of the gradients exist is known only after the backward pass."""
+        readers: dict[int, list[Json]] = {}
+        for node in self.nodes:
+            for value in node["inputs"]:
+                readers.setdefault(value, []).append(node)
+        makers = {node["outputs"][0]: node for node in self.nodes}
+        labels = {value: label for label, value in (*self.inputs.items(), *self.outputs.items())}
+        for value in reversed(range(len(self.values))):
+            dtype, label = self.values[value][0], labels.get(value, "")
+            if ("float" not in dtype and "complex" not in dtype) or label.startswith("state:"):
+                continue
+            gradient = self._gradients[value] = len(self.values)
+            self.values.append(self.values[value])
+            if value in self._results:
+                self.inputs[f"grad:{label}"] = gradient
+                continue
+            what = label.replace("param:", "").replace(":", " ") or makers[value]["name"]
+            self._add_gradient_node(what.removeprefix("value of "), value, readers.get(value, []))
+            if label:
+                self.outputs[f"grad:{label}"] = gradient
+
+    def _add_gradient_node(self, what: str, value: int, readers: list[Json]) -> None:
+        later = [
+            self._gradients[made] for node in readers for made in node["outputs"] if made in self._gradients
+        ]
+        node = dict(readers[0]) if readers else {}
+        node.update(name=f"gradient of {what}", phase="backward", block="backward", shape_inputs=[value])
+        if value not in self._watched:
+            node["attrs"] = STOPPED
+        self.nodes.append(node | {"inputs": [value, *later], "outputs": [self._gradients[value]]})
+
+    def as_json(self) -> Json:
+        return {"nodes": self.nodes, "values": self.values, "inputs": self.inputs, "outputs": self.outputs}
+
+    def write(self, writer: CallWriter) -> None:
+        """Store the forward half, and from now on each gradient as it comes."""
+        while self._copies:
+            value, copy = self._copies.popitem()
+            writer.add(value, *copy)
+        writer.save()
+        self._writer = writer
+
+    def close(self) -> None:
+        if self._writer is not None and self.reached:
+            self._writer.save()
+        self._writer = None
+        for tensor, hook in self._hooks:
+            if tensor.is_leaf and not tensor.stop_gradient:  # or the hook is out of reach, and now idle
+                tensor._remove_grad_hook(hook)
+        self._hooks.clear()

@@ -1,0 +1,1 @@
+"""Read, copy and edit programs through Paddle's private interface."""

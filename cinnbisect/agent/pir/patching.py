@@ -1,0 +1,29 @@
+"""Replace parts of Paddle, after checking that they are there."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..common.status import Refusal
+
+
+def required(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise Refusal(
+            f"this Paddle is not supported: it has no {getattr(owner, '__name__', owner)}.{name}. "
+            "Use a release from 3.0 to 3.3."
+        )
+    return getattr(owner, name)
+
+
+def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Route a function or method through ``replacement``, which gets the original first."""
+    original = required(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)

@@ -1,0 +1,1 @@
+"""Hooks at the places where Paddle hands a program to the compiler."""

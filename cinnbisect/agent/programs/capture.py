@@ -1,0 +1,111 @@
+"""One trip through the compiler: the graph before, the graph after, and the taps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..pir import ir
+from ..pir.graph import GraphBuilder, Json
+from ..pir.origins import Origin, Trace
+from ..pir.replay_copy import FlatProgram
+from ..pir.taps import Taps
+from ..recording.captured import Captured
+
+Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input label, then each output label
+
+
+class Capture:
+    def __init__(self, trace: Trace, name: str, halves: dict[str, Any]) -> None:
+        """``halves`` holds the forward program and, if there is one, the backward program."""
+        self._trace, self._name = trace, name
+        self._origins: dict[int, Origin] = {}
+        for program in halves.values():
+            self._origins.update(trace.take_origins(program))
+        self._before = GraphBuilder(self._origins)
+        self._flat = FlatProgram()
+        self._halves: dict[str, Any] = {}
+        self.bodies: dict[int, Json] = {}  # what the compiler says of a kernel, by op id
+
+    @property
+    def seen(self) -> bool:
+        return bool(self._halves)
+
+    def before_compiling(self, program: Any) -> None:
+        """Take the forward program, then the backward one."""
+        half = "backward" if self._halves else "forward"
+        self._halves[half] = program
+        self._before.add(program, half)
+        self._flat.add(program, self._before)
+
+    def finish(self, labels: Callable[[GraphBuilder], Labels], compiled: bool, place: Any) -> Captured:
+        after = GraphBuilder(self._origins, self._before.positions if compiled else None)
+        for half, program in self._halves.items():
+            after.add(program, half)
+        for identity, body in self.bodies.items():
+            after.nodes[after.positions[identity]].update(body)
+        inputs, outputs = labels(self._before)
+        before = _labelled(self._before, inputs, outputs)
+        kernels = _labelled(after, inputs, outputs)
+        states: dict[str, int] = {}
+        watched: dict[str, int] = {}
+        for label, name in inputs.items():
+            number = self._before.input_names.get(name)
+            written = number in self._before.written and not label.startswith("grad:")
+            if number is None or not (written or (compiled and name in after.parameters)):
+                continue
+            if written:
+                before["outputs"][f"state:{label}"] = self._before.written[number]
+            (states if written else watched)[name] = kernels["outputs"][f"state:{label}"] = len(after.values)
+            after.values.append(self._before.values[number])
+        parameters = {name: after.input_names[name] for name in after.parameters}
+        taps = self._tap(after, kernels, set(parameters.values()), place)
+        if not compiled:
+            before = _without_compiler(before, kernels, states)
+        ran = kernels if compiled else None
+        return Captured(
+            self._trace.key, self._name, before, ran, self._flat, taps, parameters, states, watched
+        )
+
+    def _tap(self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any) -> dict[str, Taps]:
+        wanted = _worth_recording(graph) - parameters
+        taps = {}
+        for half, program in self._halves.items():
+            points = {n: point for n, point in after.points.items() if n in wanted and point.half == half}
+            taps[half] = Taps(program, points, place)
+        return taps
+
+
+def _without_compiler(before: Json, after: Json, states: dict[str, int]) -> Json:
+    """Both graphs are the same, so one serves. A state is then recorded as the value that was written."""
+    numbers = {
+        after["outputs"][label]: n for label, n in before["outputs"].items() if label.startswith("state:")
+    }
+    states.update({name: numbers[number] for name, number in states.items()})
+    return before
+
+
+def _labelled(builder: GraphBuilder, inputs: dict[str, str], outputs: dict[str, str]) -> Json:
+    return builder.graph(
+        {label: builder.input_names[name] for label, name in inputs.items() if name in builder.input_names},
+        {label: builder.named[name] for label, name in outputs.items() if name in builder.named},
+    )
+
+
+def _worth_recording(graph: Json) -> set[int]:
+    """Leave out constants, and the results that nothing reads: those are often never allocated."""
+    results = {number for label, number in graph["outputs"].items() if not label.startswith("saved:")}
+    used, constants = set(graph["outputs"].values()), set()
+    for node in graph["nodes"]:
+        used.update(node.get("inputs", ()))
+        if node["kind"] == "constant":
+            constants.update(node["outputs"])
+        elif node["kind"] in ("branch", "loop"):
+            results.update(node.get("inputs", ()))
+        elif node["kind"] == "random" and node["name"] == "pd_op.dropout":
+            used.update(node["outputs"])  # replay needs the mask
+    return (used - constants) | results
+
+
+def is_empty(program: Any) -> bool:
+    return not any(op.name().startswith("pd_op.") for op in ir.all_ops(program.global_block()))

@@ -1,0 +1,75 @@
+"""The compilers that run on any build: a list of Paddle's passes, or the engineer's own function."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from ..common.settings import Settings
+from ..common.status import Refusal, Status
+from ..pir import ir
+
+_OPTIMIZATION_LEVEL = 4  # the highest: a pass that the user names must run
+
+
+def pass_exists(name: str) -> bool:
+    try:
+        paddle.pir.PassManager(_OPTIMIZATION_LEVEL).add_pass(name, {})
+    except (ValueError, RuntimeError, OSError):
+        return False
+    return True
+
+
+def run_pass(name: str, program: Any) -> None:
+    manager = paddle.pir.PassManager(_OPTIMIZATION_LEVEL)
+    manager.add_pass(name, {})
+    manager.run(program)
+
+
+def load_plugin(reference: str) -> Callable[[Any], object]:
+    path, _, name = reference.rpartition(":")
+    spec = importlib.util.spec_from_file_location("_cinnbisect_plugin", path)
+    assert spec is not None and spec.loader is not None  # the profile's reader checked the suffix
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))  # last, so that its neighbours hide nothing of the script's
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise Refusal(f"cannot load the compiler {path}: {type(error).__name__}: {error}") from error
+    function: Callable[[Any], object] | None = getattr(module, name, None)
+    if not callable(function):
+        raise Refusal(f"{path} has no function {name!r}. Correct `compiler:` in the profile.")
+    return function
+
+
+class Compiler:
+    """Everything but CINN, which Paddle calls itself."""
+
+    def __init__(self, settings: Settings, status: Status) -> None:
+        self._settings, self._status = settings, status
+        # The base run checks the names too, so that a typo does not cost a whole run.
+        self.absent = [name for name in dict.fromkeys(settings.passes) if not pass_exists(name)]
+        unknown = [name for name in self.absent if name not in settings.optional_passes]
+        if unknown:
+            raise Refusal(
+                f"Paddle {paddle.__version__} has no pass {unknown[0]!r}. Correct `passes:` in the profile, "
+                "or list it under `optional_passes:`."
+            )
+        self._plugin = load_plugin(settings.compiler) if ":" in settings.compiler else None
+
+    def __call__(self, program: Any, training: bool) -> None:
+        if self._plugin is not None:
+            with self._status.doing("compiling"), ir.editing(program):
+                self._plugin(program)
+        elif self._settings.compiler == "passes":
+            ir.register_onednn()
+            skipped = [*self.absent, *(self._settings.skip_in_training if training else [])]
+            for name in self._settings.passes:
+                if name not in skipped:
+                    with self._status.doing(f"running {name}"):
+                        run_pass(name, program)

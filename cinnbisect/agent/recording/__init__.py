@@ -1,0 +1,1 @@
+"""Count steps, choose the calls to record, and write the run directory."""

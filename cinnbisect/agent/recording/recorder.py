@@ -1,0 +1,191 @@
+"""Count steps, decide which calls to record, and stop when the last step is done."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import paddle
+from numpy.typing import NDArray
+
+from ..common.settings import Settings, current_rank
+from ..common.status import Status
+from ..common.store import TensorStore
+from . import environment
+from .captured import Captured
+from .writer import CallWriter, ProcessWriter
+
+CALLS_PER_STEP = 3
+LONG_STEP_CALLS = 100  # from here on, progress says that the step has not ended
+# The tapped program has an executor of its own, and some kernels go wrong only once theirs has
+# cached something. So it also runs, unrecorded, for this many steps before a recorded one.
+WARM_UP_STEPS = 2
+
+Read = Callable[[str], "tuple[NDArray[Any], str] | None"]  # a parameter, by name
+
+
+@dataclass(eq=False)
+class OpenCall:
+    """A call of a tapped program. Without a writer, its taps are only emptied."""
+
+    captured: Captured
+    scope: Any
+    writer: CallWriter | None
+
+
+class Recorder:
+    def __init__(self, settings: Settings, status: Status) -> None:
+        self.settings, self.status = settings, status
+        self.step = 0
+        self.has_optimizer = False
+        self.counts: Counter[str] = Counter()  # see `cinnbisect.formats.run_files.ProcessFile`
+        self._notices: list[str] = []
+        self._writer: ProcessWriter | None = None
+        self._programs: dict[Captured, int] = {}
+        self._calls_this_step: Counter[Captured] = Counter()
+        self._awaiting_backward: list[OpenCall] = []
+        self._last_update = 0.0
+
+    @property
+    def writer(self) -> ProcessWriter:
+        """A process joins the run when it first has something to say, so a launcher never does."""
+        if self._writer is None:
+            settings, run = self.settings, Path(self.settings.run)
+            rank = current_rank()  # `distributed.spawn` sets it after Paddle is imported
+            sibling = Path(settings.sibling, "tensors") if settings.sibling else None
+            share = settings.budget / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
+            self._writer = ProcessWriter(
+                run, rank or 0, TensorStore(run / "tensors", share, sibling), settings.keep
+            )
+            self._writer.facts.update(environment.describe(), counts=self.counts, notices=self._notices)
+            self._writer.save_facts()
+            self.status.update(
+                directory=self._writer.directory.name, rank=rank, environment=environment.for_replay()
+            )
+        return self._writer
+
+    @property
+    def recording(self) -> bool:
+        return self.settings.records(self.step)
+
+    @property
+    def tapping(self) -> bool:
+        return any(self.settings.records(self.step + ahead) for ahead in range(WARM_UP_STEPS + 1))
+
+    @property
+    def always_tapping(self) -> bool:
+        ends = [-1, *(last for _, last in self.settings.steps)]
+        return all(first - end - 1 <= WARM_UP_STEPS for (first, _), end in zip(self.settings.steps, ends))
+
+    def notice(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.append(text)
+            if self._writer is not None:
+                self._writer.save_facts()
+
+    def begin(self, captured: Captured, read: Read) -> CallWriter | None:
+        """Start to record a call, if it is one of those asked for."""
+        if not self.recording:
+            return None
+        self._calls_this_step[captured] += 1
+        if self._calls_this_step[captured] > CALLS_PER_STEP:
+            self.counts["skipped_calls"] += 1
+            if self._calls_this_step[captured] % LONG_STEP_CALLS == 0:
+                self.status.update(long_step=[self.step, self._calls_this_step[captured]])
+            return None
+        for warning in environment.overridden(self.settings.env):
+            self.notice(warning)
+        call = self.writer.start_call(self._number_of(captured), self.step)
+        call.add_all(_read_all(captured.parameters, read))
+        self.counts["compiled_ops"] += sum(node["kind"] != "constant" for node in _forward_ops(captured))
+        return call
+
+    def _number_of(self, captured: Captured) -> int:
+        if captured not in self._programs:
+            program: dict[str, Any] = {"key": captured.key, "name": captured.name, "ops": captured.ops}
+            program["kernels"] = captured.kernels
+            try:
+                program["replay_values"] = captured.flat.save(self.writer.next_replay_path)
+            except (ValueError, RuntimeError, NotImplementedError) as error:
+                self.writer.next_replay_path.unlink(missing_ok=True)
+                self.notice(f"Paddle could not save {captured.name} for replay: {str(error).strip()[:200]}")
+            self._programs[captured] = self.writer.add_program(program)
+        return self._programs[captured]
+
+    def forward_done(self, call: OpenCall, read: Read) -> None:
+        if call.writer is not None:
+            captured = call.captured
+            before = {value: captured.parameters[name] for name, value in captured.watched.items()}
+            call.writer.add_all(_read_all(captured.states | captured.watched, read), unless_like=before)
+        self._drain(call, "forward")
+        if "backward" in call.captured.taps:
+            self._awaiting_backward.append(call)
+
+    def collect(self, everything: bool = False) -> None:
+        """Take the gradients of the calls that are over: Paddle then offers their scopes for reuse."""
+        for call in [c for c in self._awaiting_backward if everything or c.scope._can_reused]:
+            self._awaiting_backward.remove(call)
+            self._drain(call, "backward")
+
+    def _drain(self, call: OpenCall, half: str) -> None:
+        tensors = list(call.captured.taps[half].drain(call.scope, read=call.writer is not None))
+        if call.writer is not None:
+            call.writer.add_all(tensors)
+            call.writer.save()
+
+    def end_step(self) -> None:
+        self.collect()
+        was_recorded = self.recording
+        self.step += 1
+        self._calls_this_step.clear()
+        if was_recorded and self._writer is not None:
+            self._writer.save_facts()
+        if was_recorded or time.monotonic() - self._last_update > 0.5:
+            self._last_update = time.monotonic()
+            # Without an optimizer, the last step's backward call may be yet to come.
+            self.status.update(
+                step=self.step, done=self.has_optimizer and self.step > self.settings.last_step
+            )
+
+    def stop_if_done(self) -> None:
+        """Wait here to be ended. Ranks stop together, so the runner decides when."""
+        if self.step <= self.settings.last_step or os.getpid() != self.status.pid:
+            return
+        if not self.has_optimizer:
+            self.notice(
+                "the script had made no optimizer when it was stopped, so each call counted as a step"
+            )
+        self.close()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        paddle.disable_signal_handler()  # or the log would end with a fatal error
+        self.status.update(done=True, waiting=True)
+        while os.path.isdir(self.settings.status):
+            time.sleep(0.1)
+        os._exit(0)
+
+    def close(self) -> None:
+        with self.status.own_work():
+            self.collect(everything=True)
+            if self._writer is not None:
+                self._writer.save_facts()
+            self.status.update(step=self.step, counts=self.counts, notices=self._notices)
+
+
+def _forward_ops(captured: Captured) -> list[dict[str, Any]]:
+    return [node for node in captured.ops["nodes"] if node["phase"] == "forward"]
+
+
+def _read_all(values: dict[str, int], read: Read) -> Iterator[tuple[int, NDArray[Any], str]]:
+    for name, value in values.items():
+        found = read(name)
+        if found is not None:
+            yield value, *found

@@ -1,0 +1,116 @@
+"""Find the ends of steps in a script that knows nothing of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static import program_translator
+
+from ..common.frames import AGENT
+from ..pir import ir
+from ..pir.patching import wrap
+from .recorder import Recorder
+
+
+def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """SOT translates every frame that starts under a ``to_static`` function, and must not take a hook's."""
+
+    def outside(original: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = ir.core.set_eval_frame(None)
+
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            ir.core.set_eval_frame(callback)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                ir.core.set_eval_frame(None)
+
+        try:
+            return hook(original if callback is None else inside, *args, **kwargs)
+        finally:
+            ir.core.set_eval_frame(callback)
+
+    return outside
+
+
+class Steps:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._inside: set[str] = set()  # "optimizer" and "function", each of which may call others
+        self._watched: set[type] = set()
+
+    def install(self) -> None:
+        ir.core.eval_frame_skip_file_prefix((AGENT,))
+        base = paddle.optimizer.Optimizer
+        for kind in (base, *base.__subclasses__()):  # AdamW never calls its parent's
+            if "__init__" in vars(kind):
+                wrap(kind, "__init__", self._new_optimizer)
+        wrap(program_translator.StaticFunction, "__call__", _untraced(self._call_function))
+        # Gradients leave memory here, before the optimizer allocates its own state.
+        wrap(ir.core.eager, "run_backward", _untraced(self._run_backward))
+
+    @contextlib.contextmanager
+    def _outermost(self, kind: str) -> Iterator[None]:
+        self._recorder.stop_if_done()
+        self._inside.add(kind)
+        try:
+            yield
+        finally:
+            self._inside.remove(kind)
+
+    def _new_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        recorder = self._recorder
+        if recorder.step and not recorder.has_optimizer:
+            recorder.notice(
+                f"{recorder.step} calls came before the optimizer was made, and each counted as a step"
+            )
+        recorder.has_optimizer = True
+        if type(optimizer) not in self._watched:
+            self._watched.add(type(optimizer))
+            for name in ("step", "minimize", "_apply_optimize"):  # Fleet's sharding calls only the last
+                wrap(type(optimizer), name, _untraced(self._step))
+        original(optimizer, *args, **kwargs)
+
+    def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if "optimizer" in self._inside or not paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        with self._outermost("optimizer"):
+            result = original(*args, **kwargs)
+        with self._recorder.status.own_work():
+            self._recorder.end_step()
+        return result
+
+    def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._running("the backward pass"):
+            result = original(*args, **kwargs)
+        with self._recorder.status.own_work():
+            self._recorder.collect()
+        return result
+
+    def _running(self, what: str) -> contextlib.AbstractContextManager[None]:
+        recorder = self._recorder
+        return recorder.status.doing(f"running {what}") if recorder.recording else contextlib.nullcontext()
+
+    def _call_function(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if "function" in self._inside or not paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        recorder = self._recorder
+        recorder.status.reach_compiler()
+        recorder.counts["function_calls"] += 1
+        with self._outermost("function"), self._counting_eager_kernels():
+            result = original(*args, **kwargs)
+        if not recorder.has_optimizer:
+            with recorder.status.own_work():
+                recorder.end_step()
+        return result
+
+    @contextlib.contextmanager
+    def _counting_eager_kernels(self) -> Iterator[None]:
+        """Measure what SOT leaves to eager mode, which no compiler sees."""
+        before = ir.kernels_counted()
+        with ir.counting_kernels(self._recorder.recording):
+            yield
+        self._recorder.counts["eager_ops"] += max(ir.kernels_counted() - before, 0)

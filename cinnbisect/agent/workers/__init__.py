@@ -1,0 +1,1 @@
+"""Processes that the command starts, to have Paddle compute something."""

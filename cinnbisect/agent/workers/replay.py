@@ -1,0 +1,180 @@
+"""Rerun part of a recorded program, unfused, on given values. This runs in a process of its own."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..common import wire
+from ..common.sealed import unseal
+from ..pir import ir
+from ..pir.graph import Point, is_collective
+from ..pir.taps import copy_behind
+
+# A run may come from elsewhere, so nothing in it may touch files, the network or Python.
+_NOT_COMPUTING = re.compile(
+    r"save|load|read_file|print|py_func|py_?layer|feed|fetch|^data$|comm_init|nccl|push_|pull_"
+)
+_PACKING = ("builtin.combine", "builtin.split", "builtin.slice")
+_NARROW_TYPE = re.compile(r'"0\.t_(f32|f16|bf16)"')
+_NARROW_ATTRIBUTE = re.compile(r'("1\.a_dtype",\s*"D":\s*)"(float32|float16|bfloat16)"')
+
+
+class ReplayError(Exception):
+    pass
+
+
+def _computes(op: Any) -> bool:
+    dialect, _, name = op.name().partition(".")
+    plain = dialect == "pd_op" and not op.num_regions()
+    return op.name() in _PACKING or (
+        plain and not _NOT_COMPUTING.search(name) and not is_collective(op.name())
+    )
+
+
+def _widened(text: str) -> str:
+    text = _NARROW_ATTRIBUTE.sub(r'\1"float64"', _NARROW_TYPE.sub('"0.t_f64"', text))
+    return text.replace('"0.t_c64"', '"0.t_c128"').replace('"complex64"', '"complex128"')
+
+
+class RecordedProgram:
+    """The flat copy of a program's ops, addressed by the values of its graph."""
+
+    def __init__(self, path: Path, wide: bool = False) -> None:
+        """``path`` is the ``.pir.json`` file. With ``wide``, every float is float64."""
+        if wide:
+            with tempfile.TemporaryDirectory() as directory:
+                widened = Path(directory, "wide.json")
+                widened.write_text(_widened(path.read_text("utf-8")), "utf-8")
+                self._program = ir.load_program(widened)
+        else:
+            self._program = ir.load_program(path)
+        self._ops = list(self._program.global_block().ops)
+        self._positions = {op.id(): index for index, op in enumerate(self._ops)}
+        described = path.with_name(path.name.replace(".pir.json", ".json"))
+        self._table = json.loads(unseal(described.read_bytes()))["replay_values"]
+
+    def value(self, number: int) -> Any:
+        if str(number) not in self._table:
+            raise ReplayError("Paddle cannot save one of its ops")
+        position, result = self._table[str(number)]
+        return self._ops[position].result(result)
+
+    def ops_between(self, given: Iterable[Any], wanted: Iterable[Any]) -> list[Any]:
+        """Return, in order, the ops that compute ``wanted`` from ``given``."""
+        seen, stack, found = {value.hash() for value in given}, list(wanted), set()
+        while stack:
+            value = stack.pop()
+            if not ir.exists(value) or value.hash() in seen:
+                continue
+            seen.add(value.hash())
+            op = value.get_defining_op()
+            if not _computes(op):
+                is_input = op.name() in ("pd_op.data", "builtin.parameter")
+                raise ReplayError(
+                    "an input was not recorded" if is_input else f"{op.name()} is not a computing op"
+                )
+            found.add(self._positions[op.id()])
+            stack += op.operands_source()
+        return [self._ops[position] for position in sorted(found)]
+
+    def cut(self, given: Iterable[int], wanted: Iterable[int]) -> tuple[Any, list[Any]]:
+        """Return a new program, whose inputs are named by their numbers, and the wanted values in it."""
+        inputs = {number: self.value(number) for number in given if str(number) in self._table}
+        results = [self.value(number) for number in wanted]
+        program, mapping, fed = paddle.static.Program(), ir.pir.IrMapping(), {}
+        with ir.editing(program):
+            for number, value in inputs.items():
+                fed[value.hash()] = paddle._pir_ops.data(
+                    str(number), value.shape, value.dtype, ir.core.Place()
+                )
+                mapping.add(value, fed[value.hash()])
+            for op in self.ops_between(inputs.values(), results):
+                if op.name() == "pd_op.dropout" and op.result(1).hash() in fed:
+                    mapping.add(op.result(0), _masked(op, mapping))
+                    continue
+                ir.clone(op, mapping)
+                for result in op.results():  # cloning has remapped those that were given
+                    if ir.exists(result) and result.hash() in fed:
+                        mapping.add(result, fed[result.hash()])
+        return program, [mapping.look_up(value) for value in results]
+
+
+def _masked(dropout: Any, mapping: Any) -> Any:
+    """Apply the recorded mask, where dropout itself would draw a new one."""
+    ir.pir.reset_insertion_point_to_end()
+    attrs, x = ir.attributes(dropout), mapping.look_up(dropout.operand_source(0))
+    kept = x * mapping.look_up(dropout.result(1)).astype(x.dtype)
+    if attrs["mode"] != "upscale_in_train":
+        return kept
+    if "p" in attrs:
+        return kept / max(1 - attrs["p"], 1e-4)
+    return kept / (1 - mapping.look_up(dropout.operand_source(2)).reshape([]).astype(x.dtype)).clip(min=1e-4)
+
+
+class Runner:
+    """Executes a cut as often as asked."""
+
+    def __init__(self, program: Any, results: list[Any], place: Any) -> None:
+        self._place, self._scope = place, ir.core.Scope()
+        self._inputs = [
+            ir.attributes(op)["name"] for op in program.global_block().ops if op.name() == "pd_op.data"
+        ]
+        with ir.editing(program):
+            for number, value in enumerate(results):
+                # Fetching is not copying: a later op may write the value in place.
+                copy = copy_behind(Point(value, value.get_defining_op(), None, ""), ir.core.CPUPlace())
+                ir.pir.reset_insertion_point_to_end()
+                paddle._pir_ops.fetch(copy, f"fetch{number}", number).persistable = True
+        plan = ir.core.Plan([ir.core.Job("default")], {"default": program})
+        self._executor = paddle.base.executor._StandaloneExecutor(place, plan, self._scope)
+
+    def run(self, feeds: wire.Arrays) -> list[Any]:
+        for name in self._inputs:
+            tensor = ir.core.DenseTensor()
+            tensor.set(feeds[int(name)][0], self._place)
+            ir.core.set_feed_variable(self._scope, tensor, name, 0)
+        fetched = self._executor.run(self._inputs, False)
+        results = [ir.read_tensor(tensor) for tensor in fetched]
+        for number in range(len(results)):
+            self._scope.find_var(f"fetch{number}@fetch").get_tensor()._clear()
+        return results
+
+
+@functools.lru_cache(maxsize=64)
+def _recorded(path: str, wide: bool) -> RecordedProgram:
+    return RecordedProgram(Path(path), wide)
+
+
+def _answer(request: dict[str, Any], feeds: wire.Arrays) -> wire.Arrays:
+    place = paddle.device._convert_to_place(request["device"])
+    program, results = _recorded(request["program"], request["wide"]).cut(feeds, request["wanted"])
+    found = Runner(program, results, place).run(feeds)
+    return {number: tensor for number, tensor in zip(request["wanted"], found) if tensor is not None}
+
+
+def serve(answers: int) -> None:
+    """Answer requests from standard input until it closes. Paddle prints, so answers have their own pipe."""
+    paddle.enable_static()
+    with os.fdopen(answers, "wb") as stream:
+        wire.send(stream, {"paddle": paddle.__version__})
+        while True:
+            try:
+                request, feeds = wire.receive(sys.stdin.buffer)
+            except EOFError:
+                os._exit(0)
+            try:
+                answer = _answer(request, feeds)
+            except Exception as error:
+                wire.send(stream, {"error": str(error).strip()[:2000] or type(error).__name__})
+            else:
+                wire.send(stream, {}, answer)

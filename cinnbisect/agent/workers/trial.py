@@ -1,0 +1,145 @@
+"""Serve the trials of a search. Paddle is imported once, and each task runs in a fork, which may crash."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..common import wire
+from ..pir import ir
+from ..pir.patching import wrap
+from ..programs.compilers import load_plugin, pass_exists
+from ..recording import environment
+from .replay import RecordedProgram, ReplayError
+from .to_python import spell_program
+
+Json = dict[str, Any]
+Say = Callable[..., None]
+
+
+def _survey(request: Json, _: wire.Arrays, say: Say) -> None:
+    recorded, computed, trainable = RecordedProgram(Path(request["program"])), [], []
+    for number in map(int, recorded._table):
+        value = recorded.value(number)
+        if not value.stop_gradient:
+            trainable.append(number)
+        try:
+            recorded.ops_between(_operands(value.get_defining_op()), [value])
+        except ReplayError:
+            continue
+        computed.append(number)
+    absent = [name for name in request["passes"] if not pass_exists(name)]
+    say({**environment.describe(), "absent": absent, "computed": computed, "trainable": trainable})
+
+
+def _operands(op: Any) -> list[Any]:
+    if op.name() in ("builtin.split", "builtin.slice"):
+        return _operands(op.operand_source(0).get_defining_op())
+    return [value for value in op.operands_source() if ir.exists(value)]
+
+
+def _cut(request: Json) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Return the cut, then its inputs and its outputs by name."""
+    inputs, outputs = dict(request["inputs"]), dict(request["outputs"])
+    program, results = RecordedProgram(Path(request["program"])).cut(inputs, outputs)
+    data = (op for op in program.global_block().ops if op.name() == "pd_op.data")
+    fed = {inputs[int(ir.attributes(op)["name"])]: op.result(0) for op in data}
+    return program, fed, dict(zip(outputs.values(), results))
+
+
+def _save(request: Json, _: wire.Arrays, say: Say) -> None:
+    program, inputs, outputs = _cut(request)
+    with ir.editing(program):
+        for name, value in inputs.items():
+            value.get_defining_op().set_str_attr("name", name)
+        ir.pir.reset_insertion_point_to_end()
+        for name, value in outputs.items():
+            paddle._C_ops.set_persistable_value(value, name)
+    ir.save_program(program, request["path"])
+
+
+def _spell(request: Json, _: wire.Arrays, say: Say) -> None:
+    say({"code": spell_program(*_cut(request))})
+
+
+def _plugin_files(request: Json, _: wire.Arrays, say: Say) -> None:
+    """Name the modules that a plugin imports from its own directory."""
+    known = set(sys.modules)
+    load_plugin(request["plugin"])
+    home = Path(request["plugin"].rpartition(":")[0]).parent
+    modules = (module for name, module in sys.modules.items() if name not in known)
+    paths = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+    own = [
+        path
+        for path in paths
+        if path.is_relative_to(home) and "site-packages" not in path.relative_to(home).parts
+    ]
+    say({"files": [str(path.relative_to(home)) for path in own]})
+
+
+def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
+    """Run a reproducer's two sides. Until it says what it is doing, no failure is the compiler's."""
+    script, feeds = runpy.run_path(request["script"]), (array for array, _ in arrays.values())
+    calls = [{name: next(feeds) for name in names} for names in request["inputs"]]
+    results = list(script["run"](*script["build"](False), calls))
+
+    def add_pass(original: Any, manager: Any, name: str, *rest: Any) -> Any:
+        say({"doing": f"running {name}"})
+        return original(manager, name, *rest)
+
+    wrap(paddle.pir.PassManager, "add_pass", add_pass)
+    say({"doing": "compiling"})
+    compiled = script["build"](True)
+    say({"doing": "running the compiled program"})
+    results += script["run"](*compiled, calls)
+    found = [result[name] for result in results for name in request["judged"]]
+    dtypes = ("bfloat16" if array.dtype == "uint16" else array.dtype.name for array in found)
+    say({}, dict(enumerate(zip(found, dtypes))))
+
+
+_TASKS = {"survey": _survey, "save": _save, "spell": _spell, "plugin_files": _plugin_files, "run": _run}
+
+
+def _perform(message: Json, arrays: wire.Arrays, say: Say) -> None:
+    try:
+        _TASKS[message["task"]](message["request"], arrays, say)
+    except Exception as error:
+        kind = "" if isinstance(error, ReplayError) else f"{type(error).__name__}: "
+        say({"error": kind + str(error).strip()[-4000:]})
+    else:
+        say({"done": True})
+
+
+def serve(answers: int) -> None:
+    """Answer requests from standard input until it closes. A message with a status ends each answer."""
+    paddle.enable_static()
+    paddle.disable_signal_handler()
+    # A device's runtime does not survive a fork. There, a process is spent once it has run a program.
+    forks = paddle.get_device() == "cpu" and not paddle.is_compiled_with_cuda()
+    with os.fdopen(answers, "wb") as stream:
+
+        def say(message: Json, arrays: wire.Arrays | None = None) -> None:
+            wire.send(stream, message, arrays)
+
+        say({"status": 0})
+        while True:
+            try:
+                message, arrays = wire.receive(sys.stdin.buffer)
+            except EOFError:
+                os._exit(0)
+            if not forks:
+                _perform(message, arrays, say)
+                say({"status": 0, "spent": message["task"] == "run"})
+            elif child := os.fork():
+                say({"status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])})
+            else:
+                try:
+                    _perform(message, arrays, say)
+                finally:
+                    os._exit(0)
