@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from cinnbisect.agent.common.store import TensorStore
-from cinnbisect.analysis.compare import compare
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor
+from cinnbisect.numerics.compare import compare
 
 
 def judge(base, other, **tolerance):

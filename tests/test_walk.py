@@ -5,14 +5,14 @@ from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_prog
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from cinnbisect.analysis import noise
 from cinnbisect.analysis.diff import diff_runs
-from cinnbisect.analysis.ledger import MAX_CHAIN
-from cinnbisect.analysis.search import DOUBTFUL, Search
+from cinnbisect.analysis.walk.blame import DOUBTFUL, Search
+from cinnbisect.analysis.walk.value_map import MAX_CHAIN
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor
+from cinnbisect.numerics import rounding
 
 seeds = st.integers(0, 10_000)
 lengths = st.integers(2, 24)
@@ -136,8 +136,8 @@ def test_runs_that_share_nothing_or_stop_short_are_no_match():
 
 def weigh(kernel, native, exact, wobble):
     kernel, native = (ArrayTensor(np.asarray(side, "float32")) for side in (kernel, native))
-    evidence = noise.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
-    return noise.weigh(evidence, Tolerance())
+    evidence = rounding.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
+    return rounding.weigh(evidence, Tolerance())
 
 
 def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
@@ -151,18 +151,20 @@ def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
 def test_ops_whose_terms_cancel_inside_are_not_wrong_for_missing_float64():
     exact, jitter = np.ones(50), np.random.default_rng(0).standard_normal((3, 50)) * 4e-3
     kernel, native, again = (ArrayTensor((exact + row).astype("float32")) for row in jitter)
-    evidence = noise.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
-    assert noise.weigh(evidence, Tolerance()) is None
+    evidence = rounding.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
+    assert rounding.weigh(evidence, Tolerance()) is None
     evidence.unsteady = native  # the same error on other inputs is no rounding
-    assert noise.weigh(evidence, Tolerance()).favours == "neither"
+    assert rounding.weigh(evidence, Tolerance()).favours == "neither"
 
 
 def test_a_kernel_more_precise_than_half_precision_ops_is_no_fault():
     exact = np.random.default_rng(0).standard_normal(500)
     native, step = exact * (1 + np.linspace(-1, 1, 500) * 2**-7), 2.0**-7
-    moved = [noise.nudged(ArrayTensor(exact.astype("float32")), way * step, True) for way in (1, -1)]
+    moved = [rounding.nudged(ArrayTensor(exact.astype("float32")), way * step, True) for way in (1, -1)]
     kernel, ops = (ArrayTensor(side.astype("float32")) for side in (exact, native))
-    assert noise.weigh(noise.Evidence(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
+    assert (
+        rounding.weigh(rounding.Evidence(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
+    )
 
 
 def test_a_difference_that_cannot_be_judged_is_no_match():

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from cinnbisect.analysis.judge import UNEXPLAINED, Judge, Replayer
-from cinnbisect.analysis.ledger import Ledger
-from cinnbisect.analysis.pairing import CallPair, pair_calls
-from cinnbisect.analysis.search import DOUBTFUL, Search
-from cinnbisect.analysis.tally import Tally
-from cinnbisect.analysis.walk import Walk
+from cinnbisect.analysis.align.calls import CallPair, pair_calls
+from cinnbisect.analysis.findings import Tally
+from cinnbisect.analysis.walk.blame import DOUBTFUL, Search
+from cinnbisect.analysis.walk.judge import UNEXPLAINED, Judge, Replayer
+from cinnbisect.analysis.walk.value_map import Ledger
+from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.model.result import Coverage, Result, Tolerance, Verdict
 from cinnbisect.model.run import Call, Run, RunInfo
 

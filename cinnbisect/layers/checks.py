@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.analysis.compare import compare
 from cinnbisect.layers import frameworks, nests
 from cinnbisect.layers.rules import GRADS, PHASES, WEIGHTS, Rules, choice, rules_of
 from cinnbisect.layers.stored import compare_dumps
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.numerics.compare import compare
 from cinnbisect.report import words
 from cinnbisect.report.terminal import Screen, print_result
 

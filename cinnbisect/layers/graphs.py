@@ -14,15 +14,15 @@ from typing import Literal
 
 import numpy as np
 
-from cinnbisect.analysis.compare import rms_of
+from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.layers import scales
-from cinnbisect.layers.assembly import Assembly
 from cinnbisect.layers.guide import same_elements
 from cinnbisect.layers.pairing import CallPair, Matcher, pair_layers, pair_weights
 from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import STATISTICS, Slot, Trace, Weights, ancestors, input_twins, twins_of
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.numerics.compare import rms_of
 
 # Code between layers is taken to read this many of the latest tensors, which keeps the graph linear.
 RECENT = 32

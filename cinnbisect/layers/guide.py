@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from cinnbisect.analysis.compare import compare
 from cinnbisect.layers.pairing import Matcher, Twins
 from cinnbisect.layers.rules import Rules
 from cinnbisect.layers.trace import Layer, Trace
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
+from cinnbisect.numerics.compare import compare
 
 _PROBES = 64
 

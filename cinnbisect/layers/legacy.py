@@ -9,14 +9,14 @@ from pathlib import Path
 
 import networkx as nx
 
-from cinnbisect.analysis.compare import compare
 from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.formats.cinn_legacy import Cluster, Part, SavedTensor, read_clusters, read_saved_tensors
-from cinnbisect.layers.assembly import Assembly
 from cinnbisect.layers.verdict import Outcome
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.numerics.compare import compare
 from cinnbisect.report import words
 
 _LIMITS = "these dumps hold the last step alone, and nothing in them can be replayed"

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.analysis.compare import compare, rms_of, widen
 from cinnbisect.layers.trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
+from cinnbisect.numerics.compare import compare, rms_of, widen
 
 # For float32 layers that had the very same inputs. Between Paddle and torch, healthy ResNet-18 layers
 # need up to 5e-6, while a norm's epsilon of 1e-3 in place of 1e-5 needs only about 3e-4.

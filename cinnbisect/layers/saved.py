@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.formats.cinn_legacy import tensor_directory
 from cinnbisect.formats.paddle_tensor import looks_like_tensor, read_tensors
-from cinnbisect.layers.assembly import Assembly
 from cinnbisect.layers.legacy import compare_legacy
 from cinnbisect.layers.rules import Rules
 from cinnbisect.layers.stored import compare_dumps, find_dumps

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from cinnbisect.analysis.compare import rms_of
 from cinnbisect.layers.trace import Slot
 from cinnbisect.model.tensor import Tensor, View, is_inexact
+from cinnbisect.numerics.compare import rms_of
 
 # An estimate that is only good to an order of magnitude is used at a tenth, so that it hides no fault.
 ROUGH = 0.1

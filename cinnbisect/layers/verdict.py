@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-from cinnbisect.analysis.compare import compare, limits, off_elements
 from cinnbisect.analysis.diff import diff_runs, inconclusive
 from cinnbisect.layers import explain
 from cinnbisect.layers.graphs import Site, StepGraph
@@ -16,6 +15,7 @@ from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Layer, Trace, descend
 from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
 from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.numerics.compare import compare, limits, off_elements
 from cinnbisect.report import words
 
 # Rounding moves about one activation in a million across a threshold. A wrong formula spoils far more.

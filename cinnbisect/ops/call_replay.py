@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 
 from cinnbisect.agent.common.store import TensorStore
-from cinnbisect.analysis.compare import widen
 from cinnbisect.formats.apex_trace import dtype_named
 from cinnbisect.formats.ops_replay import Outcome, ReplayedCall
 from cinnbisect.formats.ops_trace import Argument, TracedCall, TracedTensor, arguments
@@ -19,6 +18,7 @@ from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import Array, is_inexact
+from cinnbisect.numerics.compare import widen
 from cinnbisect.ops import inputs
 from cinnbisect.ops.worker import CallError, Worker
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from cinnbisect.analysis.compare import type_name
 from cinnbisect.formats.ops_replay import Outcome, Replay, ReplayedCall
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards
 from cinnbisect.ops.inputs import coarsest
 from cinnbisect.ops.metrics import Metrics, family

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cinnbisect.analysis.compare import widen
 from cinnbisect.formats.ops_trace import TracedTensor
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact
+from cinnbisect.numerics.compare import widen
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 MAX_DRAWN = 1 << 29  # elements: drawing takes 16 bytes for each

@@ -10,9 +10,9 @@ import math
 import statistics
 from collections import deque
 
-from cinnbisect.analysis.compare import DEFAULT_RTOL
 from cinnbisect.formats.nan_log import Row
 from cinnbisect.model.result import Tolerance
+from cinnbisect.numerics.compare import DEFAULT_RTOL
 
 AGREES, NOISE, BASE_ONLY, OTHER_ONLY = "agrees", "noise", "base only", "other only"
 NAN, OVERFLOW, DEPARTS = WRONG = "nan", "overflow", "departs"

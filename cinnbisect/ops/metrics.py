@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cinnbisect.analysis.compare import rms_of, widen
 from cinnbisect.model.tensor import Array, Tensor, is_inexact
+from cinnbisect.numerics.compare import rms_of, widen
 from cinnbisect.ops.inputs import epsilon
 
 SHARES = (1e-2, 1e-3, 1e-4)

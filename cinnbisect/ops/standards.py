@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from cinnbisect.analysis.compare import DEFAULT_RTOL, compare
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
 from cinnbisect.ops.inputs import coarsest, epsilon
 from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
 from cinnbisect.report import words

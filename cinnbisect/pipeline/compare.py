@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
-from cinnbisect.analysis.eager import diff_programs, diff_with_eager, is_eager
+from cinnbisect.analysis.eager.diff import diff_programs, diff_with_eager, is_eager
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Finding, Result, Tolerance

@@ -13,11 +13,11 @@ from typing import IO
 
 import numpy as np
 
-from cinnbisect.analysis.compare import type_name
 from cinnbisect.formats.pir_json import PirModel
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact
+from cinnbisect.numerics.compare import type_name
 from cinnbisect.probe.model_files import fits
 from cinnbisect.report.words import listed
 

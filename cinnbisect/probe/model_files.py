@@ -7,11 +7,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.analysis.compare import type_name
 from cinnbisect.formats.paddle_tensor import read_tensors
 from cinnbisect.formats.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
+from cinnbisect.numerics.compare import type_name
 from cinnbisect.report.words import listed, plural
 
 _SUFFIXES = (".json", ".pdiparams", ".pdmodel")

@@ -14,9 +14,9 @@ from typing import Literal
 from msgspec import Struct
 
 from cinnbisect.agent.common import wire
-from cinnbisect.analysis.compare import compare
 from cinnbisect.model.result import Comparison, Result, Tolerance
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.tensors import as_tensors
 from cinnbisect.report import words

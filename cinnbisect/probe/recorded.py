@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cinnbisect.agent.common.model_plan import NUMBERS
-from cinnbisect.analysis.compare import compare
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Finding, Group, Result
 from cinnbisect.model.run import Call
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.numerics.compare import compare
 
 
 class Recorded:

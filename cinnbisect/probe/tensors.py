@@ -13,10 +13,10 @@ from msgspec import Struct
 
 from cinnbisect.agent.common import wire
 from cinnbisect.agent.common.model_plan import read_arrays
-from cinnbisect.analysis.compare import compare, type_name, widen
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.numerics.compare import compare, type_name, widen
 from cinnbisect.probe.model_files import SavedModel
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.subject import driver

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from cinnbisect.analysis.compare import limits, off_elements, widen
 from cinnbisect.model.result import Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor
+from cinnbisect.numerics.compare import limits, off_elements, widen
 from cinnbisect.report import words
 from cinnbisect.report.views import ErrorMap
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.analysis.alignment import Alignment
-from cinnbisect.analysis.compare import DEFAULT_RTOL, compare, rms_of
-from cinnbisect.analysis.matching import best_matches
-from cinnbisect.analysis.pairing import op_values
+from cinnbisect.analysis.align.by_structure import Alignment
+from cinnbisect.analysis.align.by_values import best_matches
+from cinnbisect.analysis.align.calls import op_values
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Check, Comparison, Finding, Group, Pair, Result
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import Tensor, View, is_inexact
+from cinnbisect.numerics.compare import DEFAULT_RTOL, compare, rms_of
 from cinnbisect.report import words
 from cinnbisect.report.views import ErrorMap, GroupView, TensorView
 from cinnbisect.results.error_map import error_map

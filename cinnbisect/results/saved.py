@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from cinnbisect.analysis.diff import diff_runs, inconclusive
-from cinnbisect.analysis.eager import diff_programs, is_eager
+from cinnbisect.analysis.eager.diff import diff_programs, is_eager
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.formats.run_files import damaged

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from cinnbisect.analysis.compare import type_name
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
+from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import words
 from cinnbisect.runner.processes import ProcessTree

@@ -13,12 +13,12 @@ from typing import Any
 
 import msgspec
 
-from cinnbisect.analysis.compare import compare
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import DTYPES, ArrayTensor
+from cinnbisect.numerics.compare import compare
 from cinnbisect.report.words import difference, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile

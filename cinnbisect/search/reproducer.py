@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cinnbisect.analysis.compare import DEFAULT_RTOL
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Array, is_inexact
+from cinnbisect.numerics.compare import DEFAULT_RTOL
 from cinnbisect.report.words import listed
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.journal import CRASHES, Outcome

@@ -10,13 +10,13 @@ from functools import cached_property
 
 import networkx as nx
 
-from cinnbisect.analysis.compare import compare
-from cinnbisect.analysis.pairing import CallPair, pair_calls
+from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Graph, Node
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor, View, is_inexact
+from cinnbisect.numerics.compare import compare
 from cinnbisect.search.oracle import Choice
 
 # Some kernels go wrong only once they have cached something. Every such fault seen so far showed by

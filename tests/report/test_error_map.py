@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from cinnbisect.analysis.compare import compare
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor, Tensor
+from cinnbisect.numerics.compare import compare
 from cinnbisect.results.error_map import error_map
 
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from cinnbisect.analysis.alignment import LoneGradient, Unit
-from cinnbisect.analysis.cuts import Cut
-from cinnbisect.analysis.judge import Ruling
-from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import TIE_FLOOR, has_nan, is_blank
+from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
+from cinnbisect.analysis.align.by_values import TIE_FLOOR, has_nan, is_blank
+from cinnbisect.analysis.align.subgraphs import Cut
+from cinnbisect.analysis.walk.judge import Ruling
+from cinnbisect.analysis.walk.value_map import Ledger, Trial
 from cinnbisect.model.result import Pair, Status
 from cinnbisect.model.tensor import Tensor
 

@@ -11,9 +11,9 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cinnbisect.analysis.alignment import Unit
-from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import Likeness, Meaning, is_blank, likeness, readings
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.align.by_values import Likeness, Meaning, is_blank, likeness, readings
+from cinnbisect.analysis.walk.value_map import Ledger, Trial
 from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second

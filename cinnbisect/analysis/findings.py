@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cinnbisect.analysis.alignment import Unit
-from cinnbisect.analysis.pairing import CallPair, ProgramPair
-from cinnbisect.analysis.walk import Fault, Outcome, Walk
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.align.calls import CallPair, ProgramPair
+from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
 from cinnbisect.model.graph import Node, Source
 from cinnbisect.model.result import Check, Coverage, Finding, Group, Pair, Unchecked
 

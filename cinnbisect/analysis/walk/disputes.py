@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from cinnbisect.analysis.alignment import Unit
-from cinnbisect.analysis.guesses import Option
-from cinnbisect.analysis.ledger import Trial
-from cinnbisect.analysis.walk import Fault, Walk
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.walk.reinterpret_inputs import Option
+from cinnbisect.analysis.walk.value_map import Trial
+from cinnbisect.analysis.walk.walk import Fault, Walk
 
 
 @dataclass

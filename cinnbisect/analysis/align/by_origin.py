@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import networkx as nx
 
-from cinnbisect.analysis.alignment import (
+from cinnbisect.analysis.align.by_structure import (
     Alignment,
     Anchors,
     LoneGradient,

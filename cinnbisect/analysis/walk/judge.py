@@ -9,13 +9,13 @@ from typing import Protocol
 
 import numpy as np
 
-from cinnbisect.analysis import noise
-from cinnbisect.analysis.compare import compare, limits, rms_of, widen
-from cinnbisect.analysis.cuts import Cut
+from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.numerics import rounding
+from cinnbisect.numerics.compare import compare, limits, rms_of, widen
 
 # Without replay, a group is blamed only if it multiplies its inputs' error by this much. Healthy
 # normalizations and softmaxes reach about 30.
@@ -120,7 +120,7 @@ class Judge:
             return Ruling("inherits", "its inputs hold NaN or Inf, which kernels treat in different ways")
         proof = None
         if not comparison.base_type:
-            proof = noise.weigh(self._evidence(cut, value, tensor, native), self.tolerance)
+            proof = rounding.weigh(self._evidence(cut, value, tensor, native), self.tolerance)
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
@@ -143,21 +143,25 @@ class Judge:
                     return True
         return False
 
-    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> noise.Evidence:
+    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> rounding.Evidence:
         def rerun(feeds: dict[int, Tensor], wide: bool) -> Tensor | None:
             found = (self.replay(Cut(cut.ops, feeds), [value], wide) or {}).get(value)
             return found if found is not None and found.shape == tensor.shape else None
 
-        exact = rerun({number: noise.widened(feed) for number, feed in cut.feeds.items()}, True)
+        exact = rerun({number: rounding.widened(feed) for number, feed in cut.feeds.items()}, True)
         graph, wide = self.program.ops, exact is not None
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
-        epsilon = noise.epsilon([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
+        epsilon = rounding.epsilon([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
 
         def nudge(step: float, wide: bool) -> Tensor | None:
-            return rerun({number: noise.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide)
+            return rerun(
+                {number: rounding.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide
+            )
 
         moved = [found for step in (epsilon, -epsilon) if (found := nudge(step, wide))]
-        return noise.Evidence(tensor, native, exact, moved, epsilon, nudge(epsilon, False) if wide else None)
+        return rounding.Evidence(
+            tensor, native, exact, moved, epsilon, nudge(epsilon, False) if wide else None
+        )
 
     def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
         """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""
@@ -215,7 +219,7 @@ class Judge:
         if not is_inexact(tensor.dtype) or (base.dtype, base.shape) != (tensor.dtype, tensor.shape):
             return False
         smallest = min(filter(None, scales), default=0.0)
-        limit = min(CANCELLATION_STEPS * noise.epsilon([tensor.dtype]), 1e-2) * smallest
+        limit = min(CANCELLATION_STEPS * rounding.epsilon([tensor.dtype]), 1e-2) * smallest
         seen = self.against_base(value, tensor)
         return (
             seen is not None

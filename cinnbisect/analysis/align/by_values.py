@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinnbisect.analysis.compare import compare, limits, off_elements, widen
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Array, Tensor, View, is_inexact
+from cinnbisect.numerics.compare import compare, limits, off_elements, widen
 
 # Several values may agree with one output, as a variance does with itself plus epsilon. Those
 # within this factor of the closest are ties. So are all below the floor, a few float32 steps.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from cinnbisect.analysis import noise
-from cinnbisect.analysis.compare import rms_of
-from cinnbisect.analysis.judge import CANCELLATION_STEPS
+from cinnbisect.analysis.walk.judge import CANCELLATION_STEPS
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.result import Comparison
 from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.numerics import rounding
+from cinnbisect.numerics.compare import rms_of
 
 # A drift of d flips a share d of all choices, such as ReLU's or top-k's. Each flip is a full-sized
 # error in one element, which later layers spread, so the result moves by about sqrt(d), not d.
@@ -26,7 +26,7 @@ def distance(seen: Comparison, floor: float = 0.0) -> float:
     if seen.summarized or (seen.needed_rtol is None and is_inexact(seen.dtype)) or seen.base_type:
         return seen.error
     scale = max(seen.base_rms, floor)
-    return max(seen.mean_abs / scale, noise.epsilon([seen.dtype])) if scale else math.inf
+    return max(seen.mean_abs / scale, rounding.epsilon([seen.dtype])) if scale else math.inf
 
 
 def exceeds(seen: Comparison, drift: float, phase: Phase) -> bool:
@@ -41,5 +41,5 @@ def is_residue(base: Tensor, other: Tensor, seen: Comparison, scale: float) -> b
     """Both runs hold noise where a gradient is truly zero, as that of a bias before a batch norm."""
     if seen.base_type or any((seen.base_nan, seen.other_nan, seen.base_inf, seen.other_inf)):
         return False
-    limit = min(CANCELLATION_STEPS * noise.epsilon([base.dtype]), 1e-2) * scale
+    limit = min(CANCELLATION_STEPS * rounding.epsilon([base.dtype]), 1e-2) * scale
     return max(rms_of(base), rms_of(other)) < limit

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cinnbisect.analysis import eager_drift
-from cinnbisect.analysis.compare import compare, rms_of
-from cinnbisect.analysis.eager_twins import StaticCall, Twin
+from cinnbisect.analysis.eager import drift
+from cinnbisect.analysis.eager.match_tensors import StaticCall, Twin
 from cinnbisect.model.graph import Node, Phase
 from cinnbisect.model.result import Comparison, Tolerance
 from cinnbisect.model.run import Call
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
+from cinnbisect.numerics.compare import compare, rms_of
 
 
 def zeros_like(tensor: Tensor) -> Tensor:
@@ -95,9 +95,7 @@ class Meeting:
         for position, value in enumerate(gradients):
             if value not in self.cleared:
                 scale = self._size_of_terms(value, gradients[max(position - 1, 0) : position + 2])
-                if eager_drift.is_residue(
-                    self.base[value], self.twins[value].tensor, self.seen[value], scale
-                ):
+                if drift.is_residue(self.base[value], self.twins[value].tensor, self.seen[value], scale):
                     self.cleared.add(value)
 
     def _size_of_terms(self, gradient: int, neighbours: list[int]) -> float:
@@ -129,10 +127,8 @@ class Meeting:
         sizes = [rms_of(self.base[value]) for value in parameters if is_inexact(self.base[value].dtype)]
         # A bias that starts at zero holds little but noise at first, which matters only beside the weights.
         floor = statistics.median([size for size in sizes if size] or [0.0])
-        drifts = [eager_drift.distance(self.seen[value], floor) for value in parameters]
-        drifts += [
-            eager_drift.distance(self.seen[v]) for label, v in inputs.items() if label.startswith("input:")
-        ]
+        drifts = [drift.distance(self.seen[value], floor) for value in parameters]
+        drifts += [drift.distance(self.seen[v]) for label, v in inputs.items() if label.startswith("input:")]
         return max(drifts, default=0.0)
 
     def backward_drift(self) -> float:
@@ -143,7 +139,7 @@ class Meeting:
                 values.append(value)
                 if all(len(graph.consumers[made]) == 1 for made in self.node(value).inputs):
                     values.append(graph.inputs.get(f"grad:{label}", -1))
-        return max((eager_drift.distance(self.seen[v]) for v in values if v in self.seen), default=0.0)
+        return max((drift.distance(self.seen[v]) for v in values if v in self.seen), default=0.0)
 
     def draws_otherwise(self) -> bool:
         """Say whether the runs began with the same random generator, and drew different amounts from it."""

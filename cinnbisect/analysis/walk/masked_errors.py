@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cinnbisect.analysis.alignment import Unit
-from cinnbisect.analysis.walk import Fault, Walk
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.walk.walk import Fault, Walk
 from cinnbisect.model.result import Comparison, Pair
 from cinnbisect.model.tensor import Tensor
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cinnbisect.analysis.compare import limits, off_elements, widen
 from cinnbisect.model.result import Proof, Tolerance
 from cinnbisect.model.tensor import DTYPES, NARROW_EPSILON, Array, ArrayTensor, Tensor, is_inexact
+from cinnbisect.numerics.compare import limits, off_elements, widen
 
 # In healthy float32 training, a kernel's distance from float64 reached 9 times that of the unfused
 # ops, on gradients that should be zero. Planted faults started at 17,000 times.

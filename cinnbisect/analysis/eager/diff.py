@@ -11,15 +11,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from cinnbisect.analysis.cuts import Cut
+from cinnbisect.analysis.align.calls import CallPair
+from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.diff import diff_runs, inconclusive, why_unusable
-from cinnbisect.analysis.eager_meeting import Meeting
-from cinnbisect.analysis.eager_parting import IN_ORDER_FLAG, REORDERED, Halves, Parting, rule
-from cinnbisect.analysis.eager_twins import StaticCall, is_function, lines_of, static_calls
-from cinnbisect.analysis.judge import Ruling
-from cinnbisect.analysis.ledger import Ledger
-from cinnbisect.analysis.pairing import CallPair
-from cinnbisect.analysis.walk import Fault, Outcome, Walk
+from cinnbisect.analysis.eager.compare_call import Meeting
+from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG, REORDERED, Halves, Parting, rule
+from cinnbisect.analysis.eager.match_tensors import StaticCall, is_function, lines_of, static_calls
+from cinnbisect.analysis.walk.judge import Ruling
+from cinnbisect.analysis.walk.value_map import Ledger
+from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
 from cinnbisect.model.result import Finding, Group, Pair, Result, Tolerance
 from cinnbisect.model.run import Call, Run
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from cinnbisect.analysis.alignment import Alignment, Unit
-from cinnbisect.analysis.compare import compare
-from cinnbisect.analysis.cuts import Cut, Cutter
-from cinnbisect.analysis.judge import Judge
-from cinnbisect.analysis.matching import Match, Meaning, best_matches
+from cinnbisect.analysis.align.by_structure import Alignment, Unit
+from cinnbisect.analysis.align.by_values import Match, Meaning, best_matches
+from cinnbisect.analysis.align.subgraphs import Cut, Cutter
+from cinnbisect.analysis.walk.judge import Judge
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.numerics.compare import compare
 
 Reading = dict[int, Tensor]  # the base values that one compiled value stands for
 Guess = Mapping[int, Reading]  # other readings of some compiled values, to be tried

@@ -15,11 +15,11 @@ import networkx as nx
 import numpy as np
 
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY, PARTLY_EAGER
-from cinnbisect.analysis.compare import compare, limits, rms_of
 from cinnbisect.model.graph import Graph, Node, Phase
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Run
 from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.numerics.compare import compare, limits, rms_of
 
 Line = tuple[str, int]  # the file's name without its directory, since the two runs may be from two machines
 

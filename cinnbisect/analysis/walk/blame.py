@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from cinnbisect.analysis.alignment import LoneGradient, Unit
-from cinnbisect.analysis.disputes import Disputes
-from cinnbisect.analysis.guesses import INTACT, Option, explain, options_for, try_options
-from cinnbisect.analysis.hidden import hidden_faults
-from cinnbisect.analysis.judge import UNEXPLAINED
-from cinnbisect.analysis.ledger import Ledger, Trial
-from cinnbisect.analysis.matching import TIE_FACTOR, has_nan, is_blank
-from cinnbisect.analysis.walk import LOOSE, Fault, Walk
+from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
+from cinnbisect.analysis.align.by_values import TIE_FACTOR, has_nan, is_blank
+from cinnbisect.analysis.walk.disputes import Disputes
+from cinnbisect.analysis.walk.judge import UNEXPLAINED
+from cinnbisect.analysis.walk.masked_errors import hidden_faults
+from cinnbisect.analysis.walk.reinterpret_inputs import INTACT, Option, explain, options_for, try_options
+from cinnbisect.analysis.walk.value_map import Ledger, Trial
+from cinnbisect.analysis.walk.walk import LOOSE, Fault, Walk
 from cinnbisect.model.result import Pair
 
 DOUBTFUL = "it reads a wrong group's output, whose counterpart is unknown"

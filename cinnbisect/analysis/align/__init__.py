@@ -1,0 +1,1 @@
+"""Pair the calls, ops and values of two runs."""

@@ -1,0 +1,1 @@
+"""Compare a ``to_static`` run with an eager one, line by line."""

@@ -1,0 +1,1 @@
+"""Compare tensors, and tell an error from rounding."""
