@@ -1,6 +1,6 @@
 """Single operators and NaN/Inf logs. Paddle is imported only when a ``Tracer`` is made."""
 
-from cinnbisect.ops.logs import compare_accuracy
+from cinnbisect.nan_logs.compare import compare_accuracy
 from cinnbisect.ops.tracer import Tracer
 
 __all__ = ["Tracer", "compare_accuracy"]

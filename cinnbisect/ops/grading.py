@@ -11,7 +11,7 @@ from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards
-from cinnbisect.ops.inputs import coarsest
+from cinnbisect.ops.draw_inputs import coarsest
 from cinnbisect.ops.metrics import Metrics, family
 from cinnbisect.ops.standards import BY_SEVERITY, Outputs, Ruling
 

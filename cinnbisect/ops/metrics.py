@@ -11,7 +11,7 @@ import numpy as np
 
 from cinnbisect.model.tensor import Array, Tensor, is_inexact
 from cinnbisect.numerics.compare import rms_of, widen
-from cinnbisect.ops.inputs import epsilon
+from cinnbisect.ops.draw_inputs import epsilon
 
 SHARES = (1e-2, 1e-3, 1e-4)
 HALF = ("float16", "bfloat16")

@@ -13,7 +13,7 @@ import msgspec
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
-from cinnbisect.ops.inputs import coarsest, epsilon
+from cinnbisect.ops.draw_inputs import coarsest, epsilon
 from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
 from cinnbisect.report import words
 

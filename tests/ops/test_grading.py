@@ -11,9 +11,9 @@ from cinnbisect.formats.apex_details import read_details
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards
+from cinnbisect.ops.diff import open_replay
 from cinnbisect.ops.grading import Grader
 from cinnbisect.ops.metrics import measure
-from cinnbisect.ops.replays import open_replay
 
 VALUES = np.random.RandomState(0).standard_normal(4096)
 SINGLE = VALUES.astype("float32")

@@ -10,7 +10,8 @@ from support import SAMPLES, TESTS, cinnbisect, report, run
 
 from cinnbisect.formats.nan_log import Log
 from cinnbisect.model.errors import InputError
-from cinnbisect.ops import compare_accuracy, log_pairs, log_table
+from cinnbisect.nan_logs import match_rows, table
+from cinnbisect.ops import compare_accuracy
 
 
 def line(op, size=1.0, tensor="", dtype="fp32", numel=64, nan=0, inf=0, zeros=0, low=-0.5):
@@ -151,7 +152,7 @@ def test_renamed_reordered_rows_pair_and_the_wrong_one_is_blamed(tmp_path_factor
 
 
 def test_logs_longer_than_the_window_lose_no_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_pairs, "WINDOW", 50)
+    monkeypatch.setattr(match_rows, "WINDOW", 50)
     base = [line("extra" if n % 7 == 0 else "add", 1.02**n) for n in range(700)]
     result = compared(tmp_path, base, [text for text in base[:630] if "extra" not in text])
     assert rows(result) == {"agrees": 540, "base only": 160}
@@ -190,7 +191,7 @@ def test_a_garbled_line_never_crashes_the_comparison(tmp_path_factory, start, le
 
 
 def test_both_tables_hold_the_same_and_text_stays_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_table, "SHEET_ROWS", 2)
+    monkeypatch.setattr(table, "SHEET_ROWS", 2)
     base = [line("add", 2, '=1+"<a>"'), line("exp"), line("log")]
     other = [line("add", 3, '=1+"<a>"'), line("exp", float("inf"), inf=1)]
     for name in ("t.csv", "t.xlsx"):

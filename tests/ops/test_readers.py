@@ -15,9 +15,9 @@ from cinnbisect.formats import safe_pickle
 from cinnbisect.formats.apex_details import read_details
 from cinnbisect.formats.ops_trace import TracedTensor
 from cinnbisect.model.errors import InputError
-from cinnbisect.ops import inputs
+from cinnbisect.ops import draw_inputs
 from cinnbisect.ops.config import load_options
-from cinnbisect.ops.replaying import choose, open_trace
+from cinnbisect.ops.replay import choose, open_trace
 
 NUMBERS = st.sampled_from(["?", "<i4", "<u2", "<f2", ">f4", "<f8", "<c8"])
 
@@ -77,7 +77,9 @@ def test_paddleapexs_traces_are_read(name, calls):
     assert len(chosen) == calls and not any(entry.call.skipped for entry in chosen)
     for tensor in (t for entry in chosen for t in (*entry.call.inputs, *entry.call.gradients.values())):
         array = (
-            trace.data("rank0_step0", tensor) if tensor.pickle else inputs.draw(tensor, inputs.generator())
+            trace.data("rank0_step0", tensor)
+            if tensor.pickle
+            else draw_inputs.draw(tensor, draw_inputs.generator())
         )
         assert (array.dtype.name, array.shape) == ("float32", tensor.shape)
         assert np.float32(tensor.min) <= array.min() <= array.max() <= np.float32(tensor.max)
@@ -125,7 +127,7 @@ def test_any_table_is_read_or_refused(scratch, text):
 @given(arrays.arrays(st.sampled_from(["?", "i1", "i8", "f2", "f8"]), st.integers(1, 30)))
 def test_drawn_inputs_stay_in_the_recorded_range(array):
     tensor = TracedTensor(**statistics(array, array.dtype.name) | {"shape": array.shape})
-    drawn = inputs.draw(tensor, inputs.generator("call"))
+    drawn = draw_inputs.draw(tensor, draw_inputs.generator("call"))
     assert (drawn.dtype, drawn.shape) == (array.dtype, array.shape) and np.isfinite(drawn).all()
     assert tensor.min is None or tensor.min <= float(drawn.min()) <= float(drawn.max()) <= tensor.max
 

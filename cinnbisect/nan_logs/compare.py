@@ -12,11 +12,11 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.result import Check, Coverage, Finding, Group, Result, Tolerance, Verdict
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.ops import log_rules
-from cinnbisect.ops.log_table import open_table
-from cinnbisect.ops.log_tally import Case, Tally
-from cinnbisect.ops.naming import side_names
+from cinnbisect.nan_logs import row_rules
+from cinnbisect.nan_logs.table import open_table
+from cinnbisect.nan_logs.tally import Case, Tally
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.report.naming import side_names
 
 TABLE = "tensors.csv"
 _MAX_NOTICES = 6
@@ -131,7 +131,7 @@ def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance)
     ]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
-    judged = (log_rules.AGREES, *log_rules.WRONG)
+    judged = (row_rules.AGREES, *row_rules.WRONG)
     base_name, other_name = side_names(base, other)
     return Result(
         verdict=verdict,

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from cinnbisect.formats.nan_log import Log, Row
 from cinnbisect.model.result import Tolerance
-from cinnbisect.ops import log_rules
-from cinnbisect.ops.log_pairs import Pairing
-from cinnbisect.ops.log_rules import Rules
-from cinnbisect.ops.log_table import Table
+from cinnbisect.nan_logs import row_rules
+from cinnbisect.nan_logs.match_rows import Pairing
+from cinnbisect.nan_logs.row_rules import Rules
+from cinnbisect.nan_logs.table import Table
 from cinnbisect.report.words import plural
 
 
@@ -30,7 +30,7 @@ class Case:
         what = f"{site.dtype} tensor{f' {site.name}' if site.name else ''} of {plural(site.numel, 'element')}"
         if other is None:
             return f"only the base has this {what}, with {specials(self.row)}"
-        verb = {log_rules.NAN: "turns NaN", log_rules.OVERFLOW: "overflows"}.get(self.status, "departs")
+        verb = {row_rules.NAN: "turns NaN", row_rules.OVERFLOW: "overflows"}.get(self.status, "departs")
         if base is None:
             return f"{verb}: {specials(other)} in a {what}; the base has no such row"
         changes = [
@@ -106,7 +106,7 @@ class Tally:
             self.base_special = base
 
     def wrong(self) -> list[Case]:
-        return [case for status, case in self.firsts.items() if status in log_rules.WRONG]
+        return [case for status, case in self.firsts.items() if status in row_rules.WRONG]
 
     def doubt(self) -> str:
         """Say why agreeing rows do not make a match, if they do not."""
@@ -116,7 +116,7 @@ class Tally:
                     f"{log.path} has {plural(log.damaged, 'unreadable row')}, "
                     f"the first at line {log.first_damaged}"
                 )
-        if self.counts[log_rules.AGREES] < max([1, *self.unpaired.values()]):
+        if self.counts[row_rules.AGREES] < max([1, *self.unpaired.values()]):
             return (
                 f"most rows of {self.base.path} and {self.other.path} have no partner. "
                 "Log the same steps of the same script, both at FLAGS_check_nan_inf_level=3"
@@ -127,9 +127,9 @@ class Tally:
         if (row := self.base_special) is not None:
             yield f"the base itself has {specials(row)}, first in {row.site.op} at line {row.line}"
         for status, text in (
-            (log_rules.BASE_ONLY, "only in the base"),
-            (log_rules.OTHER_ONLY, "only in the other log"),
-            (log_rules.NOISE, "too close to zero to judge"),
+            (row_rules.BASE_ONLY, "only in the base"),
+            (row_rules.OTHER_ONLY, "only in the other log"),
+            (row_rules.NOISE, "too close to zero to judge"),
         ):
             if (case := self.firsts.get(status)) is not None:
                 yield (

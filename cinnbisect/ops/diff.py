@@ -11,12 +11,12 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.ops import graded_report, standards
+from cinnbisect.ops import standards
 from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
 from cinnbisect.ops.metrics import Metrics
-from cinnbisect.ops.naming import side_names
 from cinnbisect.ops.standards import Ruling
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.report.naming import side_names
 
 
 def _is_replay(path: Path) -> bool:
@@ -81,9 +81,9 @@ def diff(
             (f"the replay into {r.path} was interrupted" for r in replays if not r.content.complete), ""
         )
     three_way = tables or args.reference is not None
-    graded_report.write_summary(out.own(graded_report.SUMMARY), graded)
-    graded_report.write_details(out.own(graded_report.DETAILS), graded, three_way)
-    result = graded_report.result_of(graded, infos[0], infos[1], doubt)
+    tables.write_summary(out.own(tables.SUMMARY), graded)
+    tables.write_details(out.own(tables.DETAILS), graded, three_way)
+    result = tables.result_of(graded, infos[0], infos[1], doubt)
     remarks = [
         "API calls",
         *(["three-way"] if three_way else []),
@@ -95,7 +95,7 @@ def diff(
         "reference": str(args.reference or ""),
     }
     result.notices.append(
-        f"every call is in {out.path / graded_report.SUMMARY}, with its figures in {graded_report.DETAILS}"
+        f"every call is in {out.path / tables.SUMMARY}, with its figures in {tables.DETAILS}"
     )
     return result, (Run(result.base), Run(result.other))
 

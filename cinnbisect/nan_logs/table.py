@@ -22,7 +22,7 @@ from xml.sax.saxutils import escape
 
 from cinnbisect.formats.nan_log import Row
 from cinnbisect.model.errors import InputError
-from cinnbisect.ops.log_rules import WRONG
+from cinnbisect.nan_logs.row_rules import WRONG
 from cinnbisect.report.tables import cell
 from cinnbisect.report.words import printable
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from cinnbisect.formats.nan_log import Row
-from cinnbisect.ops.log_rules import Rules
+from cinnbisect.nan_logs.row_rules import Rules
 
 Judged = tuple[Row | None, Row | None, str]  # the base's row, the other's, and the status
 

@@ -15,8 +15,8 @@ from cinnbisect.formats.ops_replay import ReplayedCall, ReplayFile, write_replay
 from cinnbisect.formats.ops_trace import Trace, TracedCall
 from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
-from cinnbisect.ops.call_replay import CallReplay, Setup
-from cinnbisect.ops.inputs import FLOATS
+from cinnbisect.ops.draw_inputs import FLOATS
+from cinnbisect.ops.replay_call import CallReplay, Setup
 from cinnbisect.ops.worker import Worker
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv

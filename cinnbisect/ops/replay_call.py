@@ -19,7 +19,7 @@ from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import widen
-from cinnbisect.ops import inputs
+from cinnbisect.ops import draw_inputs
 from cinnbisect.ops.worker import CallError, Worker
 
 Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
@@ -55,7 +55,7 @@ class CallReplay:
             feeds = {
                 n: self._feed(n, tensor, self._setup.dtype) for n, tensor in enumerate(self._call.inputs)
             }
-            result.dtype = inputs.coarsest(array.dtype.name for array in feeds.values())
+            result.dtype = draw_inputs.coarsest(array.dtype.name for array in feeds.values())
             answer, outputs = self._ask(phase, feeds, repeat=self._setup.repeat)
             self._check_cast(feeds, outputs)
             result.random = self._is_random(feeds, outputs)
@@ -76,11 +76,11 @@ class CallReplay:
     def _feed(self, number: int, tensor: TracedTensor, dtype: str | None) -> Array:
         array = self._data(tensor)
         if array is None:
-            array = inputs.draw(tensor, inputs.generator(self._call.name, number))
-        self._originals[number] = array = inputs.cast(
-            inputs.cast(array, self._setup.round_to), array.dtype.name
+            array = draw_inputs.draw(tensor, draw_inputs.generator(self._call.name, number))
+        self._originals[number] = array = draw_inputs.cast(
+            draw_inputs.cast(array, self._setup.round_to), array.dtype.name
         )
-        return inputs.cast(array, dtype)
+        return draw_inputs.cast(array, dtype)
 
     def _gradients(self, outputs: list[Array], differentiable: list[bool]) -> Feeds:
         """Use the recorded gradients. If none fits, as in a step without a backward pass, draw them."""
@@ -115,7 +115,7 @@ class CallReplay:
 
     def _check_cast(self, feeds: Feeds, outputs: list[Array]) -> None:
         """A result in another precision would pass for a test of this one."""
-        dtype, found = self._setup.dtype, {out.dtype.name for out in outputs} & set(inputs.FLOATS)
+        dtype, found = self._setup.dtype, {out.dtype.name for out in outputs} & set(draw_inputs.FLOATS)
         if not found or dtype in found or not any(array.dtype.name == dtype for array in feeds.values()):
             return
         values = arguments([*self._call.args, *self._call.kwargs.values()])
@@ -125,10 +125,12 @@ class CallReplay:
 
     def _is_random(self, feeds: Feeds, outputs: list[Array]) -> bool:
         """Another seed changes the result, and the same seed does not, as it would for racing threads."""
-        first = inputs.digest(outputs)
+        first = draw_inputs.digest(outputs)
         with contextlib.suppress(CallError):
-            changed = any(inputs.digest(self._ask("forward", feeds, seed)[1]) != first for seed in (1, 2))
-            return changed and inputs.digest(self._ask("forward", feeds)[1]) == first
+            changed = any(
+                draw_inputs.digest(self._ask("forward", feeds, seed)[1]) != first for seed in (1, 2)
+            )
+            return changed and draw_inputs.digest(self._ask("forward", feeds)[1]) == first
         return False
 
     def _outcome(self, phase: Phase, feeds: Feeds, answer: dict[str, Any], outputs: list[Array]) -> Outcome:
@@ -137,21 +139,22 @@ class CallReplay:
             "ran",
             outputs=[msgspec.convert(store.put(out, out.dtype.name), TensorEntry) for out in outputs],
             sensitivity=self._sensitivity(phase, feeds, outputs),
-            inputs=inputs.digest(self._originals.values(), msgspec.json.encode(self._arguments)),
+            inputs=draw_inputs.digest(self._originals.values(), msgspec.json.encode(self._arguments)),
             microseconds=answer["microseconds"],
             peak_bytes=answer["peak_bytes"],
         )
 
     def _sensitivity(self, phase: Phase, feeds: Feeds, outputs: list[Array]) -> list[float]:
         """Measure how much rounding can do to each output. A sum that cancels is far off in any precision."""
-        step = inputs.epsilon(inputs.coarsest(array.dtype.name for array in feeds.values()))
+        step = draw_inputs.epsilon(draw_inputs.coarsest(array.dtype.name for array in feeds.values()))
         if not step or not any(is_inexact(out.dtype.name) for out in outputs):
             return []
         moves = []
         try:
             for size in (_SMALL, _LARGE):
                 moved = {
-                    n: inputs.nudged(array, size * step, inputs.generator(n)) for n, array in feeds.items()
+                    n: draw_inputs.nudged(array, size * step, draw_inputs.generator(n))
+                    for n, array in feeds.items()
                 }
                 moves.append([_largest_move(*pair) for pair in zip(outputs, self._ask(phase, moved)[1])])
         except CallError:  # a nudged input may be out of the API's domain

@@ -1,0 +1,1 @@
+"""Compare the logs that Paddle writes under ``FLAGS_check_nan_inf``."""
