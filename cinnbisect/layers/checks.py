@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers import frameworks, nests
-from cinnbisect.layers.rules import GRADS, PHASES, WEIGHTS, Rules, choice, rules_of
-from cinnbisect.layers.stored import compare_dumps
+from cinnbisect.layers.capture import frameworks, nests
+from cinnbisect.layers.dumps.locate import compare_dumps
+from cinnbisect.layers.options import GRADS, PHASES, WEIGHTS, Rules, choice, rules_of
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.report import words

@@ -8,15 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.layers import apis, dumps
-from cinnbisect.layers.copying import SPECIAL_INITS, share_gradients
-from cinnbisect.layers.frameworks import framework_of
-from cinnbisect.layers.guide import Guide
-from cinnbisect.layers.inventory import MODES, Inventory, Marks, Selection, sublayers, tracking_variances
-from cinnbisect.layers.pairing import pair_layers
-from cinnbisect.layers.recorder import Recorder
-from cinnbisect.layers.rules import Rules, choice, count
-from cinnbisect.layers.stored import read_trace, require_dumps
+from cinnbisect.layers.capture import api_hooks
+from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, share_gradients
+from cinnbisect.layers.capture.follow_base import Guide
+from cinnbisect.layers.capture.frameworks import framework_of
+from cinnbisect.layers.capture.hooks import Recorder
+from cinnbisect.layers.capture.inventory import (
+    MODES,
+    Inventory,
+    Marks,
+    Selection,
+    sublayers,
+    tracking_variances,
+)
+from cinnbisect.layers.dumps import native
+from cinnbisect.layers.dumps.locate import read_trace, require_dumps
+from cinnbisect.layers.match_layers import pair_layers
+from cinnbisect.layers.options import Rules, choice, count
 from cinnbisect.layers.trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
@@ -63,7 +71,7 @@ class ProxyModel:
         self.step, self.dump_freq = 0, count("dump_freq", dump_freq)
         self.dump_path = os.path.join(_dump_root, self.name)
         self._selection = Selection()
-        self._api = apis.enabled_by_environment() if api is None else api
+        self._api = api_hooks.enabled_by_environment() if api is None else api
         self._followed = None if follow is None else (Path(follow), require_dumps(Path(follow)))
         self._recording: tuple[Recorder, Trace] | None = None
 
@@ -145,7 +153,7 @@ class ProxyModel:
         path = given[0] if given else dump_path
         every = count("per_step", 1 if per_step is None else per_step)
         if self.step % self.dump_freq == 0 and self.step % every == 0:
-            self._dump(path, dumps.FILES, f"step_{self.step}")
+            self._dump(path, native.FILES, f"step_{self.step}")
         self.clear_report()
         self.step += 1
 
@@ -225,4 +233,4 @@ class ProxyModel:
         if trace.grads is None or "calls" not in parts:
             trace = replace(trace, grads=inventory.gradients(copy=False))
         directory = Path(self.dump_path, step, f"rank_{trace.rank}") if path is None else Path(path)
-        dumps.write_dump(trace, directory, parts)
+        native.write_dump(trace, directory, parts)

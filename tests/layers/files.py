@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from cinnbisect.formats.paddle_tensor import DTYPE_CODES
-from cinnbisect.layers import saved
 from cinnbisect.model.result import Tolerance
+from cinnbisect.saved_tensors import compare
 
 
 def varint(number):
@@ -22,4 +22,4 @@ def tensor_bytes(array):
 
 
 def diff(base, other, **tolerance):
-    return saved.diff(Path(base), Path(other), Tolerance(**tolerance))[0]
+    return compare.diff(Path(base), Path(other), Tolerance(**tolerance))[0]

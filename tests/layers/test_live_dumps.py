@@ -21,8 +21,8 @@ from cinnbisect.layers import (
     check_weights,
     create_model,
 )
-from cinnbisect.layers.rules import Rules
-from cinnbisect.layers.stored import compare_dumps
+from cinnbisect.layers.dumps.locate import compare_dumps
+from cinnbisect.layers.options import Rules
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import torch
 from layers import twins
 from layers.twins import PaddleFunction, PaddleNet, TorchNet, blamed, compared, data, pn, sgd, tensor_for, tn
 
-from cinnbisect.layers import InputError, add_special_init, assign_weight, copying, create_model
+from cinnbisect.layers import InputError, add_special_init, assign_weight, create_model
+from cinnbisect.layers.capture import copy_weights
 
 IMAGE, SEQUENCE, IDS = data(2, 4, 5, 5), data(2, 3, 4), np.array([[1, 0, 3]])
 RECURRENT = {"batch_first": True, "bidirectional": True}
@@ -44,7 +45,7 @@ KINDS = {
 def _seeded():
     twins.seed()
     yield
-    copying.SPECIAL_INITS.clear()
+    copy_weights.SPECIAL_INITS.clear()
 
 
 def scramble(model):

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import torch
 
-from cinnbisect.layers.auto import compare_models
+from cinnbisect.layers.auto_diff_models import compare_models
 
 pn, tn = paddle.nn, torch.nn
 

@@ -13,7 +13,7 @@ ORDER = 30
 
 # Other tools' formats. Each module has `recognises(path)` and
 # `diff(base, other, tolerance, out, args) -> (result, runs or None)`.
-_FOREIGN = ("cinnbisect.layers.saved", "cinnbisect.ops.diff", "cinnbisect.nan_logs.compare")
+_FOREIGN = ("cinnbisect.saved_tensors.compare", "cinnbisect.ops.diff", "cinnbisect.nan_logs.compare")
 
 # The options that belong to one format, with its module and its name for users.
 _REPLAYS, _LOGS = (_FOREIGN[1], "replays of API calls"), (_FOREIGN[2], "NaN/Inf logs")

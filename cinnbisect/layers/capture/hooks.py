@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers import layouts, nests
-from cinnbisect.layers.apis import watching_apis
-from cinnbisect.layers.guide import Guide, same_elements
-from cinnbisect.layers.inventory import Inventory, caller, tracking_variances
-from cinnbisect.layers.pairing import Scope
-from cinnbisect.layers.patches import patched
+from cinnbisect.layers import layouts
+from cinnbisect.layers.capture import nests
+from cinnbisect.layers.capture.api_hooks import watching_apis
+from cinnbisect.layers.capture.follow_base import Guide, same_elements
+from cinnbisect.layers.capture.inventory import Inventory, caller, tracking_variances
+from cinnbisect.layers.capture.patches import patched
+from cinnbisect.layers.match_layers import Scope
 from cinnbisect.layers.trace import LayerCall, Slot, input_twins, plain_kind, twins_of
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
 

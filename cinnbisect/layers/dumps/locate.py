@@ -7,11 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from cinnbisect.formats import padiff
-from cinnbisect.layers import dumps
-from cinnbisect.layers.from_padiff import drop_lone_statistics, read_padiff
-from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, Rules
+from cinnbisect.layers.compare.judge_step import Outcome, Steps, judge_step
+from cinnbisect.layers.dumps import native
+from cinnbisect.layers.dumps.padiff import drop_lone_statistics, read_padiff
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Trace
-from cinnbisect.layers.verdict import Outcome, Steps, judge_step
 from cinnbisect.model.errors import InputError
 
 _LEVEL = re.compile(r"(step|rank)_(\d{1,12})|auto_diff")
@@ -22,7 +22,7 @@ Places = dict[tuple[int, int], Path]
 
 def find_dumps(path: Path, step: int = _ANY, rank: int = _ANY, depth: int = 3) -> Places:
     """Return the dumps at or below a path, by step and rank."""
-    if dumps.is_dump(path) or padiff.is_dump(path):
+    if native.is_dump(path) or padiff.is_dump(path):
         return {(step, rank): path}
     found: Places = {}
     try:
@@ -47,7 +47,7 @@ def require_dumps(path: Path) -> Places:
 
 
 def read_trace(directory: Path) -> Trace:
-    return dumps.read_dump(directory) if dumps.is_dump(directory) else read_padiff(directory)
+    return native.read_dump(directory) if native.is_dump(directory) else read_padiff(directory)
 
 
 def compare_dumps(base: Path, other: Path, rules: Rules) -> Outcome:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cinnbisect.layers.apis import plain_name
-from cinnbisect.layers.graphs import Site, StepGraph
-from cinnbisect.layers.rules import Rules
+from cinnbisect.layers.capture.api_hooks import plain_name
+from cinnbisect.layers.compare.step_graph import Site, StepGraph
+from cinnbisect.layers.options import Rules
 from cinnbisect.layers.trace import Layer, LayerCall, Slot
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import msgspec
 
 from cinnbisect.analysis.diff import diff_runs, inconclusive
-from cinnbisect.layers import explain
-from cinnbisect.layers.graphs import Site, StepGraph
-from cinnbisect.layers.pairing import unpaired_weights
-from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
+from cinnbisect.layers.compare import explain
+from cinnbisect.layers.compare.step_graph import Site, StepGraph
+from cinnbisect.layers.match_layers import unpaired_weights
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Layer, Trace, descend
 from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
 from cinnbisect.model.run import Run, RunInfo

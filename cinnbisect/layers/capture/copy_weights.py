@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cinnbisect.layers.inventory import Inventory
-from cinnbisect.layers.pairing import Twins, map_entries, pair_layers, pair_weights, unpaired_weights
-from cinnbisect.layers.rules import Rules, choice
+from cinnbisect.layers.capture.inventory import Inventory
+from cinnbisect.layers.match_layers import Twins, map_entries, pair_layers, pair_weights, unpaired_weights
+from cinnbisect.layers.options import Rules, choice
 from cinnbisect.layers.trace import Layer, Trace, Weights
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor

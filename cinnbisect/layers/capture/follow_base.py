@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from cinnbisect.layers.pairing import Matcher, Twins
-from cinnbisect.layers.rules import Rules
+from cinnbisect.layers.match_layers import Matcher, Twins
+from cinnbisect.layers.options import Rules
 from cinnbisect.layers.trace import Layer, Trace
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare

@@ -10,8 +10,8 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cinnbisect.layers.frameworks import Framework
-from cinnbisect.layers.patches import patched
+from cinnbisect.layers.capture.frameworks import Framework
+from cinnbisect.layers.capture.patches import patched
 from cinnbisect.model.errors import InputError
 
 Record = Callable[[str, Callable[..., Any], Sequence[Any], dict[str, Any]], Any]

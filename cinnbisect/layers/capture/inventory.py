@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from cinnbisect.layers import layouts
-from cinnbisect.layers.frameworks import Framework
-from cinnbisect.layers.patches import patched
+from cinnbisect.layers.capture.frameworks import Framework
+from cinnbisect.layers.capture.patches import patched
 from cinnbisect.layers.trace import STATISTICS, Layer, Weights
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor

@@ -12,7 +12,7 @@ import networkx as nx
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.formats.cinn_legacy import Cluster, Part, SavedTensor, read_clusters, read_saved_tensors
-from cinnbisect.layers.verdict import Outcome
+from cinnbisect.layers.compare.judge_step import Outcome
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor

@@ -15,10 +15,10 @@ from typing import Literal
 import numpy as np
 
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.layers import scales
-from cinnbisect.layers.guide import same_elements
-from cinnbisect.layers.pairing import CallPair, Matcher, pair_layers, pair_weights
-from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
+from cinnbisect.layers.capture.follow_base import same_elements
+from cinnbisect.layers.compare import gradient_scales
+from cinnbisect.layers.match_layers import CallPair, Matcher, pair_layers, pair_weights
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import STATISTICS, Slot, Trace, Weights, ancestors, input_twins, twins_of
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
@@ -117,7 +117,7 @@ class StepGraph:
         if self.base.loss and self.other.loss:
             outputs = [slot for call in self.base.calls for slot in call.outputs]
             number = self._value(
-                self.base.loss, self.other.loss, "loss", losses, lambda: scales.of_loss(outputs)
+                self.base.loss, self.other.loss, "loss", losses, lambda: gradient_scales.of_loss(outputs)
             )
             self._emit(loss_site, results, losses, FORWARD in parts)
             results.append(number)
@@ -136,7 +136,7 @@ class StepGraph:
         """Return the number of a pair of tensors, and add it to ``new`` if something has just computed it."""
         if (base, other) not in self._numbers:
             same = base is other
-            left = self.rules.reduced(base if same else scales.at_least(base, scale()))
+            left = self.rules.reduced(base if same else gradient_scales.at_least(base, scale()))
             self._numbers[base, other] = self.assembly.value(
                 left, left if same else self.rules.reduced(other), label
             )
@@ -216,7 +216,7 @@ class StepGraph:
         for a, b in slots if BACKWARD in self.rules.parts else ():
             if a.tracked and b.tracked and (both := _both_or_zeros(a.grad, b.grad)):
                 label = f"gradient of {what} {b.label}".strip()
-                self._value(*both, label, new, partial(scales.of_gradient, a, inputs, outputs))
+                self._value(*both, label, new, partial(gradient_scales.of_gradient, a, inputs, outputs))
                 handed.append(self._handed_on(*both, b.grad_passed))
         return handed
 
@@ -261,9 +261,9 @@ class StepGraph:
         found = self.weights_of(path, lambda trace: trace.grads) if GRADS in self.rules.parts else []
 
         def scale(name: str, gradient: Tensor) -> float:
-            terms = scales.of_weight_gradient(name, gradient.size, inputs, outputs)
+            terms = gradient_scales.of_weight_gradient(name, gradient.size, inputs, outputs)
             if not terms and name.endswith("bias"):
-                terms = scales.of_siblings(base for _, base, _ in found)
+                terms = gradient_scales.of_siblings(base for _, base, _ in found)
             return max(terms, self.rules.batch_sum_slack * rms_of(gradient))
 
         for name, base, other in found:
@@ -287,7 +287,9 @@ class StepGraph:
 
     def _spread(self, path: str) -> float:
         found = self.weights_of(path, lambda trace: trace.after)
-        return scales.of_running_mean(next((base for name, base, _ in found if name == "_variance"), None))
+        return gradient_scales.of_running_mean(
+            next((base for name, base, _ in found if name == "_variance"), None)
+        )
 
 
 def _or_same(base: Tensor, other: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.formats.cinn_legacy import tensor_directory
 from cinnbisect.formats.paddle_tensor import looks_like_tensor, read_tensors
-from cinnbisect.layers.legacy import compare_legacy
-from cinnbisect.layers.rules import Rules
-from cinnbisect.layers.stored import compare_dumps, find_dumps
-from cinnbisect.layers.verdict import Outcome
+from cinnbisect.layers.compare.judge_step import Outcome
+from cinnbisect.layers.dumps.locate import compare_dumps, find_dumps
+from cinnbisect.layers.options import Rules
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.saved_tensors.cinn_diff import compare_legacy
 
 _TENSORS, _LEGACY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
 

@@ -10,18 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers import layouts, nests
-from cinnbisect.layers.copying import SPECIAL_INITS, copy_weights, share_gradients, write_paired
-from cinnbisect.layers.frameworks import is_differentiable
-from cinnbisect.layers.from_padiff import drop_lone_statistics
-from cinnbisect.layers.guide import Guide
-from cinnbisect.layers.pairing import Twins, pair_layers
+from cinnbisect.layers import layouts
+from cinnbisect.layers.capture import nests
+from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, copy_weights, share_gradients, write_paired
+from cinnbisect.layers.capture.follow_base import Guide
+from cinnbisect.layers.capture.frameworks import is_differentiable
+from cinnbisect.layers.capture.hooks import Recorder
+from cinnbisect.layers.compare.judge_step import Outcome, Steps, judge_step, unpairable
+from cinnbisect.layers.dumps.locate import read_trace, require_dumps
+from cinnbisect.layers.dumps.padiff import drop_lone_statistics
+from cinnbisect.layers.match_layers import Twins, pair_layers
+from cinnbisect.layers.options import (
+    BACKWARD,
+    FORWARD,
+    GRADS,
+    PHASES,
+    WEIGHTS,
+    Rules,
+    choice,
+    count,
+    rules_of,
+)
 from cinnbisect.layers.proxy import ProxyModel, create_model
-from cinnbisect.layers.recorder import Recorder
-from cinnbisect.layers.rules import BACKWARD, FORWARD, GRADS, PHASES, WEIGHTS, Rules, choice, count, rules_of
-from cinnbisect.layers.stored import read_trace, require_dumps
 from cinnbisect.layers.trace import STATISTICS, Trace, plain_kind
-from cinnbisect.layers.verdict import Outcome, Steps, judge_step, unpairable
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.pipeline.out_dir import claim

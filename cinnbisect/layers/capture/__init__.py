@@ -1,0 +1,1 @@
+"""Hook into a live model of either framework."""

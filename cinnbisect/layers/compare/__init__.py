@@ -1,0 +1,1 @@
+"""Judge one step of two models."""

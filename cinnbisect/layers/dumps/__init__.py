@@ -1,0 +1,1 @@
+"""Write, find and read the dumps of a model."""
