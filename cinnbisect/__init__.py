@@ -8,15 +8,15 @@ __version__ = "0.1.0"
 __all__ = ["InputError", "Report", "load"]
 
 if TYPE_CHECKING:
-    from cinnbisect.results import Report, load
+    from cinnbisect.report.load import Report, load
 else:
 
     def __getattr__(name):
         """Import NumPy and networkx only on use, so that ``--help`` stays instant."""
         if name in __all__:
-            from cinnbisect import results
+            from cinnbisect.report import load
 
-            return getattr(results, name)
+            return getattr(load, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -20,7 +20,7 @@ from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.compare import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir, claim
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.runner import env as runner
 from cinnbisect.runner.options import parse_steps
 from cinnbisect.runner.profiles import load_profile
@@ -36,7 +36,7 @@ _pythons: dict[Path, str] = {}  # the interpreter that this process saw record e
 
 def _notify(text: str) -> None:
     if text.endswith("\n"):
-        print(f"cinnbisect: {words.printable(text)}", end="", file=sys.stderr)
+        print(f"cinnbisect: {wording.printable(text)}", end="", file=sys.stderr)
 
 
 class Env:
@@ -127,7 +127,7 @@ def auto_diff(
     records = [
         {
             "type": "group_output_diff",
-            "event": words.finding_line(finding, result),
+            "event": wording.finding_line(finding, result),
             **msgspec.to_builtins(finding),
         }
         for finding in result.findings

@@ -52,7 +52,7 @@ def _terminate(*_: object) -> NoReturn:
 
 def _complain(message: str) -> None:
     from cinnbisect.cli.shared import end_progress, tell
-    from cinnbisect.report.words import printable
+    from cinnbisect.report.wording import printable
 
     end_progress()
     tell(f"cinnbisect: {printable(message)}\n")

@@ -141,7 +141,7 @@ def tell(text: str) -> None:
 
 def progress(text: str) -> None:
     """Show a passing state on stderr. Text that ends in a newline stays."""
-    from cinnbisect.report.words import printable
+    from cinnbisect.report.wording import printable
 
     global _last_progress
     if _can_redraw():

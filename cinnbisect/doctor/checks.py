@@ -15,7 +15,7 @@ from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.pipeline.compare import compare_directories
 from cinnbisect.pipeline.main_job import record_and_diff
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
@@ -79,7 +79,7 @@ def try_capture(python: str, profile: Profile, out: OutDir) -> list[Outcome]:
 
 def _summary(result: Result) -> str:
     if result.findings:
-        return f"{result.verdict} in group {words.finding_line(result.findings[0], result)}"
+        return f"{result.verdict} in group {wording.finding_line(result.findings[0], result)}"
     coverage = f"{result.coverage.checked} of {result.coverage.groups} groups checked"
     return f"{result.verdict}: {result.reason or coverage}"
 
@@ -87,5 +87,5 @@ def _summary(result: Result) -> str:
 def _kernels_named(result: Result) -> Outcome:
     kernels = [group for group in result.groups if any("jit_kernel" in name for name in group.kernels)]
     named = sum(bool(group.members) for group in kernels)
-    text = f"CINN made {words.plural(len(kernels), 'kernel')}, and its dump names the members of {named}"
+    text = f"CINN made {wording.plural(len(kernels), 'kernel')}, and its dump names the members of {named}"
     return Outcome("kernels", bool(kernels), "; ".join([text, *(n for n in result.notices if "dump" in n)]))

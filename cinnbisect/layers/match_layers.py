@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from cinnbisect.layers.trace import Layer, LayerCall, Trace, ancestors, descend, plain_kind
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 
 @dataclass
@@ -128,7 +128,7 @@ def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequenc
         return f"{layer.title} with {shapes}"
 
     sides = [
-        f"only {name} has {words.listed([described(layer) for layer in layers], '; ')}"
+        f"only {name} has {wording.listed([described(layer) for layer in layers], '; ')}"
         for name, layers in zip(names, (base, other))
         if layers
     ]

@@ -24,7 +24,7 @@ from cinnbisect.formats.nan_log import Row
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs.row_rules import WRONG
 from cinnbisect.report.tables import cell
-from cinnbisect.report.words import printable
+from cinnbisect.report.wording import printable
 
 _SIDE = ("line", "tensor", "dtype", "max", "min", "mean", "num_zero", "num_nan", "num_inf")
 HEADER = (

@@ -13,7 +13,7 @@ from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.match_rows import Pairing
 from cinnbisect.nan_logs.row_rules import Rules
 from cinnbisect.nan_logs.table import Table
-from cinnbisect.report.words import plural
+from cinnbisect.report.wording import plural
 
 
 @dataclass

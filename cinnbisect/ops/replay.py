@@ -20,7 +20,7 @@ from cinnbisect.ops.replay_call import CallReplay, Setup
 from cinnbisect.ops.worker import Worker
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
-from cinnbisect.report.words import plural
+from cinnbisect.report.wording import plural
 from cinnbisect.runner.recording import Progress
 
 RECORDED = "recorded"

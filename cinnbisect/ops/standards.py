@@ -15,7 +15,7 @@ from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
 from cinnbisect.ops.draw_inputs import coarsest, epsilon
 from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 Grade = Literal["pass", "unchecked", "warning", "error"]
 BY_SEVERITY: tuple[Grade, ...] = ("pass", "unchecked", "warning", "error")
@@ -74,7 +74,7 @@ def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
     found = compare(Widened(outputs.base), Widened(outputs.other), Tolerance(rtol, tolerance.atol))
     by_default, needed = tolerance == Tolerance(), found.needed_rtol
     if not found.agrees:
-        problem = words.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
+        problem = wording.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
     elif by_default and metrics.clearly_off > max(metrics.size / 10, 8):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
     elif found.error > max(rtol / 10, 2 * epsilon(dtype)):

@@ -13,7 +13,7 @@ from cinnbisect.ops import metrics, standards
 from cinnbisect.ops.grading import PHASES, Graded
 from cinnbisect.ops.standards import BY_SEVERITY, Grade
 from cinnbisect.report.tables import write_csv
-from cinnbisect.report.words import plural
+from cinnbisect.report.wording import plural
 
 SUMMARY, DETAILS = "summary.csv", "details.csv"
 _STATUS: dict[Grade, Status] = {

@@ -16,7 +16,7 @@ from cinnbisect.formats.ops_trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.report.words import counted, plural
+from cinnbisect.report.wording import counted, plural
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.recording import Launch, Progress, record
 

@@ -10,7 +10,7 @@ from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report import html
-from cinnbisect.results.evidence import Evidence, open_runs
+from cinnbisect.report.group_details import Evidence, open_runs
 
 PAGE = "report.html"
 

@@ -19,7 +19,7 @@ from cinnbisect.model.graph import Value
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.probe.model_files import fits
-from cinnbisect.report.words import listed
+from cinnbisect.report.wording import listed
 
 MAX_BYTES = 2 << 30
 # A batch of one hides faults that mix up axes. Image models need sizes that halve five times.

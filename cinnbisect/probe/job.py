@@ -23,7 +23,7 @@ from cinnbisect.probe.predictor import Answer
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.subject import DEFAULT_STEPS, Subject, driver
 from cinnbisect.probe.tensors import Row
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.options import Steps
 from cinnbisect.runner.profiles import Profile, load_profile
@@ -78,7 +78,7 @@ class Details(Struct):
         ids = self.finding_ids[0] if self.finding_ids else {}
         rows = [
             ("after", self.after_layer),
-            ("ids", "; ".join(f"{part} {words.ranges(found)}" for part, found in ids.items() if found)),
+            ("ids", "; ".join(f"{part} {wording.ranges(found)}" for part, found in ids.items() if found)),
             ("inputs", f"{self.inputs}, {self.inputs_origin}"),
             ("devices", " against ".join(reversed(self.devices))),
             ("deployed", self.predictor.text if self.predictor else ""),

@@ -12,7 +12,7 @@ from cinnbisect.formats.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.numerics.compare import type_name
-from cinnbisect.report.words import listed, plural
+from cinnbisect.report.wording import listed, plural
 
 _SUFFIXES = (".json", ".pdiparams", ".pdmodel")
 

@@ -19,7 +19,7 @@ from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.tensors import as_tensors
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
@@ -137,10 +137,10 @@ def _same(left: Sequence[Tensor | None], right: Sequence[Tensor | None], toleran
 def _describe(answer: Answer) -> str:
     when = f" at call {answer.call}" if answer.call else ""
     if answer.comparison is not None:
-        how = f"{answer.output}, {words.difference(answer.comparison)}"
+        how = f"{answer.output}, {wording.difference(answer.comparison)}"
         return f"the optimised Predictor differs from the unoptimised{when} in {how}"
     if answer.outcome == "crashes":
         return f"only the optimised Predictor fails{when}, with {answer.detail}"
     if answer.outcome == "unknown":
         return f"the Predictor could not be checked: {answer.detail}"
-    return f"the optimised Predictor agrees with the unoptimised in {words.plural(answer.calls, 'call')}"
+    return f"the optimised Predictor agrees with the unoptimised in {wording.plural(answer.calls, 'call')}"

@@ -8,7 +8,7 @@ from typing import Any
 import networkx as nx
 
 from cinnbisect.model.result import Group
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 COLUMNS = ("group", "status", "error", "phase", "kernels", "ops", "source", "layer", "program", "reason")
 
@@ -22,17 +22,17 @@ _DOT_LOOKS = {
 
 
 def _facts(group: Group) -> dict[str, Any]:
-    texts = (", ".join(group.kernels), ", ".join(group.ops), words.places(group.sources))
+    texts = (", ".join(group.kernels), ", ".join(group.ops), wording.places(group.sources))
     cells = (
         group.status,
-        words.largest_error(group),
+        wording.largest_error(group),
         group.phase,
         *texts,
         group.layer,
         group.program,
         group.reason,
     )
-    return {name: words.printable(c) if isinstance(c, str) else c for name, c in zip(COLUMNS[1:], cells)}
+    return {name: wording.printable(c) if isinstance(c, str) else c for name, c in zip(COLUMNS[1:], cells)}
 
 
 def group_graph(groups: Sequence[Group], facts: bool = True) -> nx.DiGraph[int]:
@@ -60,7 +60,10 @@ def dot_lines(graph: nx.DiGraph[int]) -> Iterator[str]:
     yield "digraph groups {\n"
     yield '  node [shape=box, fontname="sans-serif"];\n'
     for number, facts in graph.nodes(data=True):
-        kernels, ops = words.listed(facts["kernels"].split(", ")), words.op_chain(facts["ops"].split(", "))
+        kernels, ops = (
+            wording.listed(facts["kernels"].split(", ")),
+            wording.op_chain(facts["ops"].split(", ")),
+        )
         label = "\n".join(filter(None, [f"{number}: {facts['status']}", kernels, ops, facts["source"]]))
         fill, style = _DOT_LOOKS[facts["status"]]
         yield f'  {number} [label={_quoted(label)}, fillcolor="{fill}", style="{style}"];\n'

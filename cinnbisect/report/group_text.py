@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Finding, Group
-from cinnbisect.report import listing, words
+from cinnbisect.report import listing, wording
 from cinnbisect.report.terminal import Screen
 from cinnbisect.report.views import ErrorMap, GroupView
 
@@ -24,11 +24,11 @@ def print_groups(screen: Screen, groups: Sequence[Group], compared: bool) -> Non
         [
             str(group.id),
             group.status,
-            words.error_text(words.largest_error(group)),
+            wording.error_text(wording.largest_error(group)),
             group.phase,
-            words.places(group.sources) or group.layer,
-            words.listed(group.kernels),
-            words.op_chain(group.ops) if group.ops != group.kernels else "",
+            wording.places(group.sources) or group.layer,
+            wording.listed(group.kernels),
+            wording.op_chain(group.ops) if group.ops != group.kernels else "",
         ]
         for group in groups
     ]
@@ -44,10 +44,10 @@ def print_fusions(screen: Screen, groups: Sequence[Group], views: Sequence[Group
     programs = len({group.program for group in groups}) > 1
     rows = []
     for group, view in zip(groups, views):
-        outputs = words.listed([tensor.type for tensor in view.tensors if tensor.name.startswith("output")])
+        outputs = wording.listed([tensor.type for tensor in view.tensors if tensor.name.startswith("output")])
         ops = " → ".join(name.partition(".")[2] or name for name in group.ops)
         rows.append(
-            ([str(group.id), group.program * programs, words.ranges(group.parents), outputs, ops], "")
+            ([str(group.id), group.program * programs, wording.ranges(group.parents), outputs, ops], "")
         )
     screen.table(["group", "program" * programs, "reads", "outputs", "ops"], rows)
 
@@ -57,7 +57,7 @@ def print_group(
 ) -> None:
     status = f"  {group.status}" if compared else ""
     screen.line(f"Group {group.id}{status}", _STYLES[group.status] or "bold")
-    told = words.evidence_rows(finding) if finding else []
+    told = wording.evidence_rows(finding) if finding else []
     rows = [
         ("program", group.program),
         ("phase", group.phase * (compared or bool(group.sources))),
@@ -65,11 +65,11 @@ def print_group(
         ("ops", " → ".join(name.removeprefix("pd_op.") for name in group.ops)),
         ("members", " → ".join(group.members)),
         ("layer", group.layer),
-        ("reads", words.counted("group", group.parents) if group.parents else ""),
-        ("read by", words.counted("group", readers) if readers else ""),
+        ("reads", wording.counted("group", group.parents) if group.parents else ""),
+        ("read by", wording.counted("group", readers) if readers else ""),
         ("reason", group.reason * compared),
-        ("checked", words.why_unmeasured(group)),
-        ("with", words.blamed_with(group, finding)),
+        ("checked", wording.why_unmeasured(group)),
+        ("with", wording.blamed_with(group, finding)),
         *told,
     ]
     screen.rows(row for row in rows if row[1])
@@ -94,7 +94,7 @@ def _print_checks(screen: Screen, group: Group) -> None:
                 f"  {c.step}",
                 str(c.rank),
                 c.status,
-                words.error_text(words.measured_error(group, c)),
+                wording.error_text(wording.measured_error(group, c)),
                 c.reason,
             ],
             "",

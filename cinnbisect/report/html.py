@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from cinnbisect.model.result import Group, Result
 from cinnbisect.model.run import RunInfo
-from cinnbisect.report import listing, words
+from cinnbisect.report import listing, wording
 from cinnbisect.report.page_data import pack
 from cinnbisect.report.views import GroupView
 
@@ -26,7 +26,7 @@ MAX_DEPTH = 8  # of a job's details
 
 
 def _printable(value: object) -> object:
-    return words.printable(value) if type(value) is str else value
+    return wording.printable(value) if type(value) is str else value
 
 
 def render(
@@ -48,9 +48,9 @@ def render(
     script = "\n".join((_PAGE / name).read_text("utf-8") for name in _SCRIPTS)
     return environment.get_template("report.html.j2").render(
         result=result,
-        words=words,
+        words=wording,
         version=version,
-        notices=[*words.notices(result), *notices],
+        notices=[*wording.notices(result), *notices],
         facts=_run_facts(result.base, result.other, result.reason),
         flags=_differences(result.base.flags, result.other.flags),
         settings=_differences(result.base.settings, result.other.settings),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Comparison, Element
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.report.views import TensorView
 
 CONTEXT = 2  # nodes shown on each side of a group's own
@@ -20,7 +20,7 @@ def node_line(graph: Graph, index: int) -> str:
     line = f"{node.name}({_values(node.inputs)})"
     if node.outputs:
         values = (graph.values[value] for value in node.outputs)
-        types = ", ".join(words.tensor_type(value.dtype, value.shape) for value in values)
+        types = ", ".join(wording.tensor_type(value.dtype, value.shape) for value in values)
         line = f"{_values(node.outputs)} = {line} : {types}"
     return f"{line}  {{{node.attrs}}}" if node.attrs else line
 

@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 
 from cinnbisect.model.graph import Graph, Source
 from cinnbisect.model.result import Finding, Group, Result
-from cinnbisect.report import listing, words
+from cinnbisect.report import listing, wording
 from cinnbisect.report.graph import group_graph
 from cinnbisect.report.views import ErrorMap, GroupView
 
@@ -60,7 +60,7 @@ class _Page:
 
     def __init__(self, result: Result) -> None:
         self._result = result
-        self._findings = words.findings_by_group(result)
+        self._findings = wording.findings_by_group(result)
         self._listings: dict[int, int] = {}  # by the identity of a graph
         self._graphs: list[Graph] = []
         self._files: dict[str, tuple[int, dict[int, str]]] = {}
@@ -102,22 +102,22 @@ class _Page:
             ("layer", group.layer),
             ("program", group.program),
             ("reason", group.reason),
-            ("checked", words.why_unmeasured(group)),
-            ("with", words.blamed_with(group, finding)),
+            ("checked", wording.why_unmeasured(group)),
+            ("with", wording.blamed_with(group, finding)),
         ]
         if finding and finding is not self._result.findings[0]:  # the first heads the page
-            facts += words.evidence_rows(finding)
+            facts += wording.evidence_rows(finding)
         return {
             "id": group.id,
             "status": group.status,
             "phase": group.phase,
             "kernels": group.kernels,
             "ops": group.ops,
-            "place": words.places(group.sources) or group.layer,
+            "place": wording.places(group.sources) or group.layer,
             "facts": [fact for fact in facts if fact[1]],
             "sources": [self._source(source) for source in group.sources],
             "checks": [
-                (check.step, check.rank, check.status, _number(words.measured_error(group, check)))
+                (check.step, check.rank, check.status, _number(wording.measured_error(group, check)))
                 for check in group.checks
             ],
             "at": view.check and (view.check.step, view.check.rank),

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cinnbisect.model.result import Result
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 MORE_FINDINGS = 5
 MIN_ROOM = 20  # columns beside a label; with fewer, the text goes below it
@@ -34,7 +34,7 @@ class Screen:
         self._console = _Console(file=self._stream, highlight=False, force_jupyter=False)
 
     def _plain(self, text: str) -> str:
-        text = words.printable(text)
+        text = wording.printable(text)
         encoding = self._console.encoding
         if not encoding.startswith("utf"):
             text = text.translate(_PLAIN_SIGNS).encode(encoding, "backslashreplace").decode(encoding)
@@ -87,7 +87,9 @@ class Screen:
 
 
 def print_verdict(screen: Screen, result: Result) -> None:
-    screen.labelled(f"{result.verdict.upper()}  ", words.headline(result), f"bold {_COLOURS[result.verdict]}")
+    screen.labelled(
+        f"{result.verdict.upper()}  ", wording.headline(result), f"bold {_COLOURS[result.verdict]}"
+    )
 
 
 def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tuple[str, str]] = ()) -> None:
@@ -96,7 +98,7 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
     print_verdict(screen, result)
     if result.other.compiler:
         screen.labelled("Compiler: ", result.other.compiler, "dim")
-    if sentence := words.explanation(result):
+    if sentence := wording.explanation(result):
         screen.line()
         screen.labelled("", sentence)
     _print_log(screen, result)
@@ -104,7 +106,7 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
     if rows := list(rows):
         screen.line()
         screen.rows(rows)
-    if notices := words.notices(result):
+    if notices := wording.notices(result):
         screen.line()
         for notice in notices:
             screen.labelled("Note: ", notice, "yellow")
@@ -115,7 +117,7 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
 
 
 def _print_log(screen: Screen, result: Result) -> None:
-    if info := words.failed_run(result):
+    if info := wording.failed_run(result):
         screen.labelled("", f"The end of its log, in {info.path}:")
         for line in info.log_tail.splitlines():
             screen.line(f"  {line}")
@@ -126,12 +128,12 @@ def _print_findings(screen: Screen, result: Result) -> None:
         return
     first, *rest = result.findings
     screen.line()
-    screen.labelled("First wrong group: ", f"{first.group} ({words.when(first, result)})", "bold")
-    screen.rows(words.finding_rows(first))
+    screen.labelled("First wrong group: ", f"{first.group} ({wording.when(first, result)})", "bold")
+    screen.rows(wording.finding_rows(first))
     if rest:
         screen.line()
         screen.line("Also wrong:", "bold")
         for finding in rest[:MORE_FINDINGS]:
-            screen.labelled("  ", words.finding_line(finding, result))
+            screen.labelled("  ", wording.finding_line(finding, result))
         if len(rest) > MORE_FINDINGS:
             screen.line(f"  and {len(rest) - MORE_FINDINGS} more, in report.json")

@@ -1,4 +1,4 @@
-"""What the reports show beyond the result itself. ``cinnbisect.results`` reads it from the runs."""
+"""What the reports show beyond the result itself. ``group_details`` reads it from the runs."""
 
 from __future__ import annotations
 

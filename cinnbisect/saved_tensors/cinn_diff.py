@@ -17,7 +17,7 @@ from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 _LIMITS = "these dumps hold the last step alone, and nothing in them can be replayed"
 
@@ -172,7 +172,7 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
         finding.ops = result.groups[finding.group].ops
         finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
     result.steps, result.notices = [], [*result.notices, _LIMITS]
-    lacking = f"only one run saved {words.listed(graph.missing)}" if graph.missing else ""
+    lacking = f"only one run saved {wording.listed(graph.missing)}" if graph.missing else ""
     if result.findings:
         result.notices += [lacking] * bool(lacking)
     elif not units:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.report.words import listed
+from cinnbisect.report.wording import listed
 from cinnbisect.search.journal import Trial
 
 _STAGES = {"static": "static: to_static itself", "prim": "prim: decomposition", "compiler": "compiler"}

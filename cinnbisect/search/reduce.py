@@ -15,7 +15,7 @@ from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import OutDir, claim
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.recording import Progress
@@ -124,7 +124,7 @@ class _Shrinker:
             self._drop_ops()
 
     def _answer(self, candidate: Candidate) -> Answer:
-        return self._trials.run(candidate, words.plural(len(candidate.ops), "op")).answer
+        return self._trials.run(candidate, wording.plural(len(candidate.ops), "op")).answer
 
     def _accept(self, candidate: Candidate) -> bool:
         bad = self._answer(candidate) == "bad"
@@ -205,7 +205,7 @@ class _Packer:
                 return None, []
             printed.seek(0)
             lines = printed.read(1 << 20).decode(errors="replace").splitlines()
-        return status, [words.printable(line)[:300] for line in lines if line.strip()][-12:]
+        return status, [wording.printable(line)[:300] for line in lines if line.strip()][-12:]
 
 
 def _write_report(
@@ -225,15 +225,15 @@ def _write_report(
         compiler=profile.describe(),
         code=code,
         inputs=[
-            (name, words.printable(type_name(values[value].dtype, values[value].shape)))
+            (name, wording.printable(type_name(values[value].dtype, values[value].shape)))
             for value, name in reproducer.input_names.items()
         ],
-        ops=words.listed(reproducer.op_names),
+        ops=wording.listed(reproducer.op_names),
         passes=", ".join(f"`{name}`" for name in profile.passes if profile.compiler == "passes"),
         env=", ".join(f"`{name}={value}`" for name, value in profile.env.items()),
         calls=reproducer.calls,
         output=output,
-        proof=words.proof_text(finding.proof) if finding and finding.proof else "",
-        workaround=words.printable(" ".join(finding.workaround.split())) if finding else "",
+        proof=wording.proof_text(finding.proof) if finding and finding.proof else "",
+        workaround=wording.printable(" ".join(finding.workaround.split())) if finding else "",
     )
     (directory / "report.md").write_text(text, "utf-8")

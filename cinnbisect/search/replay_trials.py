@@ -19,7 +19,7 @@ from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import DTYPES, ArrayTensor
 from cinnbisect.numerics.compare import compare
-from cinnbisect.report.words import difference, plural
+from cinnbisect.report.wording import difference, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause

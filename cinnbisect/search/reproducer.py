@@ -14,7 +14,7 @@ import numpy as np
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL
-from cinnbisect.report.words import listed
+from cinnbisect.report.wording import listed
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.journal import CRASHES, Outcome
 from cinnbisect.search.sites import Cut, Site

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
-from cinnbisect.results.error_map import error_map
+from cinnbisect.report.error_map import error_map
 
 
 def map_of(shape, where, value=9.0, dtype="float32"):

@@ -11,7 +11,7 @@ from cinnbisect.model.result import Finding
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.publish import publish
-from cinnbisect.results import evidence
+from cinnbisect.report import group_details
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -172,10 +172,10 @@ def test_groups_without_runs_say_what_is_missing(visit, tmp_path):
 
 
 def test_past_its_limit_the_page_reads_no_tensors_and_says_so(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(evidence, "PAGE_ELEMENTS", 4 * (evidence.TENSOR_OVERHEAD + 32))
+    monkeypatch.setattr(group_details, "PAGE_ELEMENTS", 4 * (group_details.TENSOR_OVERHEAD + 32))
     runs = fake_runs()
     publish(diff_runs(*runs), OutDir(tmp_path), runs)
     page = visit(tmp_path)
     assert "5 of 32 off" in page.inner_text("#tensors")
     page.click("#next")
-    expect(page.locator("#tensors")).to_contain_text(evidence.OVER_LIMIT)
+    expect(page.locator("#tensors")).to_contain_text(group_details.OVER_LIMIT)

@@ -27,7 +27,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cinnbisect.report import words
+    from cinnbisect.report import wording
     from cinnbisect.report.terminal import Screen
     from cinnbisect.runner.profiles import load_profile
     from cinnbisect.runner.script import find_python, quoted
@@ -43,12 +43,12 @@ def run(args: argparse.Namespace) -> int:
     form = "in Python" if done.in_python else "as a saved program"
     passes = reproducer.profile.passes if reproducer.profile.compiler == "passes" else ()
     rows = [
-        ("ops", f"{len(reproducer.op_names)}, {form}: {words.op_chain(reproducer.op_names)}"),
-        ("passes", words.listed(passes)),
+        ("ops", f"{len(reproducer.op_names)}, {form}: {wording.op_chain(reproducer.op_names)}"),
+        ("passes", wording.listed(passes)),
         ("calls", f"{reproducer.calls} of the same executor" if reproducer.calls > 1 else ""),
         ("prints", "\n".join(done.output[:6])),
         ("flaky", "the fault does not show in every run" if done.flaky else ""),
-        ("checked", f"in a fresh process, after {words.plural(done.trials, 'trial')}"),
+        ("checked", f"in a fresh process, after {wording.plural(done.trials, 'trial')}"),
         ("report", str(done.directory / "report.md")),
     ]
     screen.labelled("REDUCED  ", reproducer.title, "bold green")

@@ -47,8 +47,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cinnbisect.results import exports, show
-    from cinnbisect.results.saved import open_saved
+    from cinnbisect.report import exports, show
+    from cinnbisect.report.saved import open_saved
 
     for option in ("npz", "step", "rank", "call"):
         if getattr(args, option) is not None and args.group is None:

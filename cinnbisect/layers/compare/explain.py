@@ -11,7 +11,7 @@ from cinnbisect.layers.trace import Layer, LayerCall, Slot
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding
 from cinnbisect.model.tensor import Tensor
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 _OPENINGS = {
     "inputs": "the models were given different data: {}",
@@ -44,7 +44,7 @@ def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]
     notes += _hints(step, site)
     for side, layer, source in zip(("base ", "other"), layers, sources):
         if site.role not in ("inputs", "loss"):
-            place = f" at {words.places([source])}   {source.text}" if source else ""
+            place = f" at {wording.places([source])}   {source.text}" if source else ""
             notes.append(f"{side} {layer.title}{place}")
     finding.note, finding.evidence = "\n".join(notes), _evidence(finding, site)
     facts = {"role": site.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
@@ -92,10 +92,10 @@ def _hints(step: StepGraph, site: Site) -> list[str]:
     hints, base, other = [], *layers_of(step, site)
     for side, (name, trace) in enumerate((("base", step.base), ("other", step.other))):
         if lone := dict.fromkeys(trace.layers[call.path].title for call in site.call.own_calls(side)[1:]):
-            hints.append(f"no twin was found for the {name}'s {words.listed(list(lone))}")
+            hints.append(f"no twin was found for the {name}'s {wording.listed(list(lone))}")
     weights = step.weights_of(site.path, lambda trace: trace.before or trace.after)
     if apart := [name for name, a, b in weights if a and b and not step.rules.agree(a, b)]:
-        hints.append(f"its weights differ too: {words.listed(apart)}")
+        hints.append(f"its weights differ too: {wording.listed(apart)}")
     if base.compiled or other.compiled:
         hints.append(
             "it is compiled, so it is one layer here; `cinnbisect run --profile static` looks inside"

@@ -16,7 +16,7 @@ from cinnbisect.layers.trace import Layer, Trace, descend
 from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.numerics.compare import compare, limits, off_elements
-from cinnbisect.report import words
+from cinnbisect.report import wording
 
 # Rounding moves about one activation in a million across a threshold. A wrong formula spoils far more.
 KINK_SHARE = 0.005
@@ -140,7 +140,7 @@ def _problems(step: StepGraph) -> list[str]:
                 found.append("a model's call ended in an error")
             elif counts[0] != counts[1] or not counts[0]:
                 found.append(
-                    f"the base returns {words.plural(counts[0], 'tensor')}, and the other {counts[1]}"
+                    f"the base returns {wording.plural(counts[0], 'tensor')}, and the other {counts[1]}"
                 )
         paired = {pair.other for pair in step.pairs}
         for call in (call for call in descend(other.calls) if call not in paired):
@@ -157,7 +157,7 @@ def _notices(step: StepGraph, result: Result) -> list[str]:
     left_out = [layer.path for layer in (*twins.lone_base, *twins.lone_other) if _is_excused(layer)]
     if (left_out := [*step.skipped, *left_out]) and parts & {GRADS, WEIGHTS}:
         found.append(
-            f"the weights of these mapped or listed layers were not compared: {words.listed(left_out)}"
+            f"the weights of these mapped or listed layers were not compared: {wording.listed(left_out)}"
         )
     if parts & {BACKWARD, GRADS} and not (base.has_backward or other.has_backward) and not result.findings:
         found.append("neither model has a backward pass, so no gradient was compared")
@@ -170,8 +170,8 @@ def _notices(step: StepGraph, result: Result) -> list[str]:
             found.append(f"in {layers[1].title}, {differences[0]}")
         if pair.parent and pair.other.finished and len(pair.base.outputs) != len(pair.other.outputs):
             found.append(f"{layers[1].title} returns more tensors on one side; those were not compared")
-    rest = len(found) - words.MAX_NAMES
-    return found[: words.MAX_NAMES] + [f"and {rest} more such notes"] * (rest > 0)
+    rest = len(found) - wording.MAX_NAMES
+    return found[: wording.MAX_NAMES] + [f"and {rest} more such notes"] * (rest > 0)
 
 
 class Steps:

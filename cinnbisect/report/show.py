@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group
-from cinnbisect.report import group_text, words
+from cinnbisect.report import group_text, wording
+from cinnbisect.report.cinn_dump import ADVICE
+from cinnbisect.report.group_details import Allowance, Evidence
+from cinnbisect.report.saved import Saved
 from cinnbisect.report.terminal import Screen, print_result, print_verdict
-from cinnbisect.results.dumps import ADVICE
-from cinnbisect.results.evidence import Allowance, Evidence
-from cinnbisect.results.saved import Saved
 
 
 def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
@@ -25,13 +25,13 @@ def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
         if result.other.ending not in ("finished", "stopped"):
             screen.labelled(f"Ended as {result.other.ending}: ", result.other.detail, "yellow")
     elif not result.groups:
-        print_result(result, rows=words.cause_rows(result))
+        print_result(result, rows=wording.cause_rows(result))
     else:
         print_verdict(screen, result)
         if result.reason:
-            screen.labelled("", words.explanation(result))
-        screen.rows(words.cause_rows(result))
-        counts = (f"{status} {count:,}" for status, count in words.status_counts(result.groups))
+            screen.labelled("", wording.explanation(result))
+        screen.rows(wording.cause_rows(result))
+        counts = (f"{status} {count:,}" for status, count in wording.status_counts(result.groups))
         screen.labelled("Groups: ", " · ".join(counts), "dim")
     if groups:
         screen.line()
@@ -44,9 +44,9 @@ def _run_headline(saved: Saved) -> str:
         info.profile,
         f"compiler: {info.compiler}",
         info.paddle and f"Paddle {info.paddle}",
-        words.counted("step", result.steps) if result.steps else "",
-        words.counted("rank", result.ranks) if len(result.ranks) > 1 else "",
-        f"{words.plural(len(result.groups), 'group')}, not checked against anything",
+        wording.counted("step", result.steps) if result.steps else "",
+        wording.counted("rank", result.ranks) if len(result.ranks) > 1 else "",
+        f"{wording.plural(len(result.groups), 'group')}, not checked against anything",
     ]
     return " · ".join(filter(None, parts))
 
@@ -54,9 +54,9 @@ def _run_headline(saved: Saved) -> str:
 def _list_dump(screen: Screen, saved: Saved, groups: Sequence[Group]) -> None:
     calls, everything = saved.run.calls if saved.run else [], saved.result.groups
     ops = sum(len(call.program.ops.nodes) for call in calls)
-    size = f"{words.plural(len(calls), 'program')} of {words.plural(ops, 'op')}"
+    size = f"{wording.plural(len(calls), 'program')} of {wording.plural(ops, 'op')}"
     early = bool(everything) and all(group.kernels == ["cinn_op.group"] for group in everything)
-    count = words.plural(len(everything), "group" if early else "fusion group")
+    count = wording.plural(len(everything), "group" if early else "fusion group")
     screen.labelled("CINN DUMP  ", f"{count}{', from before clustering,' * early} in {size}", "bold")
     if not everything:
         screen.labelled("", f"This dump is from before fusion or after lowering. {ADVICE}.")
@@ -75,7 +75,7 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
     readers = [other.id for other in saved.result.groups if group.id in other.parents]
     group_text.print_group(screen, group, readers, evidence.finding(group), saved.kind == "result")
-    titles = ("Unfolded", "In the dump") if saved.kind == "dump" else words.side_titles(saved.result)
+    titles = ("Unfolded", "In the dump") if saved.kind == "dump" else wording.side_titles(saved.result)
     if view.before is view.after:  # a single run that no compiler touched
         view.before, titles = None, ("", "In the program")
     group_text.print_view(screen, group, view, titles, saved.kind != "dump")

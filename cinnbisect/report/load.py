@@ -10,9 +10,9 @@ import networkx as nx
 
 from cinnbisect.model.result import Finding, Group, Verdict
 from cinnbisect.model.tensor import Array, Tensor
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.report.graph import group_graph
-from cinnbisect.results.saved import Saved, open_saved
+from cinnbisect.report.saved import Saved, open_saved
 
 
 class Report:
@@ -60,7 +60,7 @@ class Report:
         return _Arrays(self._saved.tensors(chosen, self._saved.check(chosen, step, rank, call)))
 
     def __repr__(self) -> str:
-        groups = words.plural(len(self._saved.result.groups), "group")
+        groups = wording.plural(len(self._saved.result.groups), "group")
         return f"<cinnbisect.Report {str(self._saved.path)!r}: {self.verdict or self._saved.kind}, {groups}>"
 
 
@@ -82,7 +82,7 @@ class _Arrays(Mapping[str, Array]):
         return len(self._tensors)
 
     def __repr__(self) -> str:
-        types = (f"{name}: {words.tensor_type(t.dtype, t.shape)}" for name, t in self._tensors.items())
+        types = (f"{name}: {wording.tensor_type(t.dtype, t.shape)}" for name, t in self._tensors.items())
         return f"<tensors {', '.join(types)}>"
 
 

@@ -18,9 +18,9 @@ from cinnbisect.model.result import Check, Comparison, Finding, Group, Pair, Res
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare, rms_of
-from cinnbisect.report import words
+from cinnbisect.report import wording
+from cinnbisect.report.error_map import error_map
 from cinnbisect.report.views import ErrorMap, GroupView, TensorView
-from cinnbisect.results.error_map import error_map
 
 Runs = tuple[Run, Run]
 
@@ -65,7 +65,7 @@ class Evidence:
         self._result, self._compared = result, compared
         self._base_calls, self._calls = (run.calls for run in runs) if runs else ([], [])
         self._programs = {call.program.key: call.program for call in self._base_calls}
-        self._findings = words.findings_by_group(result)
+        self._findings = wording.findings_by_group(result)
         self._aligned: dict[Program, Alignment] = {}
         self._base_values: dict[int, Mapping[int, Tensor]] = {}
         self._seen: dict[tuple[Tensor, Tensor], tuple[Comparison, str]] = {}
@@ -81,7 +81,7 @@ class Evidence:
             checks,
             key=lambda check: (
                 not finding or check.call != finding.call,
-                words.WORST_FIRST.index(check.status),
+                wording.WORST_FIRST.index(check.status),
             ),
             default=None,
         )
@@ -156,10 +156,10 @@ class Evidence:
         view = TensorView(name, value, self._labels[call.program].get(value, ""))
         if tensor is None:
             declared = graph.values[value] if 0 <= value < len(graph.values) else None
-            view.type = words.tensor_type(declared.dtype, declared.shape) if declared else ""
+            view.type = wording.tensor_type(declared.dtype, declared.shape) if declared else ""
             view.note = "not recorded" if self._compared else ""
             return view
-        view.type, view.rms = words.tensor_type(tensor.dtype, tensor.shape), tensor.rms
+        view.type, view.rms = wording.tensor_type(tensor.dtype, tensor.shape), tensor.rms
         if view.rms is None and tensor.stored and is_inexact(tensor.dtype) and reads.take(_cost(tensor)):
             view.rms = rms_of(tensor)
         if self._compared:

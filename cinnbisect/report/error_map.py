@@ -9,7 +9,7 @@ import numpy as np
 from cinnbisect.model.result import Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor
 from cinnbisect.numerics.compare import limits, off_elements, widen
-from cinnbisect.report import words
+from cinnbisect.report import wording
 from cinnbisect.report.views import ErrorMap
 
 MAX_ROWS, MAX_COLUMNS = 64, 128
@@ -136,7 +136,7 @@ class _Mapper:
             found += [f"only at {text} of axis {number}" for number, text in texts if text]
         if off > 0.9 * self.size:
             return ["nearly every element is off", *found]
-        return found or [f"{words.plural(off, 'element')}, with no exact tail, row or stride"]
+        return found or [f"{wording.plural(off, 'element')}, with no exact tail, row or stride"]
 
     def finish(self) -> ErrorMap:
         areas = np.outer(self.rows.widths, self.columns.widths)

@@ -16,9 +16,9 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group, Result
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor
-from cinnbisect.report import words
-from cinnbisect.results.dumps import read_dump
-from cinnbisect.results.evidence import Evidence, open_runs
+from cinnbisect.report import wording
+from cinnbisect.report.cinn_dump import read_dump
+from cinnbisect.report.group_details import Evidence, open_runs
 
 _WANTED = "Give the --out directory of another command, one of its runs, or a CINN dump."
 
@@ -43,7 +43,7 @@ class Saved:
     def group(self, number: int) -> Group:
         groups = self.result.groups
         if not 0 <= number < len(groups):
-            known = f"Its groups are {words.ranges(range(len(groups)))}" if groups else "It has no groups"
+            known = f"Its groups are {wording.ranges(range(len(groups)))}" if groups else "It has no groups"
             raise InputError(f"{self.path} has no group {number}. {known}.")
         return groups[number]
 
@@ -53,14 +53,14 @@ class Saved:
         if group.checks and not checks:
             steps, ranks = sorted({c.step for c in group.checks}), sorted({c.rank for c in group.checks})
             raise InputError(
-                f"group {group.id} of {self.path} was recorded only at {words.counted('step', steps)} "
-                f"on {words.counted('rank', ranks)}."
+                f"group {group.id} of {self.path} was recorded only at {wording.counted('step', steps)} "
+                f"on {wording.counted('rank', ranks)}."
             )
         if call is None:
             return Evidence(self.result, None).telling_check(group, checks)
         if not 0 <= call < len(checks):
             raise InputError(
-                f"group {group.id} has {words.plural(len(checks), 'call')} there, counted from 0."
+                f"group {group.id} has {wording.plural(len(checks), 'call')} there, counted from 0."
             )
         return checks[call]
 
@@ -99,7 +99,7 @@ def _open_directory(path: Path) -> Saved:
         return Saved(path, "run", _unjudged(run, groups, "a single run is compared with nothing"), run)
     inner = [entry for entry in sorted(path.iterdir()) if is_run(entry) or (entry / REPORT).is_file()]
     inner += sorted(path.glob("*_programs.*"))
-    hint = f"Give one of these: {words.listed([str(entry) for entry in inner])}" if inner else _WANTED
+    hint = f"Give one of these: {wording.listed([str(entry) for entry in inner])}" if inner else _WANTED
     raise InputError(f"{path} is neither a result nor a run. {hint}")
 
 
