@@ -18,13 +18,13 @@ import msgspec
 
 from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.model.result import Tolerance
-from cinnbisect.pipeline.compare import compare_directories
+from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
 from cinnbisect.runner import env as runner
+from cinnbisect.runner.launch import Recording
 from cinnbisect.runner.options import parse_steps
 from cinnbisect.runner.profiles import load_profile
-from cinnbisect.runner.recording import Recording
 from cinnbisect.runner.script import find_python
 
 __all__ = ["Env", "InconclusiveError", "InputError", "auto_diff"]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import cinnbisect, report
 
-from cinnbisect.runner.endings import Exit, ending_of, timeout_after
+from cinnbisect.runner.exit_cause import Exit, ending_of, timeout_after
 from cinnbisect.runner.status import ProcessStatus
 
 SCRIPT = """

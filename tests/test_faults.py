@@ -21,8 +21,8 @@ from cinnbisect.formats.run_dir import open_run
 from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.result import Tolerance
-from cinnbisect.pipeline.compare import compare_directories
-from cinnbisect.runner.replay import PaddleReplayer
+from cinnbisect.pipeline.diff import compare_directories
+from cinnbisect.runner.replayer import PaddleReplayer
 
 FORMS = TESTS / "scripts" / "forms.py"
 TRAIN = f'python "{FORMS}" long'

@@ -12,15 +12,15 @@ import msgspec
 from cinnbisect.agent import selftest
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
-from cinnbisect.pipeline.compare import compare_directories
-from cinnbisect.pipeline.main_job import record_and_diff
+from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.pipeline.run import record_and_diff
 from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
+from cinnbisect.runner.launch import record
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.runner.recording import record
 from cinnbisect.runner.workers import agent_command
 
 SELFTEST = Path(selftest.__file__).parent

@@ -7,7 +7,7 @@ import math
 import os
 from pathlib import Path
 
-from cinnbisect.formats import nan_log
+from cinnbisect.formats.foreign import nan_log
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.result import Check, Coverage, Finding, Group, Result, Tolerance, Verdict

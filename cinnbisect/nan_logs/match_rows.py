@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from cinnbisect.formats.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import Row
 from cinnbisect.nan_logs.row_rules import Rules
 
 Judged = tuple[Row | None, Row | None, str]  # the base's row, the other's, and the status

@@ -10,7 +10,7 @@ import math
 import statistics
 from collections import deque
 
-from cinnbisect.formats.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import Row
 from cinnbisect.model.result import Tolerance
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 

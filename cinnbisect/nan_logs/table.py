@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TextIO
 from xml.sax.saxutils import escape
 
-from cinnbisect.formats.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import Row
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs.row_rules import WRONG
 from cinnbisect.report.tables import cell

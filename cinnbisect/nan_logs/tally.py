@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.formats.nan_log import Log, Row
+from cinnbisect.formats.foreign.nan_log import Log, Row
 from cinnbisect.model.result import Tolerance
 from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.match_rows import Pairing

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from cinnbisect.formats import apex_details, apex_results, apex_trace, ops_replay, ops_trace
-from cinnbisect.formats.ops_replay import Replay, ReplayedCall
+from cinnbisect.formats import api_replay, api_trace
+from cinnbisect.formats.api_replay import Replay, ReplayedCall
+from cinnbisect.formats.foreign import apex_details, apex_results, apex_trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.result import Result, Tolerance
@@ -20,7 +21,7 @@ from cinnbisect.report.naming import side_names
 
 
 def _is_replay(path: Path) -> bool:
-    return ops_replay.is_replay(path) or apex_results.is_results(path)
+    return api_replay.is_replay(path) or apex_results.is_results(path)
 
 
 def _replays_in(path: Path) -> list[Path]:
@@ -29,7 +30,7 @@ def _replays_in(path: Path) -> list[Path]:
 
 
 def _is_trace(path: Path) -> bool:
-    return ops_trace.is_trace(path) or (path.is_dir() and bool(apex_trace.trace_files(path)))
+    return api_trace.is_trace(path) or (path.is_dir() and bool(apex_trace.trace_files(path)))
 
 
 def recognises(path: Path) -> bool:
@@ -41,7 +42,7 @@ def open_replay(path: Path) -> Replay:
     if len(found) > 1:
         raise InputError(f"{path} holds several replays. Name one of them: {', '.join(map(str, found))}.")
     if found:
-        return (ops_replay.read_replay if ops_replay.is_replay(found[0]) else apex_results.read_results)(
+        return (api_replay.read_replay if api_replay.is_replay(found[0]) else apex_results.read_results)(
             found[0]
         )
     if _is_trace(path):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cinnbisect.formats.ops_trace import TracedTensor
+from cinnbisect.formats.api_trace import TracedTensor
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact
 from cinnbisect.numerics.compare import widen

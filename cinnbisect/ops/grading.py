@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from cinnbisect.formats.ops_replay import Outcome, Replay, ReplayedCall
+from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor

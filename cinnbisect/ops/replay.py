@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cinnbisect.agent.common.store import TensorStore
-from cinnbisect.formats import apex_trace, ops_trace
-from cinnbisect.formats.ops_replay import ReplayedCall, ReplayFile, write_replay
-from cinnbisect.formats.ops_trace import Trace, TracedCall
+from cinnbisect.formats import api_trace
+from cinnbisect.formats.api_replay import ReplayedCall, ReplayFile, write_replay
+from cinnbisect.formats.api_trace import Trace, TracedCall
+from cinnbisect.formats.foreign import apex_trace
 from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.draw_inputs import FLOATS
@@ -21,7 +22,7 @@ from cinnbisect.ops.worker import Worker
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
 from cinnbisect.report.wording import plural
-from cinnbisect.runner.recording import Progress
+from cinnbisect.runner.launch import Progress
 
 RECORDED = "recorded"
 TABLE = "calls.csv"
@@ -36,12 +37,12 @@ class Chosen:
 
 
 def open_trace(path: Path, real: Path | None = None, statistics: bool = False) -> Trace:
-    if ops_trace.is_trace(path):
+    if api_trace.is_trace(path):
         if real is not None:
             raise InputError(
                 f"--real is for PaddleAPEX's traces, and {path} holds its own data. Leave it out."
             )
-        trace = ops_trace.read_trace(path)
+        trace = api_trace.read_trace(path)
     elif apex_trace.trace_files(path):
         trace = apex_trace.read_apex_trace(path, real)
     else:

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from cinnbisect.agent.common.store import TensorStore
-from cinnbisect.formats.apex_trace import dtype_named
-from cinnbisect.formats.ops_replay import Outcome, ReplayedCall
-from cinnbisect.formats.ops_trace import Argument, TracedCall, TracedTensor, arguments
+from cinnbisect.formats.api_replay import Outcome, ReplayedCall
+from cinnbisect.formats.api_trace import Argument, TracedCall, TracedTensor, arguments
+from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Phase

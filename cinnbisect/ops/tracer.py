@@ -10,7 +10,7 @@ from typing import Any
 
 from cinnbisect.agent.common.settings import current_rank
 from cinnbisect.agent.common.status import Refusal
-from cinnbisect.formats import ops_trace
+from cinnbisect.formats import api_trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.config import load_options, steps_of
 from cinnbisect.pipeline.out_dir import writing
@@ -90,11 +90,11 @@ def _prepare(out: Path, rank: int, force: bool) -> None:
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         names = [path.name for path in out.iterdir() if not path.name.startswith(".")]
-        if set(names) - {"tensors"} and not ops_trace.is_trace(out):
+        if set(names) - {"tensors"} and not api_trace.is_trace(out):
             raise InputError(
                 f"{out} holds files that are no trace, such as {min(names)}. Choose a new or empty directory."
             )
-        earlier = [file for file in ops_trace.part_files(out) if file.name.startswith(f"rank{rank}_")]
+        earlier = [file for file in api_trace.part_files(out) if file.name.startswith(f"rank{rank}_")]
         if earlier and not force:
             raise InputError(
                 f"{out} holds an earlier trace. Pass force=True to replace it, or choose another `out`."

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from cinnbisect.agent.common.api_options import MARKER, TraceOptions
 from cinnbisect.agent.common.settings import API_TRACE
-from cinnbisect.formats import ops_trace
-from cinnbisect.formats.ops_trace import Trace
+from cinnbisect.formats import api_trace
+from cinnbisect.formats.api_trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.wording import counted, plural
+from cinnbisect.runner.launch import Launch, Progress, record
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import Launch, Progress, record
 
 LOG = "log.txt"
 
@@ -51,11 +51,11 @@ def trace_script(
         finally:
             if Path(scratch, LOG).exists():
                 shutil.copyfile(Path(scratch, LOG), out.path / LOG)
-            for part in ops_trace.part_files(out.path):
+            for part in api_trace.part_files(out.path):
                 out.own(part.name)
     if info.detail.startswith("nothing was compiled"):
         info.detail = "in those steps the script called none of the target APIs on a tensor in eager mode"
-    return info, ops_trace.read_trace(out.path) if ops_trace.part_files(out.path) else None
+    return info, api_trace.read_trace(out.path) if api_trace.part_files(out.path) else None
 
 
 def summary(trace: Trace) -> str:

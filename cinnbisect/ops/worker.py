@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from cinnbisect.agent.common import wire
-from cinnbisect.formats.ops_replay import State
+from cinnbisect.formats.api_replay import State
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.tensor import DTYPES, Array
 from cinnbisect.runner.environment import environment

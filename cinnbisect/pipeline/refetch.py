@@ -13,7 +13,7 @@ from cinnbisect.model.result import Result
 from cinnbisect.model.tensor import DTYPES
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import Env
-from cinnbisect.runner.recording import record
+from cinnbisect.runner.launch import record
 
 SPARE = 0.05  # of the budget, for the reports
 

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from cinnbisect.formats.pir_json import PirModel
+from cinnbisect.formats.foreign.pir_json import PirModel
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact

@@ -12,22 +12,22 @@ import msgspec
 from msgspec import Struct
 
 from cinnbisect.agent.common.model_plan import DEVICE, NUMBERS
-from cinnbisect.formats.pir_json import PirModel
+from cinnbisect.formats.foreign.pir_json import PirModel
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
-from cinnbisect.pipeline.main_job import record_and_diff
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.probe import predictor, tensors
+from cinnbisect.pipeline.run import record_and_diff
+from cinnbisect.probe import predictor, tensor_table
 from cinnbisect.probe.inputs import signature
 from cinnbisect.probe.predictor import Answer
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.subject import DEFAULT_STEPS, Subject, driver
-from cinnbisect.probe.tensors import Row
+from cinnbisect.probe.tensor_table import Row
 from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
+from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.options import Steps
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.runner.recording import Progress
 
 _DEVICE = re.compile(r"[a-z][a-z_]{0,30}(:[0-9]{1,4})?")
 _LIKE_THE_PREDICTOR = ("onednn", "cinn")  # the built-in profiles that stand for its optimisations
@@ -39,7 +39,7 @@ class Options:
     base: Profile | None = None
     devices: Sequence[str] = ()  # the base run's, then the other's
     steps: Steps = DEFAULT_STEPS
-    tensors: list[int] = field(default_factory=list)
+    tensor_table: list[int] = field(default_factory=list)
     predictor: bool = True
     tolerance: Tolerance = field(default_factory=Tolerance)
     python: str | None = None
@@ -72,7 +72,7 @@ class Details(Struct):
     finding_ids: list[dict[str, list[int]]] = []  # in step with the findings
     after_layer: str = ""  # places a first finding whose own ops lie in no layer
     predictor: Answer | None = None
-    tensors: list[Row] = []
+    tensor_table: list[Row] = []
 
     def rows(self) -> list[tuple[str, str]]:
         ids = self.finding_ids[0] if self.finding_ids else {}
@@ -83,7 +83,7 @@ class Details(Struct):
             ("devices", " against ".join(reversed(self.devices))),
             ("deployed", self.predictor.text if self.predictor else ""),
         ]
-        return [row for row in rows if row[1]] + (tensors.table(self.tensors) if self.tensors else [])
+        return [row for row in rows if row[1]] + (tensor_table.table(self.tensors) if self.tensors else [])
 
 
 def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -> tuple[Result, Details]:
@@ -101,7 +101,7 @@ def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -
         if result.findings and not result.findings[0].layer:
             details.after_layer = _last_layer_before(details.finding_ids[0]["reads"], model.program)
     if options.tensors and recorded is not None:
-        details.tensors, failure = tensors.tensor_rows(
+        details.tensors, failure = tensor_table.tensor_rows(
             options.tensors, model, recorded, env, directory, result.tolerance
         )
         result.notices += [failure] if failure else []

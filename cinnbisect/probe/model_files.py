@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.formats.paddle_tensor import read_tensors
-from cinnbisect.formats.pir_json import PirModel, read_model
+from cinnbisect.formats.foreign.paddle_tensor import read_tensors
+from cinnbisect.formats.foreign.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.numerics.compare import type_name

@@ -18,7 +18,7 @@ from cinnbisect.model.result import Comparison, Result, Tolerance
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.recorded import Recorded
-from cinnbisect.probe.tensors import as_tensors
+from cinnbisect.probe.tensor_table import as_tensors
 from cinnbisect.report import wording
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment

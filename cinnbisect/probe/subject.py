@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cinnbisect.agent.common import wire
 from cinnbisect.agent.common.model_plan import FEEDS, PLAN, PROGRAM, Plan
-from cinnbisect.formats.pir_json import PirModel, PirValue
+from cinnbisect.formats.foreign.pir_json import PirModel, PirValue
 from cinnbisect.pipeline.out_dir import OutDir, writing
 from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
 from cinnbisect.probe.model_files import SavedModel, open_model

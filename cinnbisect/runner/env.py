@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from cinnbisect.formats.run_files import MARKER
+from cinnbisect.runner.launch import CinnUnavailable, Launch, Progress, Recording, record
 from cinnbisect.runner.options import DEFAULT_STEPS, Steps
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.runner.recording import CinnUnavailable, Launch, Progress, Recording, record
 from cinnbisect.runner.script import command_for, find_python
 
 MAX_DEFAULT_BUDGET = 10 * 10**9

@@ -11,7 +11,13 @@ import networkx as nx
 
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.formats.cinn_legacy import Cluster, Part, SavedTensor, read_clusters, read_saved_tensors
+from cinnbisect.formats.foreign.padiff_cinn import (
+    Cluster,
+    Part,
+    SavedTensor,
+    read_clusters,
+    read_saved_tensors,
+)
 from cinnbisect.layers.compare.judge_step import Outcome
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Run, RunInfo

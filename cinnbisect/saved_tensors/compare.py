@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.formats.cinn_legacy import tensor_directory
-from cinnbisect.formats.paddle_tensor import looks_like_tensor, read_tensors
+from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
+from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
 from cinnbisect.layers.compare.judge_step import Outcome
 from cinnbisect.layers.dumps.locate import compare_dumps, find_dumps
 from cinnbisect.layers.options import Rules

@@ -20,7 +20,7 @@ from msgspec import Struct
 from cinnbisect.formats import run_files
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.model.errors import InputError
-from cinnbisect.runner.recording import Progress
+from cinnbisect.runner.launch import Progress
 from cinnbisect.search.oracle import Answer
 
 JOURNAL = "bisect.json"

@@ -22,10 +22,10 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.report.wording import difference, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
+from cinnbisect.search.cuts import Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
 from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
-from cinnbisect.search.sites import Site, crash_sites, finding_site
 from cinnbisect.search.worker import Reply, Worker, switches_a_stage
 
 # A cut whose error is this many times smaller than the finding's shows rounding, not the fault.

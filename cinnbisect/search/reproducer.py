@@ -16,8 +16,8 @@ from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 from cinnbisect.report.wording import listed
 from cinnbisect.runner.profiles import Profile
+from cinnbisect.search.cuts import Cut, Site
 from cinnbisect.search.journal import CRASHES, Outcome
-from cinnbisect.search.sites import Cut, Site
 
 SCRIPT = "repro.py"
 MAX_LINES = 120

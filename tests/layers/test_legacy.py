@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from layers.files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, report
 
-from cinnbisect.formats.paddle_tensor import read_tensor
+from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.model.errors import InputError
 
 # Each fusion group: its op, inputs and output. They are listed against their order, and `a` has two readers.

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from layers.files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, run
 
-from cinnbisect.formats.paddle_tensor import read_tensor, read_tensors
+from cinnbisect.formats.foreign.paddle_tensor import read_tensor, read_tensors
 from cinnbisect.model.errors import InputError
 
 ARRAYS = arrays(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import SAMPLES, cinnbisect, report
 
-from cinnbisect.formats.apex_details import read_details
+from cinnbisect.formats.foreign.apex_details import read_details
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards

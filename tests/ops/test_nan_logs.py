@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES, TESTS, cinnbisect, report, run
 
-from cinnbisect.formats.nan_log import Log
+from cinnbisect.formats.foreign.nan_log import Log
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs import match_rows, table
 from cinnbisect.ops import compare_accuracy

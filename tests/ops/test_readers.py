@@ -11,9 +11,9 @@ from hypothesis.extra import numpy as arrays
 from support import SAMPLES
 
 from cinnbisect.agent.api.writer import statistics
-from cinnbisect.formats import safe_pickle
-from cinnbisect.formats.apex_details import read_details
-from cinnbisect.formats.ops_trace import TracedTensor
+from cinnbisect.formats.api_trace import TracedTensor
+from cinnbisect.formats.foreign import safe_pickle
+from cinnbisect.formats.foreign.apex_details import read_details
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops import draw_inputs
 from cinnbisect.ops.config import load_options

@@ -10,7 +10,7 @@ import pytest
 from support import SAMPLES, TESTS, cinnbisect, line_of, report, run
 
 from cinnbisect.agent.common.sealed import write_sealed
-from cinnbisect.formats.ops_trace import read_trace
+from cinnbisect.formats.api_trace import read_trace
 
 SCRIPTS = TESTS / "ops" / "scripts"
 TRANSFORMER = SCRIPTS / "transformer.py"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cinnbisect.formats.pir_json import PirModel, read_model
+from cinnbisect.formats.foreign.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.probe.inputs import get_inputs, write_inputs

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cinnbisect.formats import pir_json
-from cinnbisect.formats.pir_json import read_model
+from cinnbisect.formats.foreign import pir_json
+from cinnbisect.formats.foreign.pir_json import read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 from cinnbisect.probe import is_model
 from cinnbisect.probe.model_files import open_model
-from cinnbisect.probe.tensors import parse_ids
+from cinnbisect.probe.tensor_table import parse_ids
 
 
 @pytest.fixture

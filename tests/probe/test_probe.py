@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from support import ACCURACY, SAMPLES, cinnbisect, report, run
 
-from cinnbisect.formats.paddle_tensor import read_tensors
-from cinnbisect.formats.pir_json import read_model
+from cinnbisect.formats.foreign.paddle_tensor import read_tensors
+from cinnbisect.formats.foreign.pir_json import read_model
 from cinnbisect.formats.run_dir import open_run
 
 ONEDNN = ("--profile", "onednn")

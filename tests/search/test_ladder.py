@@ -7,9 +7,9 @@ import pytest
 from cinnbisect.model.errors import InputError
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.profiles import load_profile
-from cinnbisect.search.knobs import DENY, Knobs
-from cinnbisect.search.ladder import rungs
-from cinnbisect.search.profile_files import options_for, runs_alike
+from cinnbisect.search.bisect.profile_files import options_for, runs_alike
+from cinnbisect.search.bisect.stages import rungs
+from cinnbisect.search.bisect.switches import DENY, Knobs
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, literal
 

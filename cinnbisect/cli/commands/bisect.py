@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> int:
     from cinnbisect.model.errors import InputError
     from cinnbisect.pipeline.out_dir import claim
     from cinnbisect.probe import is_model
-    from cinnbisect.search.bisect import bisect
+    from cinnbisect.search.bisect.passes import bisect
+    from cinnbisect.search.bisect.stages import Ladder
     from cinnbisect.search.journal import JOURNAL, Journal, is_unfinished
-    from cinnbisect.search.ladder import Ladder
 
     saved = is_model(args.script)
     if not saved and (args.inputs or args.shape or args.seed is not None):

@@ -65,7 +65,7 @@ def _refuse_options(args: argparse.Namespace, module: str | None) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cinnbisect.formats.run_dir import is_run, open_run
-    from cinnbisect.pipeline.compare import compare_runs
+    from cinnbisect.pipeline.diff import compare_runs
     from cinnbisect.pipeline.out_dir import claim
     from cinnbisect.runner.script import find_python
 

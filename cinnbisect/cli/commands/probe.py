@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace, subject: Subject) -> Options:
     from cinnbisect.probe import DEFAULT_STEPS
     from cinnbisect.probe.job import Options
-    from cinnbisect.probe.tensors import parse_ids
+    from cinnbisect.probe.tensor_table import parse_ids
     from cinnbisect.runner.options import parse_size, parse_steps
     from cinnbisect.runner.profiles import load_profile
     from cinnbisect.runner.script import find_python

@@ -24,7 +24,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cinnbisect.pipeline.recording import record_one
+    from cinnbisect.pipeline.record import record_one
     from cinnbisect.report.terminal import Screen
 
     recording, path = record_one(shared.env_of(args), args.out, args.force, args.as_base, args.node)

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from cinnbisect.report.terminal import Screen
     from cinnbisect.runner.profiles import load_profile
     from cinnbisect.runner.script import find_python, quoted
-    from cinnbisect.search.reduce import reduce_result
+    from cinnbisect.search.reduce.shrink import reduce_result
     from cinnbisect.search.reproducer import SCRIPT
 
     profile = load_profile(args.profile) if args.profile else None

@@ -22,8 +22,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from cinnbisect.pipeline.main_job import record_and_diff
     from cinnbisect.pipeline.out_dir import claim
+    from cinnbisect.pipeline.run import record_and_diff
 
     env = shared.env_of(args)
     with claim(args.out, args.force, [args.script]) as out:

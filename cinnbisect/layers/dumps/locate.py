@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from cinnbisect.formats import padiff
+from cinnbisect.formats.foreign import padiff
 from cinnbisect.layers.compare.judge_step import Outcome, Steps, judge_step
 from cinnbisect.layers.dumps import native
 from cinnbisect.layers.dumps.padiff import drop_lone_statistics, read_padiff

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cinnbisect.formats import padiff
+from cinnbisect.formats.foreign import padiff
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.layers import layouts
 from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, Slot, Trace, Weights, plain_kind

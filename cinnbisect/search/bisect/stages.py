@@ -12,11 +12,11 @@ from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
-from cinnbisect.pipeline.compare import compare_directories
+from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN, Env, recordings_share
+from cinnbisect.runner.launch import Launch, record
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import Launch, record
 from cinnbisect.runner.script import find_python
 from cinnbisect.search.worker import switches_a_stage
 

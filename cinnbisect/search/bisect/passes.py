@@ -10,15 +10,15 @@ from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.search.answer import Bisection, Rung
+from cinnbisect.search.bisect.profile_files import options_for, reference_to, runs_alike
+from cinnbisect.search.bisect.script_trials import ScriptTrials
+from cinnbisect.search.bisect.stages import REWRITES, Ladder, Step, level_of, stage_of
+from cinnbisect.search.bisect.summary import Bisection, Rung
+from cinnbisect.search.bisect.switches import Knobs, Remedy, knobs_of, remedies
 from cinnbisect.search.journal import Journal, Outcome
-from cinnbisect.search.knobs import Knobs, Remedy, knobs_of, remedies
-from cinnbisect.search.ladder import REWRITES, Ladder, Step, level_of, stage_of
 from cinnbisect.search.minimize import Needed, needed_steps
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
-from cinnbisect.search.profile_files import options_for, reference_to, runs_alike
 from cinnbisect.search.replay_trials import ReplayTrials
-from cinnbisect.search.script_trials import ScriptTrials
 from cinnbisect.search.worker import Worker
 
 # Makes a command line for the script from its options. The flag says that it only records.

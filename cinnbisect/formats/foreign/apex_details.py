@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cinnbisect.formats import run_files
-from cinnbisect.formats.apex_trace import dtype_named
+from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 

@@ -21,7 +21,7 @@ from cinnbisect.probe.model_files import SavedModel
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.subject import driver
 from cinnbisect.runner.env import Env
-from cinnbisect.runner.recording import record
+from cinnbisect.runner.launch import record
 from cinnbisect.runner.script import command_for
 
 

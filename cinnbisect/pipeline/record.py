@@ -12,7 +12,7 @@ from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.pipeline.out_dir import OutDir, claim, locked, writing
 from cinnbisect.runner.env import Env
-from cinnbisect.runner.recording import Launch, Recording
+from cinnbisect.runner.launch import Launch, Recording
 
 # What launchers set to tell their machines, or their workers, apart.
 _NODE_VARIABLES = (

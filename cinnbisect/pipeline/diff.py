@@ -11,7 +11,7 @@ from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import RunInfo
-from cinnbisect.runner.replay import PaddleReplayer
+from cinnbisect.runner.replayer import PaddleReplayer
 
 # Of the variables that a run names, replay takes only these: a run from elsewhere is data.
 _NUMERIC_SETTINGS = ("NVIDIA_TF32_OVERRIDE", "FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic")

@@ -16,9 +16,9 @@ from cinnbisect.model.result import Result
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
+from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.recording import Progress
 from cinnbisect.search.journal import Journal
 from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle

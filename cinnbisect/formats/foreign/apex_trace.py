@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cinnbisect.formats import run_files, safe_pickle
-from cinnbisect.formats.ops_trace import (
+from cinnbisect.formats import run_files
+from cinnbisect.formats.api_trace import (
     MAX_NESTING,
     PART,
     Argument,
@@ -23,6 +23,7 @@ from cinnbisect.formats.ops_trace import (
     Value,
     part_order,
 )
+from cinnbisect.formats.foreign import safe_pickle
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import DTYPES, Array

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cinnbisect.formats import run_files
-from cinnbisect.formats.paddle_tensor import read_tensor
+from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor

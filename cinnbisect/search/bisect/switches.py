@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.ladder import stage_of
+from cinnbisect.search.bisect.stages import stage_of
 from cinnbisect.search.oracle import Choice
 
 DENY = "FLAGS_deny_cinn_ops"

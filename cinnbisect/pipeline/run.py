@@ -6,7 +6,7 @@ from cinnbisect.analysis.diff import inconclusive, why_unusable
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
-from cinnbisect.pipeline.compare import compare_directories, compare_runs
+from cinnbisect.pipeline.diff import compare_directories, compare_runs
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.refetch import refetch
 from cinnbisect.runner.env import Env

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.formats import run_files, safe_pickle
-from cinnbisect.formats.apex_trace import dtype_named
-from cinnbisect.formats.ops_replay import Outcome, Replay, ReplayedCall, ReplayFile
+from cinnbisect.formats import run_files
+from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall, ReplayFile
+from cinnbisect.formats.foreign import safe_pickle
+from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor

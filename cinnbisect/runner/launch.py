@@ -21,7 +21,7 @@ from cinnbisect.agent.common.status import ALARM
 from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
-from cinnbisect.runner import endings
+from cinnbisect.runner import exit_cause
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.log import Log
@@ -146,14 +146,14 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         tail = log.close() if log else ""
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     if timed_out:
-        end = endings.timeout_after(launch.timeout or 0, seen)
+        end = exit_cause.timeout_after(launch.timeout or 0, seen)
     else:
-        end = endings.ending_of(endings.Exit(code, log.text(), tail), seen)
+        end = exit_cause.ending_of(exit_cause.Exit(code, log.text(), tail), seen)
     info.ending, info.detail, info.excuse = end.ending, end.detail, end.excuse
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
     elif not any(status.directory for status in seen):
-        info.detail = endings.why_nothing_recorded(seen, launch.steps[0][0])
+        info.detail = exit_cause.why_nothing_recorded(seen, launch.steps[0][0])
     elif code:
         info.notices.append(
             f"the {launch.profile.name} run exited with status {code} after its last recorded step"

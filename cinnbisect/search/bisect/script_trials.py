@@ -6,8 +6,8 @@ import msgspec
 
 from cinnbisect.model.result import Finding, Group, Result
 from cinnbisect.runner.profiles import Profile
+from cinnbisect.search.bisect.stages import Ladder, Step
 from cinnbisect.search.journal import Journal, Outcome, crash_cause
-from cinnbisect.search.ladder import Ladder, Step
 
 
 class ScriptTrials:

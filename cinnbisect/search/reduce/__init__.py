@@ -1,0 +1,1 @@
+"""Shrink a fault to a standalone script."""
