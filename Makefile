@@ -36,7 +36,7 @@ VERSIONS := 3.0.0 3.1.1 3.2.2
 	touch $@
 
 test-versions: setup $(VERSIONS:%=.venv-paddle-%/installed)
-	$(BIN)/pytest -n 2 -m slow tests/test_versions.py
+	$(BIN)/pytest -n 2 -m slow tests/agent/test_versions.py
 
 bench: setup
 	$(BIN)/python benchmarks/full_size.py

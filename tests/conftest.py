@@ -1,4 +1,7 @@
+import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+from cinnbisect.cli import main
 
 settings.register_profile(
     "quick",
@@ -10,3 +13,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def show(capsys, monkeypatch):
+    """Run ``cinnbisect show`` in this process. Return its output, or its complaint if it is to fail."""
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+
+    def run(*args, status=0):
+        ended = main.main(["show", *map(str, args)])
+        out, err = capsys.readouterr()
+        assert ended == status, out + err
+        return err if status else out
+
+    return run
+
+
+@pytest.fixture
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

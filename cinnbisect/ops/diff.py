@@ -16,6 +16,7 @@ from cinnbisect.ops import standards
 from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
 from cinnbisect.ops.metrics import Metrics
 from cinnbisect.ops.standards import Ruling
+from cinnbisect.ops.tables import DETAILS, SUMMARY, result_of, write_details, write_summary
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 
@@ -82,9 +83,9 @@ def diff(
             (f"the replay into {r.path} was interrupted" for r in replays if not r.content.complete), ""
         )
     three_way = tables or args.reference is not None
-    tables.write_summary(out.own(tables.SUMMARY), graded)
-    tables.write_details(out.own(tables.DETAILS), graded, three_way)
-    result = tables.result_of(graded, infos[0], infos[1], doubt)
+    write_summary(out.own(SUMMARY), graded)
+    write_details(out.own(DETAILS), graded, three_way)
+    result = result_of(graded, infos[0], infos[1], doubt)
     remarks = [
         "API calls",
         *(["three-way"] if three_way else []),
@@ -95,9 +96,7 @@ def diff(
         "standard": "apex" if apex else "default",
         "reference": str(args.reference or ""),
     }
-    result.notices.append(
-        f"every call is in {out.path / tables.SUMMARY}, with its figures in {tables.DETAILS}"
-    )
+    result.notices.append(f"every call is in {out.path / SUMMARY}, with its figures in {DETAILS}")
     return result, (Run(result.base), Run(result.other))
 
 

@@ -39,7 +39,7 @@ class Options:
     base: Profile | None = None
     devices: Sequence[str] = ()  # the base run's, then the other's
     steps: Steps = DEFAULT_STEPS
-    tensor_table: list[int] = field(default_factory=list)
+    tensors: list[int] = field(default_factory=list)
     predictor: bool = True
     tolerance: Tolerance = field(default_factory=Tolerance)
     python: str | None = None
@@ -72,7 +72,7 @@ class Details(Struct):
     finding_ids: list[dict[str, list[int]]] = []  # in step with the findings
     after_layer: str = ""  # places a first finding whose own ops lie in no layer
     predictor: Answer | None = None
-    tensor_table: list[Row] = []
+    tensors: list[Row] = []
 
     def rows(self) -> list[tuple[str, str]]:
         ids = self.finding_ids[0] if self.finding_ids else {}

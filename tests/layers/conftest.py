@@ -8,5 +8,5 @@ if not all(importlib.util.find_spec(name) for name in ("paddle", "torch")):
 
 
 @pytest.fixture(autouse=True)
-def _own_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _dumps_stay_out_of_the_checkout(own_directory):
+    pass

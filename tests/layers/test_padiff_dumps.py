@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from layers.files import diff
+from saved_files import diff
 from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.layers import InputError, check_grads, check_params, check_report, check_weights

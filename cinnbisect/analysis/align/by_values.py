@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -89,3 +89,16 @@ def likeness(expected: Tensor, tensor: Tensor, tolerance: Tolerance) -> Likeness
     with np.errstate(all="ignore"):
         cosine = float(np.nan_to_num(left @ right / (np.linalg.norm(left) * np.linalg.norm(right))))
     return Likeness(float(equal[telling].mean()) if telling.any() else 1.0, cosine)
+
+
+@dataclass
+class Learned:
+    """What earlier calls showed of the unanchored values."""
+
+    meanings: dict[int, set[Meaning]] = field(default_factory=dict)
+    weights: dict[int, int] = field(
+        default_factory=dict
+    )  # a hash of the parameters when each was last matched
+    invented: set[int] = field(default_factory=set)  # they match nothing, and yet were vouched for
+    # The digests of a loose value and of its kernel's inputs, when a reader last vouched for it.
+    cleared: dict[int, list[str | None]] = field(default_factory=dict)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_origin import align_by_origin
 from cinnbisect.analysis.align.by_structure import Alignment, align
+from cinnbisect.analysis.align.by_values import Learned
 from cinnbisect.analysis.align.subgraphs import Cutter
-from cinnbisect.analysis.walk.value_map import Learned
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import Call, Program, Run
 from cinnbisect.model.tensor import Tensor

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from cinnbisect.agent.common.eager_format import STOPPED
 from cinnbisect.analysis.align.by_values import is_blank
 from cinnbisect.analysis.eager.compare_call import Meeting, zeros_like
+from cinnbisect.analysis.eager.drift import MAX_DRIFT, exceeds
 from cinnbisect.analysis.eager.match_tensors import MAX_TRIES, Line, Twin, lines_of
 from cinnbisect.model.graph import Node, Phase
 from cinnbisect.model.tensor import is_inexact
@@ -74,10 +75,10 @@ def _rule_half(meeting: Meeting, phase: Phase, drift: float) -> Half:
     locator, seen = _Locator(meeting), meeting.seen
     wrong = [value for value in meeting.results[phase] if value not in meeting.cleared]
     half = Half(wrong, locator.trail(wrong))
-    proofs = [v for v in wrong if (drift.exceeds(seen[v], drift, phase) if v in seen else not drift)]
+    proofs = [v for v in wrong if (exceeds(seen[v], drift, phase) if v in seen else not drift)]
     if proofs:
         half.parting = locator.locate(proofs)
-    elif wrong and drift >= drift.MAX_DRIFT:
+    elif wrong and drift >= MAX_DRIFT:
         half.excuse = "what goes into the function already differs"
     elif wrong:
         half.excuse = "it differs by no more than the runs' drift could explain"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_structure import Alignment, Unit
-from cinnbisect.analysis.align.by_values import Match, Meaning, best_matches
+from cinnbisect.analysis.align.by_values import Learned, Match, Meaning, best_matches
 from cinnbisect.analysis.align.subgraphs import Cut, Cutter
 from cinnbisect.analysis.walk.judge import Judge
 from cinnbisect.model.tensor import Tensor
@@ -17,19 +17,6 @@ Reading = dict[int, Tensor]  # the base values that one compiled value stands fo
 Guess = Mapping[int, Reading]  # other readings of some compiled values, to be tried
 
 MAX_CHAIN = 64  # kernels that are checked as one because their boundaries match nothing
-
-
-@dataclass
-class Learned:
-    """What earlier calls showed of the unanchored values."""
-
-    meanings: dict[int, set[Meaning]] = field(default_factory=dict)
-    weights: dict[int, int] = field(
-        default_factory=dict
-    )  # a hash of the parameters when each was last matched
-    invented: set[int] = field(default_factory=set)  # they match nothing, and yet were vouched for
-    # The digests of a loose value and of its kernel's inputs, when a reader last vouched for it.
-    cleared: dict[int, list[str | None]] = field(default_factory=dict)
 
 
 @dataclass

@@ -129,30 +129,32 @@ def trace(args: argparse.Namespace) -> int:
 
 def replay(args: argparse.Namespace) -> int:
     from cinnbisect.model.errors import InputError
-    from cinnbisect.ops import replay
+    from cinnbisect.ops import replay as replaying
     from cinnbisect.ops.worker import Worker
     from cinnbisect.pipeline.out_dir import claim
     from cinnbisect.report.terminal import Screen
     from cinnbisect.runner.script import find_python
 
-    dtypes = replay.parse_dtypes(args.dtype)
-    round_to, *more = replay.parse_dtypes(args.round_to) if args.round_to else [None]
-    if more or round_to == replay.RECORDED:
+    dtypes = replaying.parse_dtypes(args.dtype)
+    round_to, *more = replaying.parse_dtypes(args.round_to) if args.round_to else [None]
+    if more or round_to == replaying.RECORDED:
         raise InputError("--round-to takes one dtype, as in --round-to bfloat16.")
-    found = replay.open_trace(args.trace, args.real, args.statistics)
-    calls, screen, done = replay.choose(found, args.op), Screen(), []
+    found = replaying.open_trace(args.trace, args.real, args.statistics)
+    calls, screen, done = replaying.choose(found, args.op), Screen(), []
     worker = Worker(find_python(args.python), args.device, min(args.timeout or 1e9, 1e9))
     with claim(args.out, args.force, [args.trace]) as out, contextlib.closing(worker):
         for dtype in dtypes:
-            content = replay.replay(found, calls, dtype, out, worker, round_to, args.repeat, shared.progress)
+            content = replaying.replay(
+                found, calls, dtype, out, worker, round_to, args.repeat, shared.progress
+            )
             shared.end_progress()
-            screen.labelled(f"{out.path / dtype}: ", replay.summary(content), "bold")
-            screen.rows(replay.failures(content))
+            screen.labelled(f"{out.path / dtype}: ", replaying.summary(content), "bold")
+            screen.rows(replaying.failures(content))
             done.append(content)
-            replay.write_table(out, done)
+            replaying.write_table(out, done)
     if len(dtypes) > 1:
         from cinnbisect.ops.draw_inputs import epsilon
 
         paths = [str(out.path / dtype) for dtype in sorted(dtypes, key=lambda name: epsilon(name) or 1)]
         screen.line(f"Next: {shlex.join(['cinnbisect', 'diff', *paths[:2]])}")
-    return 0 if any(map(replay.ran, done)) else 125
+    return 0 if any(map(replaying.ran, done)) else 125

@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from layers.files import diff, tensor_bytes
+from saved_files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, run
 
 from cinnbisect.formats.foreign.paddle_tensor import read_tensor, read_tensors
 from cinnbisect.model.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("own_directory")
 
 ARRAYS = arrays(
     st.sampled_from(["float32", "int64", "bool", "complex64"]), array_shapes(min_dims=0, min_side=0)

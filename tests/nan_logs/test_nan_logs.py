@@ -10,7 +10,8 @@ from support import SAMPLES, TESTS, cinnbisect, report, run
 
 from cinnbisect.formats.foreign.nan_log import Log
 from cinnbisect.model.errors import InputError
-from cinnbisect.nan_logs import match_rows, table
+from cinnbisect.nan_logs import match_rows
+from cinnbisect.nan_logs import table as log_table
 from cinnbisect.ops import compare_accuracy
 
 
@@ -65,7 +66,7 @@ def test_paddles_own_logs(tmp_path, base, other, expected, counts):
 
 
 def test_real_training_with_casts_and_a_loss_scale(tmp_path):
-    assert run(sys.executable, TESTS / "ops/scripts/log_training.py", tmp_path).returncode == 0
+    assert run(sys.executable, TESTS / "nan_logs/log_training.py", tmp_path).returncode == 0
     assert (
         cinnbisect(
             "diff", tmp_path / "plain", tmp_path / "mixed", "--loss-scale", "1024", cwd=tmp_path
@@ -191,7 +192,7 @@ def test_a_garbled_line_never_crashes_the_comparison(tmp_path_factory, start, le
 
 
 def test_both_tables_hold_the_same_and_text_stays_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "SHEET_ROWS", 2)
+    monkeypatch.setattr(log_table, "SHEET_ROWS", 2)
     base = [line("add", 2, '=1+"<a>"'), line("exp"), line("log")]
     other = [line("add", 3, '=1+"<a>"'), line("exp", float("inf"), inf=1)]
     for name in ("t.csv", "t.xlsx"):

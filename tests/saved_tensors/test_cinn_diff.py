@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from layers.files import diff, tensor_bytes
+from saved_files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.model.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("own_directory")
 
 # Each fusion group: its op, inputs and output. They are listed against their order, and `a` has two readers.
 GROUPS = [("add", ["b", "c"], "d"), ("exp", ["a"], "c"), ("relu", ["a"], "b"), ("scale", ["x"], "a")]
