@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -16,17 +18,22 @@ settings.load_profile("quick")
 
 
 @pytest.fixture
-def show(capsys, monkeypatch):
-    """Run ``cinnbisect show`` in this process. Return its output, or its complaint if it is to fail."""
+def command(capsys, monkeypatch):
+    """Run a command in this process. Return its output, or its complaint if the status is to be 2."""
     monkeypatch.setattr(main.signal, "signal", lambda *_: None)
 
     def run(*args, status=0):
-        ended = main.main(["show", *map(str, args)])
+        ended = main.main(list(map(str, args)))
         out, err = capsys.readouterr()
         assert ended == status, out + err
-        return err if status else out
+        return err if status == 2 else out
 
     return run
+
+
+@pytest.fixture
+def show(command):
+    return functools.partial(command, "show")
 
 
 @pytest.fixture

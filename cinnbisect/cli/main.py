@@ -6,40 +6,16 @@ import argparse
 import errno
 import importlib
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from cinnbisect import __version__
-from cinnbisect.cli import commands, memory
+from cinnbisect.cli import memory
+from cinnbisect.cli.parsers import build_parser
 from cinnbisect.model.errors import CinnbisectError, InconclusiveError
 
 BAD_INPUT, INCONCLUSIVE = 2, 125
-
-_EPILOG = """\
-example:
-  cinnbisect run run_bert.sh
-
-exit status: 0 match, 1 mismatch or crash, 2 bad usage or input, 125 inconclusive"""
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="cinnbisect",
-        description="Find the first wrong kernel group when a Paddle script goes wrong under a compiler.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"cinnbisect {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    names = (module.name for module in pkgutil.iter_modules(commands.__path__))
-    for module in sorted(
-        (importlib.import_module(f"{commands.__name__}.{n}") for n in names), key=lambda m: m.ORDER
-    ):
-        module.register(subparsers)
-    return parser
 
 
 class _Terminated(KeyboardInterrupt):
@@ -51,7 +27,7 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _complain(message: str) -> None:
-    from cinnbisect.cli.shared import end_progress, tell
+    from cinnbisect.cli.output import end_progress, tell
     from cinnbisect.report.wording import printable
 
     end_progress()
@@ -71,7 +47,7 @@ def _report_unexpected(error: Exception) -> int:
     """Python's own status would be 1, which a caller would take for a mismatch."""
     import traceback
 
-    from cinnbisect.cli.shared import tell
+    from cinnbisect.cli.output import tell
 
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         _complain(f"cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
@@ -81,14 +57,20 @@ def _report_unexpected(error: Exception) -> int:
     return INCONCLUSIVE
 
 
+def _dispatch(args: argparse.Namespace) -> int:
+    module, function = args.handler.split(":")
+    return int(getattr(importlib.import_module(f"cinnbisect.cli.commands.{module}"), function)(args))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if "--" in words else len(words)
     parser = build_parser()
     args = parser.parse_args(words[:split])
-    if words[split + 1 :] and not hasattr(args, "script"):
-        parser.error("only a command that runs a script takes arguments after --")
-    args.script_args = words[split + 1 :]
+    if words[split + 1 :]:
+        if not hasattr(args, "script_args"):
+            parser.error("only a command that runs a script takes arguments after --")
+        args.script_args = words[split + 1 :]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs deaf to it
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(
@@ -96,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     memory.tune()
     try:
-        status = int(args.run(args))
+        status = _dispatch(args)
         print(end="", flush=True)  # an answer that cannot be written must fail here
         return status
     except CinnbisectError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cinnbisect.formats import run_files
@@ -23,12 +23,12 @@ _SHARED_ENTRIES = (run_files.MARKER, "processes", "tensors")
 
 
 def record_one(
-    env: Env, out: Path | None, force: bool, as_base: bool, node: str | None
+    env: Env, out: Path | None, force: bool, inputs: Sequence[Path], as_base: bool, node: str | None
 ) -> tuple[Recording, Path]:
     node = node or next((os.environ[name] for name in _NODE_VARIABLES if os.environ.get(name)), "")
     if node and not re.fullmatch(r"[\w.-]{1,64}", node):
         raise InputError(f"cannot use {node!r} as --node. Use letters, digits, dots and dashes.")
-    with _share(out, node, force) if node and out else claim(out, force) as directory:
+    with _share(out, node, force) if node and out else claim(out, force, inputs) as directory:
         env.out = directory.path
 
         def describe() -> Launch:

@@ -23,6 +23,10 @@ class SavedModel:
     parameters: Path | None  # the .pdiparams, for a model that needs one
     program: PirModel
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, self.parameters] if self.parameters else [self.path]
+
 
 def is_model(path: Path) -> bool:
     """Say whether a path is meant as a saved model, sound or not, rather than as a script."""

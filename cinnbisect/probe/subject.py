@@ -74,10 +74,3 @@ def driver(directory: Path, *args: object) -> tuple[Path, list[str]]:
     """Return the script that runs the model in ``directory`` once a step, and its arguments."""
     _, script, *words = agent_command("", "workers.saved_model", "drive", str(directory), *args)
     return Path(script), words
-
-
-def prepare(
-    model: Path, out: OutDir, inputs: Path | None = None, seed: int = 0, shapes: Sequence[str] = ()
-) -> tuple[Path, list[str]]:
-    """Check a model and its inputs, and return a script and arguments for ``Env``. Use ``DEFAULT_STEPS``."""
-    return driver(open_subject(model, inputs, seed, shapes).write(out))

@@ -35,6 +35,12 @@ class Profile(Struct, frozen=True):
     def replace(self, **changes: Any) -> Profile:
         return msgspec.structs.replace(self, **changes)
 
+    @property
+    def plugin(self) -> Path | None:
+        """The file of a compiler that is given as ``FILE.py:FUNCTION``."""
+        file = self.compiler.rpartition(":")[0]
+        return Path(file) if file else None
+
     def default_base(self) -> Profile:
         if self.base is not None:
             return load_profile(self.base)
@@ -86,6 +92,18 @@ def load_profile(reference: str | Path) -> Profile:
     if profile.compiler == "passes" and not profile.passes:
         raise InputError(f"{path}: `compiler: passes` needs a list under `passes:`.")
     return profile.replace(cinn_backend=profile.cinn_backend or profile.compiler == "cinn")
+
+
+def profile_files(reference: str) -> list[Path]:
+    """Return every file that a profile needs: its own, its plugin, and those of its parents and bases."""
+    found, plugins = [_locate(reference, Path())], []
+    for path in found:  # grows as it is read
+        fields = read_mapping(path)
+        named = (_located_from(path, key, str(fields[key])) for key in ("extends", "base") if fields.get(key))
+        found += [other for other in named if other not in found]
+        if file := str(fields.get("compiler", "")).rpartition(":")[0]:
+            plugins.append(path.parent / Path(file).expanduser())
+    return [*found, *plugins]
 
 
 def _convert(path: Path, fields: dict[str, Any]) -> Profile:

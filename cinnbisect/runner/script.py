@@ -72,5 +72,10 @@ def _interpreter(script: Path, head: bytes) -> list[str]:
     return [*words, path]
 
 
+def files_among(args: Sequence[str]) -> list[Path]:
+    """Return the files that a script's arguments name, as ``FILE`` or ``--option=FILE``."""
+    return [Path(word) for arg in args for word in (arg, arg.partition("=")[2]) if os.path.isfile(word)]
+
+
 def quoted(words: Sequence[object]) -> str:
     return shlex.join(map(str, words))

@@ -12,8 +12,7 @@ from cinnbisect.formats.foreign import pir_json
 from cinnbisect.formats.foreign.pir_json import read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
-from cinnbisect.probe import is_model
-from cinnbisect.probe.model_files import open_model
+from cinnbisect.probe.model_files import is_model, open_model
 from cinnbisect.probe.tensor_table import parse_ids
 
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from support import BIN, ENV
 
 from cinnbisect.analysis.diff import diff_runs
-from cinnbisect.cli.main import build_parser
+from cinnbisect.cli.parsers import build_parser
 from cinnbisect.report.group_text import print_groups
 from cinnbisect.report.terminal import Screen, print_result
 

@@ -7,7 +7,7 @@ import pytest
 from cinnbisect.model.errors import InputError
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.profiles import load_profile
-from cinnbisect.search.bisect.profile_files import options_for, runs_alike
+from cinnbisect.search.bisect.profile_files import references_for, runs_alike
 from cinnbisect.search.bisect.stages import rungs
 from cinnbisect.search.bisect.switches import DENY, Knobs
 from cinnbisect.search.replay_trials import switches
@@ -59,10 +59,10 @@ def test_denied_op_types_join_the_users_own_under_both_their_names():
 def test_a_written_profile_loads_as_it_was(tmp_path):
     onednn = load_profile("onednn")
     profile = onednn.replace(passes=onednn.passes[-2:], prim=True, env={"NAME": "no: 中文 #"})
-    words = options_for(profile, load_profile("static"), OutDir(tmp_path), "bad")
-    assert words == ["--profile", str(tmp_path / "bad.yaml"), "--base", "static"]
-    assert runs_alike(load_profile(words[1]), profile)
-    assert load_profile(words[1]).skip_in_training == ("onednn_placement_pass",)
+    written, base = references_for(profile, load_profile("static"), OutDir(tmp_path), "bad")
+    assert (written, base) == (str(tmp_path / "bad.yaml"), "static")
+    assert runs_alike(load_profile(written), profile)
+    assert load_profile(written).skip_in_training == ("onednn_placement_pass",)
 
 
 def test_a_run_from_elsewhere_sets_only_switches():

@@ -1,1 +1,1 @@
-"""One module per command. Each has ``ORDER`` and ``register``, and imports its job only when run."""
+"""One module of handlers per command, imported only when it is chosen. The flags are in ``parsers``."""

@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import shutil
+import tempfile
+from pathlib import Path
 
-from cinnbisect.cli import shared
-
-ORDER = 90
-
-
-def register(subparsers: Any) -> None:
-    summary = "say what this Paddle build supports, and test the capture on it"
-    parser = shared.add_command(
-        subparsers, "doctor", summary, "cinnbisect doctor --python venv/bin/python", run
-    )
-    shared.add_python(parser)
+from cinnbisect.doctor.checks import describe_build, profile_for, try_capture
+from cinnbisect.model.errors import InputError
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.report.terminal import Screen
+from cinnbisect.runner.script import find_python
 
 
 def run(args: argparse.Namespace) -> int:
-    import shutil
-    import tempfile
-    from pathlib import Path
-
-    from cinnbisect.doctor.checks import describe_build, profile_for, try_capture
-    from cinnbisect.model.errors import InputError
-    from cinnbisect.pipeline.out_dir import OutDir
-    from cinnbisect.report.terminal import Screen
-    from cinnbisect.runner.script import find_python
-
     python, screen = find_python(args.python), Screen()
     build = describe_build(python)
     if build.unsupported:

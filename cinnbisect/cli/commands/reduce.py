@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
-from typing import Any
 
-from cinnbisect.cli import shared
-
-ORDER = 50
-
-
-def register(subparsers: Any) -> None:
-    summary = "write a small standalone script that shows the first fault of a result"
-    example = "cinnbisect reduce cinnbisect-runs/1\npython cinnbisect-runs/1/repro/repro.py"
-    parser = shared.add_command(subparsers, "reduce", summary, example, run)
-    parser.add_argument("out", type=Path, metavar="OUT", help="what run, diff, bisect or probe wrote")
-    parser.add_argument(
-        "--profile", help="the compiler to use (default: the run's; a plugin must be named here)"
-    )
-    parser.add_argument(
-        "--timeout", type=shared.non_negative, metavar="SECONDS", help="the time limit of each trial"
-    )
-    shared.add_python(parser)
-    parser.add_argument("--force", action="store_true", help="replace an earlier OUT/repro")
+from cinnbisect.cli import output
+from cinnbisect.report import wording
+from cinnbisect.report.terminal import Screen
+from cinnbisect.runner.profiles import load_profile
+from cinnbisect.runner.script import find_python, quoted
+from cinnbisect.search.reduce.shrink import reduce_result
+from cinnbisect.search.reproducer import SCRIPT
 
 
 def run(args: argparse.Namespace) -> int:
-    from cinnbisect.report import wording
-    from cinnbisect.report.terminal import Screen
-    from cinnbisect.runner.profiles import load_profile
-    from cinnbisect.runner.script import find_python, quoted
-    from cinnbisect.search.reduce.shrink import reduce_result
-    from cinnbisect.search.reproducer import SCRIPT
-
     profile = load_profile(args.profile) if args.profile else None
     done = reduce_result(
-        args.out, find_python(args.python), profile, args.timeout, args.force, shared.progress
+        args.out, find_python(args.python), profile, args.timeout, args.force, output.progress
     )
-    shared.end_progress()
+    output.end_progress()
     reproducer, screen = done.reproducer, Screen()
     form = "in Python" if done.in_python else "as a saved program"
     passes = reproducer.profile.passes if reproducer.profile.compiler == "passes" else ()

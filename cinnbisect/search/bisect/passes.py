@@ -10,7 +10,7 @@ from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.search.bisect.profile_files import options_for, reference_to, runs_alike
+from cinnbisect.search.bisect.profile_files import reference_to, references_for, runs_alike
 from cinnbisect.search.bisect.script_trials import ScriptTrials
 from cinnbisect.search.bisect.stages import REWRITES, Ladder, Step, level_of, stage_of
 from cinnbisect.search.bisect.summary import Bisection, Rung
@@ -21,8 +21,8 @@ from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import ReplayTrials
 from cinnbisect.search.worker import Worker
 
-# Makes a command line for the script from its options. The flag says that it only records.
-Command = Callable[[list[str], bool], str]
+# Makes a command line for the script from a profile and a base. The flag says that it only records.
+Command = Callable[[str, str | None, bool], str]
 
 
 def bisect(ladder: Ladder, journal: Journal, command: Command) -> tuple[Result, Bisection]:
@@ -157,7 +157,7 @@ class _Search:
             return self._comparing(profile, step.reference, "last-good")
         if len(steps) > 1 and steps[-2].result.verdict == "match":
             return self._comparing(steps[-2].profile, steps[-2].reference, "last-good")
-        return self._command(["--profile", reference_to(step.reference, self._ladder.out, "last-good")], True)
+        return self._command(reference_to(step.reference, self._ladder.out, "last-good"), None, True)
 
     def _comparing(self, profile: Profile, base: Profile, stem: str) -> str:
-        return self._command(options_for(profile, base, self._ladder.out, stem), False)
+        return self._command(*references_for(profile, base, self._ladder.out, stem), False)

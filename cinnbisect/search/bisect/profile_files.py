@@ -38,11 +38,11 @@ def reference_to(profile: Profile, out: OutDir, stem: str) -> str:
     return str(path)
 
 
-def options_for(profile: Profile, base: Profile, out: OutDir, stem: str) -> list[str]:
-    """Return the options that compare two profiles."""
-    words = ["--profile", reference_to(profile, out, stem)]
+def references_for(profile: Profile, base: Profile, out: OutDir, stem: str) -> tuple[str, str | None]:
+    """Return the ``--profile`` and, unless it is the default, the ``--base`` that compare two profiles."""
+    reference = reference_to(profile, out, stem)
     if base.eager:  # only under this name does it have whole functions recorded
         base = load_profile("eager")
-    if not runs_alike(load_profile(words[1]).default_base(), base):
-        words += ["--base", reference_to(base, out, f"{stem}-base")]
-    return words
+    if runs_alike(load_profile(reference).default_base(), base):
+        return reference, None
+    return reference, reference_to(base, out, f"{stem}-base")

@@ -1,0 +1,130 @@
+"""What the user asked of ``run``, ``record``, ``bisect`` or ``probe``.
+
+To add an option, give it a flag in ``parsers``, a field of the same name here, and its use in ``env``.
+It then reaches every suggested command that takes it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cinnbisect.cli.output import progress
+from cinnbisect.cli.parsers import options_of
+from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.runner.env import Env
+from cinnbisect.runner.options import DEFAULT_STEPS, Steps, parse_size, parse_steps
+from cinnbisect.runner.profiles import Profile, load_profile, profile_files
+from cinnbisect.runner.script import files_among, find_python
+
+# These say where one command writes and how much. They change no answer, and are not passed on.
+_LOCAL = ("out", "force", "budget")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each option is kept as it was typed, and is None if it was not."""
+
+    script: Path  # or a saved model
+    script_args: Sequence[str] = ()
+    profile: str | None = None
+    base: str | None = None
+    inputs: Path | None = None
+    seed: int | None = None
+    shape: Sequence[str] = ()
+    steps: str | None = None
+    python: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    timeout: float | None = None
+    budget: str | None = None
+    out: Path | None = None
+    force: bool = False
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> Request:
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
+
+    def replace(self, **changes: Any) -> Request:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol)
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return None if self.budget is None else parse_size(self.budget)
+
+    def steps_or(self, default: Steps) -> Steps:
+        return default if self.steps is None else parse_steps(self.steps)
+
+    def profiles(self) -> tuple[Profile | None, Profile | None]:
+        """Load ``--profile`` and ``--base``."""
+        profile, base = (load_profile(name) if name else None for name in (self.profile, self.base))
+        return profile, base
+
+    def env(self, default_steps: Steps = DEFAULT_STEPS) -> Env:
+        """Check the script and the profiles before any directory is made. The caller then sets ``out``."""
+        profile, base = self.profiles()
+        env = Env(
+            self.script,
+            Path(),
+            self.script_args,
+            profile=profile,
+            base=base,
+            steps=self.steps_or(default_steps),
+            python=self.python,
+            timeout=self.timeout or None,
+            budget=self.budget_bytes,
+            progress=progress,
+        )
+        _ = env.base_profile
+        return env
+
+    def input_files(self, model_files: Sequence[Path] = ()) -> list[Path]:
+        """Return the files that the command reads, which its output must not replace."""
+        files = [*(model_files or [self.script]), *files_among(self.script_args)]
+        files += [path for name in (self.profile, self.base) if name for path in profile_files(name)]
+        return [*files, self.inputs] if self.inputs else files
+
+    def command_line(self, command: str) -> str:
+        """Return the line that asks the same of another command, with the options that it takes."""
+        words = ["cinnbisect", command, str(self.script)]
+        taken = options_of(command) - {"script", "script_args", *_LOCAL}
+        for name in (field.name for field in dataclasses.fields(self) if field.name in taken):
+            value = getattr(self, name)
+            for item in value if isinstance(value, (list, tuple)) else [value]:
+                words += _option(name, item)
+        return shlex.join([*words, "--", *self.script_args] if self.script_args else words)
+
+    def reduce_line(self, result: Result, out: Path) -> str:
+        """``reduce`` runs no plugin and no interpreter that only a result names, so the line names them."""
+        plugin = ":" in str(result.other.settings.get("compiler", ""))
+        python, seen = self.python, result.base.python
+        if seen and Path(seen).parent != Path(find_python(python)).parent:  # the script chose its own
+            python = seen
+        options = [*_option("profile", self.profile if plugin else None), *_option("python", python)]
+        return shlex.join(["cinnbisect", "reduce", str(out), *options])
+
+    def next_commands(self, result: Result, out: Path, chosen_profile: str) -> list[str]:
+        """Suggest the searches that can follow a result of ``run`` or ``probe``."""
+        lines = []
+        if result.verdict in ("mismatch", "crash"):
+            lines.append(self.replace(profile=self.profile or chosen_profile).command_line("bisect"))
+        if result.findings and result.findings[0].confirmed:
+            lines.append(self.reduce_line(result, out))
+        return lines
+
+
+def _option(name: str, value: object) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is False:
+        return []
+    return [flag] if value is True else [flag, str(value)]
