@@ -104,7 +104,7 @@ class Env:
 
     def _record(self, path: Path, launch: Callable[[], Recording]) -> Recording:
         with claim(self._env.out, keep=True):
-            self._out.remove(self._out.own(path.name))  # calling the method again asks for a new recording
+            self._out.renew(path.name)  # calling the method again asks for a new recording
             recording = launch()
         if recording.python:
             _pythons[path.resolve()] = recording.python

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,10 +13,11 @@ import filelock
 
 from cinnbisect.formats.run_dir import is_run
 from cinnbisect.model.errors import InputError
+from cinnbisect.pipeline.ownership import checksums_of, users_files
 
 DEFAULT_PARENT = Path("cinnbisect-runs")
 OWNED = ".cinnbisect"  # lists, one a line, the entries of this directory that cinnbisect made
-_RUN_ENTRY = re.compile(r"run\.json|processes|tensors|(launch|log|kernels)(-.*)?\.(json|txt|cu)|\..*partial")
+_CHECKSUMS = ".cinnbisect.sums"  # of the files that the user may edit, as `sha256sum` writes them
 _LOCK = ".cinnbisect.lock"
 
 
@@ -35,23 +36,47 @@ class OutDir:
         return set(listing.read_text("utf-8", "surrogateescape").splitlines()) if listing.is_file() else set()
 
     def entries(self) -> list[Path]:
-        return sorted(path for path in self.path.iterdir() if path.name not in (OWNED, _LOCK))
+        return sorted(path for path in self.path.iterdir() if path.name not in (OWNED, _CHECKSUMS, _LOCK))
 
     def remove(self, path: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
-    def clear(self, force: bool) -> None:
-        entries, owned = self.entries(), self.owned()
-        foreign = [path.name for path in entries if path.name not in owned]
-        inner = (path for run in entries if is_run(run) for path in run.iterdir())
-        foreign += [
-            f"{path.parent.name}/{path.name}" for path in inner if not _RUN_ENTRY.fullmatch(path.name)
-        ]
-        if foreign:
+    def note_checksums(self, name: str) -> None:
+        """Call this on an entry that the user may edit, once it is written. An edit is then never deleted."""
+        kept = {file: found for file, found in self._checksums().items() if Path(file).parts[0] != name}
+        lines = (f"{found}  {file}\n" for file, found in (kept | checksums_of(self.path / name)).items())
+        (self.path / _CHECKSUMS).write_text("".join(lines), "utf-8", "surrogateescape")
+
+    def _checksums(self) -> dict[str, str]:
+        listing = self.path / _CHECKSUMS
+        lines = listing.read_text("utf-8", "surrogateescape").splitlines() if listing.is_file() else []
+        return {file: found for found, _, file in (line.partition("  ") for line in lines) if file}
+
+    def check_replaceable(self, name: str) -> None:
+        """Refuse if the entry holds, at any depth, a file that the user has added or edited."""
+        entry = self.path / name
+        if not os.path.lexists(entry):
+            return
+        found: Path | None = entry
+        if name in self.owned():
+            sums = {file: s for file, s in self._checksums().items() if Path(file).parts[0] == name}
+            found = next(users_files(entry, sums, (self.path / OWNED).stat().st_mtime), None)
+        if found is not None:
             raise InputError(
-                f"{self.path} holds files that cinnbisect did not write, such as {foreign[0]}. "
-                "Choose a new or empty directory for --out."
+                f"{self.path} holds files that cinnbisect did not write, or that were edited since, such as "
+                f"{found.relative_to(self.path)}. Move them away, or write to a new directory."
             )
+
+    def renew(self, name: str) -> Path:
+        """Remove what an earlier command wrote under a name, and declare it again."""
+        self.check_replaceable(name)
+        self.remove(self.path / name)
+        return self.own(name)
+
+    def clear(self, force: bool) -> None:
+        entries = self.entries()
+        for path in entries:
+            self.check_replaceable(path.name)
         finished = is_run(self.path) or any(path.is_file() or any(path.glob("processes")) for path in entries)
         if entries and finished and not force:
             raise InputError(
@@ -59,7 +84,8 @@ class OutDir:
             )
         for path in entries:
             self.remove(path)
-        (self.path / OWNED).unlink(missing_ok=True)
+        for name in (OWNED, _CHECKSUMS):
+            (self.path / name).unlink(missing_ok=True)
 
 
 def new_numbered(parent: Path = DEFAULT_PARENT) -> Path:

@@ -69,6 +69,7 @@ def _share(out: Path, node: str, force: bool) -> Iterator[OutDir]:
                     raise InputError(
                         f"{out} holds an earlier recording of node {node}. Add --force to replace it."
                     )
+                directory.check_replaceable("processes")
                 for name in run_files.read(earlier, out, run_files.LaunchFile).processes:
                     directory.remove(run_files.inside(out / "processes" / name, out / "processes"))
                 directory.remove(out / f"log-{node}.txt")

@@ -33,8 +33,9 @@ def reference_to(profile: Profile, out: OutDir, stem: str) -> str:
     for name in built_in_names():
         if runs_alike(load_profile(name), profile):
             return name
-    path = out.own(f"{stem}.yaml")
+    path = out.renew(f"{stem}.yaml")
     path.write_text(yaml.safe_dump(_fields(profile), sort_keys=False, allow_unicode=True), "utf-8")
+    out.note_checksums(path.name)
     return str(path)
 
 

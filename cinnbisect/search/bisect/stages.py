@@ -84,7 +84,6 @@ class Ladder:
     tolerance: Tolerance
     eager: bool = True  # a saved model has no eager form
     steps: list[Step] = field(default_factory=list)
-    launches: int = 0
     _seen_python: str | None = None
     _recorded: dict[str, RunInfo] = field(default_factory=dict)
 
@@ -163,7 +162,6 @@ class Ladder:
     def _note(self, name: str, info: RunInfo, python: str | None) -> None:
         info.path = str((self.out.path / name).absolute())
         self._recorded[name], self._seen_python = info, python or self._seen_python
-        self.launches += 1
 
     def _earlier(self, rung: Profile) -> RunInfo | None:
         """Return what an interrupted search recorded. An interpreter that a file names is never trusted."""
@@ -174,11 +172,7 @@ class Ladder:
         return None
 
     def _launch(self, profile: Profile, name: str, reference: Profile | None) -> Launch:
-        directory = self.out.path / name
-        if directory.exists() and name not in self.out.owned():
-            raise InputError(f"{directory} exists, and cinnbisect did not write it. Choose another --out.")
-        self.out.remove(self.out.own(name))
-        launch = self.env.launch(profile, directory)
+        launch = self.env.launch(profile, self.out.renew(name))
         launch.budget = recordings_share(self.env.total_budget()) / (len(self.rungs) + 1)
         if reference is not None:
             launch.sibling = Path(self._recorded[reference.name].path)

@@ -63,8 +63,8 @@ def reduce_result(
                     "environment are those of the run; `cinnbisect bisect` can search with the script itself."
                 ) from error
         _write_report(packer.directory, packer.reproducer, result, trials.paddle, code, output)
-        out.remove(out.own(DIRECTORY))
-        shutil.move(packer.directory, out.path / DIRECTORY)
+        shutil.move(packer.directory, out.renew(DIRECTORY))
+        out.note_checksums(DIRECTORY)
     count = len(journal.file.trials)
     return Reduction(path / DIRECTORY, packer.reproducer, code is not None, output, count, shrinker.flaky)
 
@@ -97,12 +97,9 @@ def _recorded_profile(result: Result, path: Path) -> Profile:
 
 
 def _check_room(out: OutDir, force: bool) -> None:
-    target = out.path / DIRECTORY
-    if target.exists() or target.is_symlink():
-        if DIRECTORY not in out.owned():
-            raise InputError(f"{target} exists, and cinnbisect did not write it. Move it away.")
-        if not force:
-            raise InputError(f"{target} holds an earlier reproducer. Add --force to replace it.")
+    out.check_replaceable(DIRECTORY)
+    if (out.path / DIRECTORY).exists() and not force:
+        raise InputError(f"{out.path / DIRECTORY} holds an earlier reproducer. Add --force to replace it.")
 
 
 class _Shrinker:
