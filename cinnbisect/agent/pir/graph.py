@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.op_kinds import is_collective
 from . import ir
 from .origins import Origin
 
@@ -23,10 +24,6 @@ _RANDOM = re.compile(
     r"uniform|gaussian|rand(int|perm|om)|bernoulli|multinomial|poisson|binomial|exponential|dirichlet"
     r"|standard_gamma|gumbel_softmax|rrelu|dropout|top_p_sampling|class_center_sample|shuffle_batch|\.seed$"
     r"|\.empty(_like)?$"  # whatever was in memory
-)
-_COLLECTIVE = re.compile(
-    r"\.(c_|p_send|p_recv|send_v2|recv_v2|partial_(send|recv|allgather)|mp_allreduce|all_(reduce|gather|to_all)"
-    r"|reduce_scatter|reduce_?$|broadcast_?$|barrier|sync_batch_norm|global_(gather|scatter))"
 )
 _SHAPE_SLOTS = {
     **dict.fromkeys(("full_like", "empty_like", "shape", "shape64", "numel"), 0),
@@ -42,10 +39,6 @@ class Point:
     op: Any
     block: Any
     half: str  # the program that holds it
-
-
-def is_collective(name: str) -> bool:
-    return name.startswith("pd_op.") and bool(_COLLECTIVE.search(name))
 
 
 def _kind(op: Any, attrs: str) -> str:

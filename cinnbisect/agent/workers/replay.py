@@ -15,15 +15,12 @@ from typing import Any
 import paddle
 
 from ..common import wire
+from ..common.op_kinds import is_replayable
 from ..common.sealed import unseal
 from ..pir import ir
-from ..pir.graph import Point, is_collective
+from ..pir.graph import Point
 from ..pir.taps import copy_behind
 
-# A run may come from elsewhere, so nothing in it may touch files, the network or Python.
-_NOT_COMPUTING = re.compile(
-    r"save|load|read_file|print|py_func|py_?layer|feed|fetch|^data$|comm_init|nccl|push_|pull_"
-)
 _PACKING = ("builtin.combine", "builtin.split", "builtin.slice")
 _NARROW_TYPE = re.compile(r'"0\.t_(f32|f16|bf16)"')
 _NARROW_ATTRIBUTE = re.compile(r'("1\.a_dtype",\s*"D":\s*)"(float32|float16|bfloat16)"')
@@ -34,11 +31,7 @@ class ReplayError(Exception):
 
 
 def _computes(op: Any) -> bool:
-    dialect, _, name = op.name().partition(".")
-    plain = dialect == "pd_op" and not op.num_regions()
-    return op.name() in _PACKING or (
-        plain and not _NOT_COMPUTING.search(name) and not is_collective(op.name())
-    )
+    return op.name() in _PACKING or (is_replayable(op.name()) and not op.num_regions())
 
 
 def _widened(text: str) -> str:

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from cinnbisect.agent.common.op_kinds import why_unsafe
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 
@@ -35,15 +36,6 @@ _DTYPES = {
 }
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf"}
 _BUILTIN = ("combine", "split", "slice", "constant", "shadow_output", "parameter")
-_REACHES_OUT = {
-    "touches files": r"(save|load)(_combine)?|read|read_file|create_\w*reader",
-    "runs other code": r"py_func|run_program|custom_\w+|ap_\w+|fusion_group|\w+_engine|cinn_\w+|cuda_graph",
-    "talks to other processes": (
-        r"c_(?!embedding)\w+|(p|partial)_(send|recv|allgather)|(send|recv)(_v2|_and_recv)?|mp_allreduce\w*"
-        r"|all_(gather|reduce|to_all)|alltoall|reduce(_scatter)?|broadcast|\w*barrier|global_(gather|scatter)"
-        r"|comm_init\w*|\w*nccl\w*|dist_concat|distributed_\w+|(push|pull)_\w+|listen_and_serv"
-    ),
-}
 # A call stack names files, which a report would quote. The recorder has its own use for `chunk_id`.
 _DROPPED_ATTRIBUTES = ("op_callstack", "chunk_id")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)', re.DOTALL)
@@ -222,12 +214,12 @@ def _full_name(short: str) -> str:
             "exported, before any optimisation. For custom ops, use `cinnbisect run` on your own script."
         )
     full = f"{_DIALECTS[dialect]}.{name}"
-    reasons = [why for why, names in _REACHES_OUT.items() if re.fullmatch(names, name.rstrip("_"))]
+    reason = why_unsafe(full)
     if dialect == "0" and name not in _BUILTIN:
-        reasons.append("has no place in an inference model")
-    if reasons:
+        reason = reason or "has no place in an inference model"
+    if reason:
         raise _Refused(
-            f"holds the op {full}, which {reasons[0]}. Only ops that compute are run: export the model "
+            f"holds the op {full}, which {reason}. Only ops that compute are run: export the model "
             "without it or, if you trust the model, use `cinnbisect run` on a script that loads it."
         )
     return full
