@@ -16,12 +16,12 @@ from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.run import record_and_diff
 from cinnbisect.report import wording
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.launch import record
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.runner.workers import agent_command
 
 SELFTEST = Path(selftest.__file__).parent
 

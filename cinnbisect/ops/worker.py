@@ -15,9 +15,9 @@ from cinnbisect.agent.common import wire
 from cinnbisect.formats.api_replay import State
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.model.tensor import DTYPES, Array
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.workers import agent_command
 
 _START_SECONDS = 300
 _NO_KERNEL = re.compile(

@@ -20,11 +20,11 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.tensor_table import as_tensors
 from cinnbisect.report import wording
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.script import find_python
-from cinnbisect.runner.workers import agent_command
 
 FIRST_CALLS = (0, 1, 2)  # some kernels go wrong only once they have cached something
 

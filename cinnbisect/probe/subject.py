@@ -14,8 +14,8 @@ from cinnbisect.formats.foreign.pir_json import PirModel, PirValue
 from cinnbisect.pipeline.out_dir import OutDir, writing
 from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
 from cinnbisect.probe.model_files import SavedModel, open_model
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.options import Steps
-from cinnbisect.runner.workers import agent_command
 
 # One call. Outside the Predictor, Paddle 3.3's fused oneDNN convolution goes wrong on its second
 # call in every model tried, which would drown the fault that the user came with.

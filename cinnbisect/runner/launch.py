@@ -23,13 +23,13 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner import exit_cause
 from cinnbisect.runner import status as statuses
+from cinnbisect.runner.entry_points import BOOT
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.log import Log
 from cinnbisect.runner.options import DEFAULT_STEPS, Steps
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.status import ProcessStatus
-from cinnbisect.runner.workers import BOOT
 
 Progress = Callable[[str], None]
 

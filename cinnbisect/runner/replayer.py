@@ -14,9 +14,9 @@ from cinnbisect.agent.common import wire
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.workers import agent_command
 
 ANSWER_SECONDS = 300
 PIPE_BYTES = 1 << 20  # at the default 64 KB, the processes take turns a hundred times per tensor

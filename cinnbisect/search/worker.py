@@ -13,9 +13,9 @@ from typing import IO, Any
 
 from cinnbisect.agent.common import wire
 from cinnbisect.model.errors import InputError
+from cinnbisect.runner.entry_points import agent_command
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.workers import agent_command
 
 START_SECONDS = 300
 
