@@ -9,7 +9,8 @@ from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.calls import CallPair, ProgramPair
 from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
 from cinnbisect.model.graph import Node, Source
-from cinnbisect.model.result import Check, Coverage, Finding, Group, Pair, Unchecked
+from cinnbisect.model.reasons import Reason
+from cinnbisect.model.result import Check, Finding, Group, Pair
 
 # When a check happened: process, step, backward or not, call, place in the program. Backward halves
 # run after the forward ones, and in reverse.
@@ -52,6 +53,7 @@ class Tally:
         self.groups: list[Group] = []
         self._ids: dict[Unit, int] = {}
         self._findings: list[_Dated] = []
+        self._reasons: list[tuple[Group, Check, Reason]] = []
         self._differing: list[tuple[Moment, Group, Check]] = []
 
     def add(self, pair: CallPair, turn: int, walk: Walk) -> None:
@@ -63,7 +65,9 @@ class Tally:
             group = self._group(pair.programs, unit, outcome, walk)
             call = pair.call
             check = Check(pair.index, pair.base_index, call.rank, call.step, outcome.status, outcome.error)
-            check.reason, check.summarized = outcome.reason, outcome.summarized
+            check.reason, check.summarized = str(outcome.reason or ""), outcome.summarized
+            if outcome.reason is not None:
+                self._reasons.append((group, check, outcome.reason))
             group.checks.append(check)
             if outcome.status == "inherits" or (outcome.differs and outcome.status == "agrees"):
                 self._differing.append((_moment(pair, turn, unit), group, check))
@@ -159,13 +163,17 @@ class Tally:
         for index, groups in heirs.items():
             findings[index].finding.inherited_by = len(groups)
 
-    def coverage(self) -> Coverage:
-        """A group is checked when it was judged in every call that ran it, or was found wrong in one."""
-        unchecked = [Unchecked(group.id, group.reason) for group in self.groups if group.reason]
-        summarized = sum(
-            not group.reason and any(check.summarized for check in group.checks) for group in self.groups
-        )
-        return Coverage(len(self.groups), len(self.groups) - len(unchecked), summarized, unchecked)
+    def unchecked(self) -> dict[int, Reason]:
+        first = {group.id: reason for group, _, reason in reversed(self._reasons) if group.reason}
+        return dict(sorted(first.items()))
+
+    def doubts(self) -> list[str]:
+        """Describe the checks that rule a match out, however many other groups were judged."""
+        return [
+            f"group {group.id} could not be judged at step {check.step}: {reason}"
+            for group, check, reason in sorted(self._reasons, key=lambda entry: entry[0].id)
+            if reason.blocks_match
+        ]
 
 
 def _pairs(walk: Walk, values: Iterable[int]) -> list[Pair]:

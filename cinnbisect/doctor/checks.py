@@ -88,4 +88,4 @@ def _kernels_named(result: Result) -> Outcome:
     kernels = [group for group in result.groups if any("jit_kernel" in name for name in group.kernels)]
     named = sum(bool(group.members) for group in kernels)
     text = f"CINN made {wording.plural(len(kernels), 'kernel')}, and its dump names the members of {named}"
-    return Outcome("kernels", bool(kernels), "; ".join([text, *(n for n in result.notices if "dump" in n)]))
+    return Outcome("kernels", bool(kernels), "; ".join([text, *result.notices]))

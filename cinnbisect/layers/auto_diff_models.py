@@ -10,13 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+)
 from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, copy_weights, share_gradients, write_paired
 from cinnbisect.layers.capture.follow_base import Guide
 from cinnbisect.layers.capture.frameworks import is_differentiable
 from cinnbisect.layers.capture.hooks import Recorder
-from cinnbisect.layers.compare.judge_step import Outcome, Steps, judge_step, unpairable
+from cinnbisect.layers.compare.judge_step import Steps, judge_step, unpairable
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
 from cinnbisect.layers.dumps.padiff import drop_lone_statistics
 from cinnbisect.layers.match_layers import Twins, pair_layers
@@ -182,14 +186,15 @@ def auto_diff(
     else:
         with claim(Path(out), force=True) as directory:
             outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
-            publish(outcome.result, directory, outcome.runs)
-    print_result(outcome.result)
-    return outcome.result.verdict == "match"
+            publish(conclude(outcome), directory, outcome.runs)
+    result = conclude(outcome)
+    print_result(result)
+    return result.verdict == "match"
 
 
 def compare_models(
     base_model: Any, raw_model: Any, inputs: Any, loss_fns: Any = None, optimizers: Any = None, **options: Any
-) -> Outcome:
+) -> Assessment:
     rules, phase = (
         rules_of(options, _OPTIONS),
         choice("diff_phase", options.get("diff_phase", "both"), PHASES),
@@ -232,7 +237,7 @@ def _plan(base: Side, other: Side, rules: Rules, api: bool) -> Plan:
     return Plan(rules, BACKWARD in rules.parts, api, stepping or bool(shared), uneven, twins)
 
 
-def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Outcome:
+def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Assessment:
     left, right = base.blank(step), other.blank(step)
     random_state = base.framework.random_state()
     base.run(left, None, plan)
@@ -250,10 +255,10 @@ def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Outco
         error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
     if error is not None:
         outcome = judge_step([(left, right)], replace(plan.rules, parts=(FORWARD, WEIGHTS)))
-        if not outcome.result.findings:
+        if not outcome.findings:
             raise error
         cause = str(error).strip().partition("\n")[0]
-        outcome.result.notices.append(f"{right.name} then raised {type(error).__name__}: {cause}")
+        outcome.notices.append(f"{right.name} then raised {type(error).__name__}: {cause}")
         return outcome
     if other.optimizer is not None:
         share_gradients(left, right, other.inventory, plan.twins)

@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from cinnbisect.analysis.verdict import (
+    conclude,
+)
 from cinnbisect.layers.capture import frameworks, nests
 from cinnbisect.layers.dumps.locate import compare_dumps
 from cinnbisect.layers.options import GRADS, PHASES, WEIGHTS, Rules, choice, rules_of
@@ -27,7 +30,7 @@ _ENDED = object()
 
 
 def _check(base: PathLike, other: PathLike, cfg: Config, parts: tuple[str, ...]) -> bool:
-    result = compare_dumps(Path(base), Path(other), replace(rules_of(cfg), parts=parts)).result
+    result = conclude(compare_dumps(Path(base), Path(other), replace(rules_of(cfg), parts=parts)))
     print_result(result)
     return result.verdict == "match"
 

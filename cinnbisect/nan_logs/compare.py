@@ -7,10 +7,15 @@ import math
 import os
 from pathlib import Path
 
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+)
 from cinnbisect.formats.foreign import nan_log
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
-from cinnbisect.model.result import Check, Coverage, Finding, Group, Result, Tolerance, Verdict
+from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Check, Finding, Group, Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.table import open_table
@@ -123,7 +128,6 @@ def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance)
     cases.sort(key=lambda entry: (entry[1], entry[0], entry[2]))
     found = [_finding(number, tally, case) for number, (*_, tally, case) in enumerate(cases)]
     doubts = [doubt for tally in tallies if (doubt := tally.doubt())]
-    verdict: Verdict = "mismatch" if found else "inconclusive" if doubts else "match"
     notices = [
         f"{tally.other.path.name}: {text}" if len(tallies) > 1 else text
         for tally in tallies
@@ -133,23 +137,20 @@ def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance)
         notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
     judged = (row_rules.AGREES, *row_rules.WRONG)
     base_name, other_name = side_names(base, other)
-    return Result(
-        verdict=verdict,
-        profile=other_name,
-        reason=doubts[0] if verdict == "inconclusive" else "",
-        remark="NaN/Inf logs",
-        coverage=Coverage(
-            sum(tally.counts.total() for tally in tallies),
-            sum(t.counts[status] for t in tallies for status in judged),
-        ),
-        findings=[finding for _, finding in found],
+    seen = Assessment(
+        RunInfo(base_name, str(base.absolute()), compiler=""),
+        RunInfo(other_name, str(other.absolute()), compiler=""),
+        tolerance,
         groups=[group for group, _ in found],
-        base=RunInfo(base_name, str(base.absolute()), compiler=""),
-        other=RunInfo(other_name, str(other.absolute()), compiler=""),
-        tolerance=tolerance,
+        findings=[finding for _, finding in found],
+        obstacles=[Reason(Code.PARTLY_COMPARED, doubt) for doubt in doubts[:1]],
         ranks=[tally.rank for tally in tallies],
-        notices=[*(doubts[:1] if found else []), *notices],
+        notices=notices,
+        remark="NaN/Inf logs",
     )
+    total = sum(tally.counts.total() for tally in tallies)
+    seen.rows = total, sum(tally.counts[status] for tally in tallies for status in judged)
+    return conclude(seen)
 
 
 def _finding(number: int, tally: Tally, case: Case) -> tuple[Group, Finding]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from cinnbisect.analysis.verdict import (
+    conclude,
+)
 from cinnbisect.formats import api_replay, api_trace
 from cinnbisect.formats.api_replay import Replay, ReplayedCall
 from cinnbisect.formats.foreign import apex_details, apex_results, apex_trace
@@ -16,7 +19,7 @@ from cinnbisect.ops import standards
 from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
 from cinnbisect.ops.metrics import Metrics
 from cinnbisect.ops.standards import Ruling
-from cinnbisect.ops.tables import DETAILS, SUMMARY, result_of, write_details, write_summary
+from cinnbisect.ops.tables import DETAILS, SUMMARY, assess, write_details, write_summary
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 
@@ -85,7 +88,7 @@ def diff(
     three_way = tables or args.reference is not None
     write_summary(out.own(SUMMARY), graded)
     write_details(out.own(DETAILS), graded, three_way)
-    result = result_of(graded, infos[0], infos[1], doubt)
+    result = assess(graded, infos[0], infos[1], doubt)
     remarks = [
         "API calls",
         *(["three-way"] if three_way else []),
@@ -97,7 +100,7 @@ def diff(
         "reference": str(args.reference or ""),
     }
     result.notices.append(f"every call is in {out.path / SUMMARY}, with its figures in {DETAILS}")
-    return result, (Run(result.base), Run(result.other))
+    return conclude(result), (Run(result.base), Run(result.other))
 
 
 def _grade_tables(base: Path, other: Path) -> list[Graded]:

@@ -7,7 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from cinnbisect.model.result import Check, Coverage, Finding, Group, Result, Status, Unchecked
+from cinnbisect.analysis.verdict import (
+    Assessment,
+)
+from cinnbisect.model.reasons import Code
+from cinnbisect.model.result import Check, Finding, Group, Status
 from cinnbisect.model.run import RunInfo
 from cinnbisect.ops import metrics, standards
 from cinnbisect.ops.grading import PHASES, Graded
@@ -118,14 +122,16 @@ def _cost_ratios(graded: list[Graded]) -> Iterator[tuple[str, float, Graded, flo
             yield word, statistics.median(ratio for ratio, _ in known), entry, largest
 
 
-def result_of(graded: list[Graded], base: RunInfo, other: RunInfo, doubt: str) -> Result:
+def assess(graded: list[Graded], base: RunInfo, other: RunInfo, doubt: str) -> Assessment:
     """``doubt`` is a reason for which agreement would not be a match."""
     groups = [_group(number, entry) for number, entry in enumerate(graded)]
     findings = [_finding(group, entry) for group, entry in zip(groups, graded) if group.status == "wrong"]
-    unchecked = [Unchecked(group.id, group.reason) for group in groups if group.status == "unchecked"]
-    if len(unchecked) == len(groups):
-        doubt = "no call has outputs that can be compared"
-    notices = [doubt] if doubt and findings else []
+    seen = Assessment(base, other, groups=groups, findings=findings)
+    if all(group.status == "unchecked" for group in groups):
+        seen.rule_out_match("no call has outputs that can be compared")
+    elif doubt:
+        seen.rule_out_match(doubt, Code.PARTLY_COMPARED)
+    notices = seen.notices
     if warned := [entry for entry in graded if entry.ruling.grade == "warning"]:
         first = warned[0]
         notices.append(
@@ -140,17 +146,7 @@ def result_of(graded: list[Graded], base: RunInfo, other: RunInfo, doubt: str) -
         )
     grades = Counter(entry.ruling.grade for entry in graded)
     details = {"grades": {grade: grades[grade] for grade in BY_SEVERITY}}
-    return Result(
-        verdict="mismatch" if findings else "inconclusive" if doubt else "match",
-        profile=other.profile,
-        reason="" if findings else doubt,
-        coverage=Coverage(len(groups), len(groups) - len(unchecked), unchecked=unchecked),
-        findings=findings,
-        base=base,
-        other=other,
-        steps=sorted({entry.call.step for entry in graded}),
-        ranks=sorted({entry.call.rank for entry in graded}),
-        notices=notices,
-        details={"ops": details | {f"median_{word}_ratio": median for word, median, *_ in costs}},
-        groups=groups,
-    )
+    seen.details["ops"] = details | {f"median_{word}_ratio": median for word, median, *_ in costs}
+    seen.steps = sorted({entry.call.step for entry in graded})
+    seen.ranks = sorted({entry.call.rank for entry in graded})
+    return seen

@@ -43,6 +43,7 @@ def trace_script(
         launch = Launch(
             command, profile, Path(scratch), steps, timeout, path_first=path_first, progress=progress
         )
+        launch.if_empty = "in those steps the script called none of the target APIs on a tensor in eager mode"
         try:
             info = record(launch).info
         except InputError:  # a refusal leaves no result behind
@@ -53,8 +54,6 @@ def trace_script(
                 shutil.copyfile(Path(scratch, LOG), out.path / LOG)
             for part in api_trace.part_files(out.path):
                 out.own(part.name)
-    if info.detail.startswith("nothing was compiled"):
-        info.detail = "in those steps the script called none of the target APIs on a tensor in eager mode"
     return info, api_trace.read_trace(out.path) if api_trace.part_files(out.path) else None
 
 

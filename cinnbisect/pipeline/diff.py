@@ -5,8 +5,12 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_programs, diff_with_eager, is_eager
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+)
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Finding, Result, Tolerance
@@ -27,6 +31,10 @@ def _was_compiled(run: StoredRun) -> bool:
 
 
 def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python: str | None) -> Result:
+    return conclude(assess_runs(base, other, tolerance, python))
+
+
+def assess_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python: str | None) -> Assessment:
     """``python`` replays. With None, or one that lacks Paddle, findings stay unconfirmed."""
     if _was_compiled(base) and other.calls and not _was_compiled(other):
         # Replay would clear every op of the uncompiled run, whatever the compiled one did.
@@ -36,11 +44,11 @@ def compare_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python
     if is_eager(base) or is_eager(other):
         result = diff_with_eager(base, other, tolerance)
     elif python is None:
-        result = diff_programs(base, other, partial(diff_runs, tolerance=tolerance))
+        result = diff_programs(base, other, partial(walk_runs, tolerance=tolerance))
     else:
         env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}
         with PaddleReplayer(python, _replay_device(base.info), env) as replayer:
-            result = diff_programs(base, other, partial(diff_runs, tolerance=tolerance, replayer=replayer))
+            result = diff_programs(base, other, partial(walk_runs, tolerance=tolerance, replayer=replayer))
         if replayer.unavailable:
             result.notices.append(f"no replay: {replayer.unavailable}. Give --python to confirm findings")
         elif replayer.paddle not in ("", "0.0.0", base.info.paddle):
@@ -60,13 +68,13 @@ def compare_directories(base: Path, other: Path, tolerance: Tolerance, python: s
     return compare_runs(open_run(base), open_run(other), tolerance, python)
 
 
-def deniable_ops(result: Result, finding: Finding) -> list[str]:
+def deniable_ops(result: Result | Assessment, finding: Finding) -> list[str]:
     """Return names that keep a finding's ops out of CINN. It tests them before and after converting."""
     members = [name for number in finding.groups for name in result.groups[number].members]
     names = (name.partition(".")[2] for name in (*finding.ops, *members))
     return sorted({name for name in names if name not in ("full", "full_int_array", "generate_shape", "")})
 
 
-def _cinn_workaround(result: Result, finding: Finding) -> str:
+def _cinn_workaround(result: Assessment, finding: Finding) -> str:
     names = [name for name in deniable_ops(result, finding) if name.isidentifier()]
     return f"FLAGS_deny_cinn_ops='{';'.join(names)}'" if names else ""

@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from cinnbisect.analysis.verdict import (
+    Assessment,
+)
 from cinnbisect.formats.run_dir import StoredRun, open_run
-from cinnbisect.model.result import Result
 from cinnbisect.model.tensor import DTYPES
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import Env
@@ -24,7 +26,7 @@ def disk_used(directory: Path, skip: str = "") -> int:
     return sum({status.st_ino: status.st_blocks * 512 for status in found}.values())
 
 
-def _suspects(result: Result) -> Iterator[tuple[int, list[int]]]:
+def _suspects(result: Assessment) -> Iterator[tuple[int, list[int]]]:
     """Yield a call and the values needed to judge a group in it, the most urgent first."""
 
     def values(numbers: list[int]) -> list[int]:
@@ -39,7 +41,7 @@ def _suspects(result: Result) -> Iterator[tuple[int, list[int]]]:
         yield check.call, values([number])
 
 
-def wanted_tensors(result: Result, run: StoredRun, room: float) -> list[str]:
+def wanted_tensors(result: Assessment, run: StoredRun, room: float) -> list[str]:
     wanted: list[str] = []
     counted: set[str | None] = set()
     for call, values in _suspects(result):
@@ -56,7 +58,7 @@ def wanted_tensors(result: Result, run: StoredRun, room: float) -> list[str]:
     return wanted
 
 
-def _repeats(result: Result, first: StoredRun, second: Path) -> bool:
+def _repeats(result: Assessment, first: StoredRun, second: Path) -> bool:
     """A fault that comes and goes must not be erased by a recording that happened to miss it."""
     again = open_run(second)
     return again.call_names == first.call_names and all(
@@ -67,7 +69,7 @@ def _repeats(result: Result, first: StoredRun, second: Path) -> bool:
     )
 
 
-def refetch(env: Env, out: OutDir, result: Result, run: StoredRun) -> bool:
+def refetch(env: Env, out: OutDir, result: Assessment, run: StoredRun) -> bool:
     """Return whether the compiled run was replaced by one that holds the suspects."""
     if all(tensor.stored for call in run.calls for tensor in call.tensors.values()):
         return False

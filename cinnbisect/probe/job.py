@@ -12,11 +12,15 @@ import msgspec
 from msgspec import Struct
 
 from cinnbisect.agent.common.model_plan import DEVICE, NUMBERS
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+)
 from cinnbisect.formats.foreign.pir_json import PirModel
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.pipeline.run import record_and_diff
+from cinnbisect.pipeline.run import record_and_assess
 from cinnbisect.probe import predictor, tensor_table
 from cinnbisect.probe.inputs import signature
 from cinnbisect.probe.predictor import Answer
@@ -90,9 +94,10 @@ def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -
     model, inputs = subject.model, subject.inputs
     directory = subject.write(out, options.devices)
     env = _env(options, directory, out, progress)
-    result = record_and_diff(env, out, options.tolerance)
-    _explain_failure(result, subject, directory)
-    result.notices += inputs.notices
+    seen = record_and_assess(env, out, options.tolerance)
+    _explain_failure(seen, subject, directory)
+    seen.notices += inputs.notices
+    result = conclude(seen)  # for the groups alone; the Predictor is heard below
     shown = (text.encode(errors="replace").decode() for text in (str(model.path), inputs.origin))
     details = Details(next(shown), signature(inputs.arrays), next(shown), list(options.devices))
     recorded = Recorded(result, directory) if result.groups and result.verdict != "inconclusive" else None
@@ -104,9 +109,9 @@ def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -
         details.tensors, failure = tensor_table.tensor_rows(
             options.tensors, model, recorded, env, directory, result.tolerance
         )
-        result.notices += [failure] if failure else []
+        seen.notices += [failure] if failure else []
     elif options.tensors:
-        result.notices.append("--tensors has nothing to show, because no call was compared")
+        seen.notices.append("--tensors has nothing to show, because no call was compared")
     if options.predictor and env.other_recording is not None:
         progress("checking the Predictor")
         devices = options.devices or [result.base.device or "cpu"] * 2
@@ -114,9 +119,9 @@ def probe(subject: Subject, options: Options, out: OutDir, progress: Progress) -
             env, directory, devices, recorded.step if recorded else 0, out.own("predictor.log")
         )
         details.predictor = predictor.judge(found, list(model.program.outputs), result, recorded)
-        withhold_match(result, details.predictor, env.profile)
-    result.details["probe"] = msgspec.to_builtins(details)
-    return result, details
+        withhold_match(seen, details.predictor, env.profile)
+    seen.details["probe"] = msgspec.to_builtins(details)
+    return conclude(seen), details
 
 
 def _env(options: Options, directory: Path, out: OutDir, progress: Progress) -> Env:
@@ -153,7 +158,7 @@ def _last_layer_before(ids: list[int], program: PirModel) -> str:
     return ""
 
 
-def _explain_failure(result: Result, subject: Subject, directory: Path) -> None:
+def _explain_failure(result: Assessment, subject: Subject, directory: Path) -> None:
     """The driver is not the user's script, so its failures are told in terms of the model."""
     base = result.base
     if base.ending != "failed":
@@ -174,12 +179,11 @@ def _explain_failure(result: Result, subject: Subject, directory: Path) -> None:
         )
 
 
-def withhold_match(result: Result, answer: Answer, profile: Profile) -> None:
+def withhold_match(seen: Assessment, answer: Answer, profile: Profile) -> None:
     """The user asked about the Predictor. No group is to blame, but neither is the model sound there."""
     unsound = answer.outcome in ("differs", "crashes")
-    if result.verdict == "match" and unsound and profile.reference in _LIKE_THE_PREDICTOR:
-        result.verdict = "inconclusive"
-        result.reason = (
+    if unsound and profile.reference in _LIKE_THE_PREDICTOR:
+        seen.rule_out_match(
             f"no group makes an error under the {profile.name} profile, yet the optimised Predictor "
             f"{answer.outcome}. It runs more passes than the profile; predictor.log lists them."
         )

@@ -109,7 +109,7 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
         what = f"exit status {seen.code}" if seen.code else "its Python process died"
     detail = what + whereabouts(culprit)
     # Someone ended it, or the kernel did for its memory.
-    if killer in _FROM_OUTSIDE or what.startswith("KeyboardInterrupt"):
+    if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
     excuse = "" if killer else _excuse(seen, culprit)
     return End("failed", detail, excuse or ("" if reached_compiler(statuses) else TOO_EARLY))
@@ -128,7 +128,8 @@ def whereabouts(status: ProcessStatus | None) -> str:
     return f",{doing} at step {status.step}" + (f" on rank {status.rank}" if status.rank else "")
 
 
-def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int) -> str:
+def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int, if_empty: str = "") -> str:
+    """``if_empty`` is the caller's own explanation for steps that ran, and held nothing to record."""
     with_paddle = [status for status in statuses if status.paddle]
     if not statuses:
         return (
@@ -138,10 +139,12 @@ def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int) -> str:
     if not with_paddle:
         return "no Python that had the agent imported Paddle; does the script reset PYTHONPATH?"
     steps = max(status.step for status in with_paddle)
-    if notices := [text for status in with_paddle for text in status.notices if "not recorded" in text]:
+    if notices := [status.unrecorded for status in with_paddle if status.unrecorded]:
         return f"nothing was compiled: {notices[0]}"
     if first_step and steps <= first_step:
         return f"nothing was recorded: the script ended after {steps} steps, before step {first_step}"
+    if if_empty:
+        return if_empty
     if any(status.counts.get("function_calls") for status in with_paddle):
         return (
             "nothing was compiled: the to_static functions ran eagerly. SOT does that to graphs of fewer "

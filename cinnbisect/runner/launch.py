@@ -57,6 +57,9 @@ class Launch:
     keep: list[str] | None = None
     node: str = ""  # names this machine's files, where several record into one directory
     path_first: str | None = None  # a directory to put at the front of PATH
+    if_empty: str = (
+        ""  # explains steps that hold nothing, where the agent looks for other things than programs
+    )
     progress: Progress = field(default=lambda _: None)
 
     def file(self, stem: str, suffix: str) -> Path:
@@ -153,7 +156,7 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
     elif not any(status.directory for status in seen):
-        info.detail = exit_cause.why_nothing_recorded(seen, launch.steps[0][0])
+        info.detail = exit_cause.why_nothing_recorded(seen, launch.steps[0][0], launch.if_empty)
     elif code:
         info.notices.append(
             f"the {launch.profile.name} run exited with status {code} after its last recorded step"

@@ -32,7 +32,7 @@ class ProcessStatus(Struct):
     fault: str = ""  # of the recorder itself
     environment: dict[str, str] = {}
     counts: dict[str, int] = {}
-    notices: list[str] = []
+    unrecorded: str = ""  # why some programs that it ran were left out
 
 
 def read_statuses(directory: Path) -> list[ProcessStatus]:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import networkx as nx
 
-from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
+from cinnbisect.analysis.verdict import (
+    Assessment,
+)
 from cinnbisect.formats.foreign.padiff_cinn import (
     Cluster,
     Part,
@@ -18,7 +21,7 @@ from cinnbisect.formats.foreign.padiff_cinn import (
     read_clusters,
     read_saved_tensors,
 )
-from cinnbisect.layers.compare.judge_step import Outcome
+from cinnbisect.model.reasons import Code
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
@@ -161,7 +164,7 @@ class _Graph:
         return [self.units[index] for node in order for index in members[node]]
 
 
-def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
+def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
     graph, assembly = _Graph(base, other, tolerance), Assembly()
     units, latest = graph.in_order(), dict[str, int]()
     for unit in units:
@@ -171,24 +174,22 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
         assembly.node(unit.name, inputs, outputs)
     calls = assembly.calls("cinn_diff")
     left, right = (Run(RunInfo(p.resolve().name, str(p), ""), [c]) for p, c in zip((base, other), calls))
-    result = diff_runs(left, right, tolerance)
+    result = walk_runs(left, right, tolerance)
     for group in result.groups:
         group.ops = units[group.kernel_nodes[0]].ops or group.ops
     for finding in result.findings:
         finding.ops = result.groups[finding.group].ops
         finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
     result.steps, result.notices = [], [*result.notices, _LIMITS]
-    lacking = f"only one run saved {wording.listed(graph.missing)}" if graph.missing else ""
-    if result.findings:
-        result.notices += [lacking] * bool(lacking)
-    elif not units:
-        result.verdict, result.reason = "inconclusive", "the two directories have no saved variable in common"
-    elif result.coverage.unchecked:
-        first = result.groups[result.coverage.unchecked[0].group]
-        result.verdict, result.reason = "inconclusive", f"{first.kernels[0]} differs and cannot be blamed"
-    elif lacking:
-        result.verdict, result.reason = "inconclusive", lacking
-    return Outcome(result, (left, right))
+    result.min_coverage = 1.0
+    if not units:
+        result.rule_out_match("the two directories have no saved variable in common", first=True)
+    elif result.unchecked:
+        name = result.groups[min(result.unchecked)].kernels[0]
+        result.rule_out_match(f"{name} differs and cannot be blamed", first=True)
+    if graph.missing:
+        result.rule_out_match(f"only one run saved {wording.listed(graph.missing)}", Code.PARTLY_COMPARED)
+    return result
 
 
 def _read(assembly: Assembly, latest: dict[str, int], seen: _Seen) -> int:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+)
 from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
 from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
-from cinnbisect.layers.compare.judge_step import Outcome
 from cinnbisect.layers.dumps.locate import compare_dumps, find_dumps
 from cinnbisect.layers.options import Rules
 from cinnbisect.model.errors import InputError
@@ -42,10 +45,10 @@ def diff(
         outcome = compare_dumps(base, other, Rules(tolerance))
     else:
         outcome = (compare_legacy if kind == _LEGACY else _compare_files)(base, other, tolerance)
-    return outcome.result, outcome.runs
+    return conclude(outcome), outcome.runs
 
 
-def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
+def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
     """A file holds one tensor, or several without names, as a ``.pdiparams`` does."""
     left, right, assembly = read_tensors(base), read_tensors(other), Assembly()
     if len(left) != len(right):
@@ -57,8 +60,8 @@ def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Outcome:
         assembly.node(f"tensor {number}", [], [assembly.value(*pair, "")])
     calls = assembly.calls("tensors")
     first, second = (Run(RunInfo(p.name, str(p), ""), [call]) for p, call in zip((base, other), calls))
-    result = diff_runs(first, second, tolerance)
+    result = walk_runs(first, second, tolerance)
     result.steps = []
     for finding in result.findings:
         finding.confirmed, finding.evidence = True, "the two were compared directly"
-    return Outcome(result, (first, second))
+    return result

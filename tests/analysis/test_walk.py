@@ -5,7 +5,8 @@ from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_prog
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.diff import diff_runs, walk_runs
+from cinnbisect.analysis.verdict import conclude
 from cinnbisect.analysis.walk.blame import DOUBTFUL, Search
 from cinnbisect.analysis.walk.value_map import MAX_CHAIN
 from cinnbisect.model.graph import Graph, Node, Value
@@ -196,5 +197,5 @@ def test_a_doubt_with_no_finding_behind_it_is_no_match():
 
     ops = fake_program(3, 12)
     compiled = fake_compiled_run(ops, *fake_fuse(ops, 3))
-    result = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer, walker=fake_walker)
-    assert (result.verdict, DOUBTFUL in result.reason) == ("inconclusive", True)
+    result = conclude(walk_runs(fake_base_run(ops), compiled, replayer=fake_replayer, walker=fake_walker))
+    assert (result.verdict, DOUBTFUL.text in result.reason) == ("inconclusive", True)

@@ -12,6 +12,7 @@ from support import ROOT, cinnbisect, report, run
 
 from cinnbisect import layers
 from cinnbisect.agent.common.sealed import write_sealed
+from cinnbisect.analysis.verdict import conclude
 from cinnbisect.layers import (
     InputError,
     assign_weight,
@@ -53,7 +54,7 @@ def checks(*paths):
 
 
 def findings(*paths):
-    result = compare_dumps(*map(Path, paths), Rules()).result
+    result = conclude(compare_dumps(*map(Path, paths), Rules()))
     return [(finding.layer, finding.step, finding.phase) for finding in result.findings]
 
 
@@ -145,7 +146,7 @@ def test_a_flipped_relu_is_doubted_and_following_settles_it():
         return Path(proxy.dump_path)
 
     base = record("base", 1e-9)
-    result = compare_dumps(base, record("alone", -1e-9), Rules()).result
+    result = conclude(compare_dumps(base, record("alone", -1e-9), Rules()))
     assert (result.verdict, "ReLU's threshold" in result.reason) == ("inconclusive", True)
     assert check_report(base, record("following", -1e-9, follow=base))
     assert findings(base, record("wrong", 0.5, follow=base)) == [("0", 0, "forward")]

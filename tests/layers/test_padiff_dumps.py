@@ -20,7 +20,7 @@ REPORT = OTHER / "auto_diff/report.json"
 
 
 @pytest.fixture(autouse=True)
-def _moved(_own_directory):
+def _moved(own_directory):
     shutil.copytree(SAMPLES / "padiff", "搬 家", copy_function=shutil.copyfile)
     for directory in Path("搬 家").rglob("*/"):
         directory.chmod(0o755)

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import torch
 
+from cinnbisect.analysis.verdict import conclude
 from cinnbisect.layers.auto_diff_models import compare_models
 
 pn, tn = paddle.nn, torch.nn
@@ -29,7 +30,7 @@ def inputs(base, other, *arrays):
 
 
 def compared(base, other, *arrays, **options):
-    return compare_models(base, other, inputs(base, other, *arrays), **options).result
+    return conclude(compare_models(base, other, inputs(base, other, *arrays), **options))
 
 
 def blamed(result):

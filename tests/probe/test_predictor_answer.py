@@ -5,7 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cinnbisect.analysis.diff import inconclusive
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+    inconclusive,
+)
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.probe.job import withhold_match
@@ -59,6 +63,6 @@ def test_a_failing_reference_tells_nothing():
     ],
 )
 def test_no_match_while_the_predictor_is_wrong(profile, optimised, verdict):
-    result = fake_result("match")
-    withhold_match(result, answer(result, optimised), load_profile(profile))
-    assert result.verdict == verdict
+    seen = Assessment(RunInfo("base"), RunInfo("onednn"), rows=(1, 1))
+    withhold_match(seen, answer(conclude(seen), optimised), load_profile(profile))
+    assert conclude(seen).verdict == verdict

@@ -6,7 +6,10 @@ import pytest
 from report.made_up import fake_runs, published
 from support import report
 
-from cinnbisect.analysis.diff import diff_runs, inconclusive
+from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.verdict import (
+    inconclusive,
+)
 from cinnbisect.model.result import Finding
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir

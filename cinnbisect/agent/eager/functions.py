@@ -171,7 +171,9 @@ class Functions:
         recorder = self._recorder
         if paddle.in_dynamic_mode() or not kwargs.get("feed", args[1] if len(args) > 1 else None):
             return original(executor, *args, **kwargs)
-        recorder.notice("a program run by paddle.static.Executor has no eager form, so it was not recorded")
+        recorder.leave_out(
+            "a program run by paddle.static.Executor has no eager form, so it was not recorded"
+        )
         recorder.stop_if_done()
         result = original(executor, *args, **kwargs)
         with recorder.status.own_work():

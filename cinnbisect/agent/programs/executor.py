@@ -71,7 +71,7 @@ class StaticExecutor:
 
     def _build(self, original: Any, cache: Any, request: Any) -> Any:
         if request.plan is not None:
-            self._recorder.notice("an Executor that runs a plan of several jobs was not recorded")
+            self._recorder.leave_out("an Executor that runs a plan of several jobs was not recorded")
         with contextlib.ExitStack() as self._building:
             try:
                 return original(cache, request)

@@ -56,7 +56,7 @@ class Handover:
         """Run the compiler, unless Paddle has. Return whether there is anything to record."""
         if self._settings.cinn_backend:
             if not capture.seen:
-                self._recorder.notice(
+                self._recorder.leave_out(
                     "Paddle did not choose CINN for some programs, so they were not recorded"
                 )
             return capture.seen

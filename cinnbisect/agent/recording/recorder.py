@@ -90,6 +90,11 @@ class Recorder:
             if self._writer is not None:
                 self._writer.save_facts()
 
+    def leave_out(self, why: str) -> None:
+        """Note that some programs run unrecorded. If all of them do, this explains the empty run."""
+        self.notice(why)
+        self.status.update(unrecorded=why)
+
     def begin(self, captured: Captured, read: Read) -> CallWriter | None:
         """Start to record a call, if it is one of those asked for."""
         if not self.recording:
@@ -177,7 +182,7 @@ class Recorder:
             self.collect(everything=True)
             if self._writer is not None:
                 self._writer.save_facts()
-            self.status.update(step=self.step, counts=self.counts, notices=self._notices)
+            self.status.update(step=self.step, counts=self.counts)
 
 
 def _forward_ops(captured: Captured) -> list[dict[str, Any]]:

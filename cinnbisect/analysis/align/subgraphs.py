@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cinnbisect.model.graph import Graph, Node
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.tensor import Tensor
 
 # The most ops that are searched for one kernel, which keeps the walk linear. The largest kernel in
@@ -17,6 +18,10 @@ MAX_REACH = 256
 MAX_CONSTANTS = 32  # candidates of one size, among the values that depend on no input
 _FREE = (".reshape", ".squeeze", ".unsqueeze", ".flatten", ".assign", ".cast", ".shape", ".shape64", ".slice")
 
+CONTROL_FLOW = Reason(Code.NOT_RECORDED, "it holds control flow")
+_DRAWS = Reason(Code.RANDOM, "it draws random numbers")
+_OTHER_RANKS = Reason(Code.NOT_RECORDED, "it reads other ranks' tensors")
+
 
 @dataclass
 class Cut:
@@ -24,7 +29,7 @@ class Cut:
 
     ops: list[int] = field(default_factory=list)
     feeds: dict[int, Tensor] = field(default_factory=dict)
-    obstacle: str = ""  # why it cannot be replayed
+    obstacle: Reason | None = None  # why it cannot be replayed
     draws: bool = False  # its result depends on more than its inputs: a generator, or other ranks
 
 
@@ -105,9 +110,11 @@ class Cutter:
             if value in own or (value in known and value not in inside):
                 cut.feeds[value] = own[value] if value in own else known[value]
             elif value not in self.graph.producers:
-                cut.obstacle = "an input was not recorded"
+                cut.obstacle = Reason(Code.NOT_RECORDED, "an input was not recorded")
             elif len(ops) > 4 * MAX_REACH:
-                cut.obstacle = "too many ops lie between its inputs and its output"
+                cut.obstacle = Reason(
+                    Code.NO_COUNTERPART, "too many ops lie between its inputs and its output"
+                )
             else:
                 ops.add(self.graph.producers[value])
                 stack += self._expand(cut, self.graph.nodes[self.graph.producers[value]], own, known)
@@ -123,9 +130,7 @@ class Cutter:
             cut.feeds[mask] = own[mask] if mask in own else known[mask]
         elif node.kind in ("random", "collective"):
             cut.draws = True
-            cut.obstacle = (
-                "it draws random numbers" if node.kind == "random" else "it reads other ranks' tensors"
-            )
+            cut.obstacle = _DRAWS if node.kind == "random" else _OTHER_RANKS
         elif node.kind not in ("compute", "constant"):
-            cut.obstacle = "it holds control flow"
+            cut.obstacle = CONTROL_FLOW
         return node.inputs

@@ -1,7 +1,7 @@
 """Compare a run with an eager one.
 
-Each pair of calls gets the eager call's graph for both sides, so ``diff_runs`` can pair, tally and give
-the verdict. Afterwards the result is pointed back at the static run's own calls, ops and values.
+Each pair of calls gets the eager call's graph for both sides, so ``walk_runs`` can pair the calls and
+gather the findings. Afterwards these are pointed back at the static run's own calls, ops and values.
 """
 
 from __future__ import annotations
@@ -13,14 +13,21 @@ from dataclasses import replace
 
 from cinnbisect.analysis.align.calls import CallPair
 from cinnbisect.analysis.align.subgraphs import Cut
-from cinnbisect.analysis.diff import diff_runs, inconclusive, why_unusable
+from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.compare_call import Meeting
 from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG, REORDERED, Halves, Parting, rule
 from cinnbisect.analysis.eager.match_tensors import StaticCall, is_function, lines_of, static_calls
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    has_crashed,
+    not_compared,
+    why_unusable,
+)
 from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.value_map import Ledger
 from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
-from cinnbisect.model.result import Finding, Group, Pair, Result, Tolerance
+from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Finding, Group, Pair, Tolerance
 from cinnbisect.model.run import Call, Run
 
 _ENDED_WELL = ("finished", "stopped")
@@ -30,7 +37,7 @@ def is_eager(run: Run) -> bool:
     return bool(run.info.settings.get("eager"))
 
 
-def diff_programs(base: Run, other: Run, diff: Callable[[Run, Run], Result]) -> Result:
+def diff_programs(base: Run, other: Run, diff: Callable[[Run, Run], Assessment]) -> Assessment:
     """Call ``diff`` on two runs without the functions' records, which only an eager run can answer."""
     left, right = ([i for i, call in enumerate(run.calls) if not is_function(call)] for run in (base, other))
     result = diff(
@@ -47,11 +54,11 @@ def _at(positions: list[int], index: int | None) -> int | None:
     return None if index is None else positions[index]
 
 
-def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Result:
+def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Assessment:
     """Find the lines at which ``other`` parts from the eager run ``base``."""
     functions, strays = static_calls(other)
     if reason := _why_incomparable(base, other, functions, strays):
-        return inconclusive(base.info, other.info, reason)
+        return not_compared(base.info, other.info, reason)
     meetings, alone = _meet(base, functions, tolerance)
     rulings = _rule(meetings, base, other)
     tensors = {meeting.eager: meeting.base for meeting in meetings}
@@ -63,15 +70,15 @@ def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Result:
         meeting = meetings[pair.index]
         return _walk(meeting, rulings[meeting], ledger, first[meeting.eager.program] is meeting)
 
-    result = diff_runs(eager, Run(other.info, calls), tolerance, walker=walker)
+    result = walk_runs(eager, Run(other.info, calls), tolerance, walker=walker)
     for finding in result.findings:
         meeting = meetings[finding.call]
         _describe(finding, result.groups[finding.group], meeting, rulings[meeting][finding.phase].parting)
     for group in result.groups:
         _point_at_static(group, meetings)
     _add_notices(result, alone, strays)
-    if result.verdict in ("match", "inconclusive") and (doubt := _doubt(rulings, other)):
-        result.verdict, result.reason = "inconclusive", doubt
+    if doubt := _doubt(rulings, other):
+        result.rule_out_match(doubt, first=True)
     return result
 
 
@@ -142,10 +149,13 @@ def _excuse_shared_gradients(rulings: dict[Meeting, Halves]) -> None:
             rivals = (
                 m
                 for m in rulings
-                if m is not meeting and any(h.parting or h.excuse == REORDERED for h in rulings[m].values())
+                if m is not meeting and any(h.parting or h.excuse is REORDERED for h in rulings[m].values())
             )
             if any(meeting.base[half.parting.value].digest in sums[rival] for rival in rivals):
-                half.parting, half.excuse = None, "another call adds to the same gradient"
+                half.parting, half.excuse = (
+                    None,
+                    Reason(Code.INPUTS_DIFFER, "another call adds to the same gradient"),
+                )
 
 
 def _walk(meeting: Meeting, halves: Halves, ledger: Ledger, is_first: bool) -> Walk:
@@ -161,7 +171,7 @@ def _walk(meeting: Meeting, halves: Halves, ledger: Ledger, is_first: bool) -> W
                 ledger.settle(value, {value: ledger.tensors[value]})
             if parting and value == parting.value:
                 walk.outcomes[unit] = outcome
-                ruling = Ruling("wrong", "", None if seen is None or seen.agrees else seen)
+                ruling = Ruling("wrong", None, None if seen is None or seen.agrees else seen)
                 walk.blame(Fault([unit], ruling, Cut(list(unit.ops)), None))
             elif value in meeting.cleared and seen:
                 walk.outcomes[unit] = outcome
@@ -225,14 +235,13 @@ def _point_at_static(group: Group, meetings: list[Meeting]) -> None:
         group.kernels = [first.node.name]
 
 
-def _add_notices(result: Result, alone: list[Call], strays: list[Call]) -> None:
-    result.notices = [text.replace(", so judging it needs replay", "") for text in result.notices]
+def _add_notices(result: Assessment, alone: list[Call], strays: list[Call]) -> None:
     kinds = {
         "a function that the eager run did not make": alone,
         "a program outside any recorded function": strays,
     }
     for what, calls in kinds.items():
-        if calls and result.verdict != "crash":
+        if calls and not has_crashed(result.other):
             result.notices.append(
                 f"not compared: {len(calls)} calls of {what}, such as {calls[0].program.name}"
             )
@@ -245,7 +254,7 @@ def _doubt(rulings: dict[Meeting, Halves], other: Run) -> str:
     start = min(meeting.eager.step for meeting in rulings)
     for meeting, halves in rulings.items():
         for half in halves.values():
-            if half.excuse == REORDERED or (half.excuse and meeting.eager.step == start):
+            if half.excuse is REORDERED or (half.excuse and meeting.eager.step == start):
                 what, step = meeting.node(half.wrong[0]).name, meeting.eager.step
                 return f"{what} of {meeting.eager.program.name} differs at step {step}, but {half.excuse}"
     if any(meeting.static.programs for meeting in rulings):

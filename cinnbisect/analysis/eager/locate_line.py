@@ -16,13 +16,15 @@ from cinnbisect.analysis.eager.compare_call import Meeting, zeros_like
 from cinnbisect.analysis.eager.drift import MAX_DRIFT, exceeds
 from cinnbisect.analysis.eager.match_tensors import MAX_TRIES, Line, Twin, lines_of
 from cinnbisect.model.graph import Node, Phase
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.tensor import is_inexact
 from cinnbisect.numerics.compare import compare
 
 IN_ORDER_FLAG = "FLAGS_new_executor_sequential_run"
-REORDERED = (
+REORDERED = Reason(
+    Code.RANDOM,
     "to_static may draw independent random numbers in another order than eager mode; "
-    f"set {IN_ORDER_FLAG}=1 to compare them"
+    f"set {IN_ORDER_FLAG}=1 to compare them",
 )
 
 
@@ -41,7 +43,7 @@ class Half:
     wrong: list[int] = field(default_factory=list)  # the results that differ
     trail: set[int] = field(default_factory=set)  # they, and the values without a twin behind them
     parting: Parting | None = None
-    excuse: str = ""  # why results differ and yet nothing is blamed
+    excuse: Reason | None = None  # why results differ and yet nothing is blamed
 
 
 Halves = dict[Phase, Half]
@@ -67,7 +69,7 @@ def rule(meeting: Meeting, strict: bool, backward: bool, in_order: bool) -> Halv
     drift = math.inf if forward.wrong else max(drift, meeting.backward_drift())
     second = _rule_half(meeting, "backward", math.inf if strict and drift else drift)
     if second.wrong and forward.wrong:
-        second.excuse = forward.excuse or "the function's outputs already differ"
+        second.excuse = forward.excuse or Reason(Code.INPUTS_DIFFER, "the function's outputs already differ")
     return {"forward": forward, "backward": second}
 
 
@@ -79,9 +81,9 @@ def _rule_half(meeting: Meeting, phase: Phase, drift: float) -> Half:
     if proofs:
         half.parting = locator.locate(proofs)
     elif wrong and drift >= MAX_DRIFT:
-        half.excuse = "what goes into the function already differs"
+        half.excuse = Reason(Code.INPUTS_DIFFER, "what goes into the function already differs")
     elif wrong:
-        half.excuse = "it differs by no more than the runs' drift could explain"
+        half.excuse = Reason(Code.ROUNDING, "it differs by no more than the runs' drift could explain")
     return half
 
 

@@ -12,9 +12,10 @@ from cinnbisect.analysis.walk.masked_errors import hidden_faults
 from cinnbisect.analysis.walk.reinterpret_inputs import INTACT, Option, explain, options_for, try_options
 from cinnbisect.analysis.walk.value_map import Ledger, Trial
 from cinnbisect.analysis.walk.walk import LOOSE, Fault, Walk
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 
-DOUBTFUL = "it reads a wrong group's output, whose counterpart is unknown"
+DOUBTFUL = Reason(Code.READS_WRONG_VALUE, "it reads a wrong group's output, whose counterpart is unknown")
 # A value may have matched by chance while some weights were still all one. Training moves it away
 # slowly, and a fault that counts as garbage moves it by more than this, in cosine distance.
 GARBAGE = 0.1
@@ -52,7 +53,11 @@ class Search(Walk):
                 value
             ].dtype != "opaque"
             if used and value not in self.ledger.tensors and anchors[0] in base and "/" not in unit.block:
-                self.set_aside([unit], "unchecked", f"{UNEXPLAINED}: the compiled run lacks its output")
+                self.set_aside(
+                    [unit],
+                    "unchecked",
+                    Reason(Code.UNEXPLAINED, f"{UNEXPLAINED}: the compiled run lacks its output"),
+                )
 
     def _visit(self, trial: Trial) -> None:
         unit, guessed = trial.unit, False
@@ -235,7 +240,7 @@ class Search(Walk):
             if damaged or TIE_FACTOR * _error(after) < _error(ledger.attempt(before.unit, {-1: {}})):
                 self._adopt(option, before, after)
             elif self._is_wrong_as(option):
-                reason = "its output is close to an op's, yet not equal"
+                reason = Reason(Code.NO_COUNTERPART, "its output is close to an op's, yet not equal")
                 self.set_aside([ledger.writers[value]], "unchecked", reason)
             return
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import Tensor, is_inexact
@@ -25,7 +26,6 @@ CANCELLATION_STEPS = 100
 THREADED_ELEMENTS = 1 << 16  # below this, two threads mostly wait for the interpreter lock
 MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
 
-# A reason that starts so forbids a match: a real difference was seen, and it could not be judged.
 UNEXPLAINED = "it differs for no known reason"
 
 
@@ -39,7 +39,7 @@ class Replayer(Protocol):
 @dataclass
 class Ruling:
     status: Status
-    reason: str = ""  # set when it could not be judged
+    reason: Reason | None = None  # set when it could not be judged
     comparison: Comparison | None = None
     proof: Proof | None = None
     confirmed: bool = False
@@ -77,9 +77,9 @@ class Judge:
     def replay(self, cut: Cut, wanted: Collection[int], wide: bool = False) -> dict[int, Tensor] | None:
         """Return what the cut's ops give on its feeds. On failure, ``cut.obstacle`` says why."""
         if not cut.obstacle and not all(tensor.stored for tensor in cut.feeds.values()):
-            cut.obstacle = "its inputs did not fit the disk budget"
+            cut.obstacle = Reason(Code.OVER_BUDGET, "its inputs did not fit the disk budget")
         if not cut.obstacle and not self.can_replay:
-            cut.obstacle = "replay is not available"
+            cut.obstacle = Reason(Code.NO_REPLAY, "replay is not available")
         if cut.obstacle:
             return None
         assert self._replayer is not None
@@ -88,7 +88,7 @@ class Judge:
         try:
             return found | (self._replayer(self.program, cut.feeds, rest, wide) if rest else {})
         except ReplayError as error:
-            cut.obstacle = f"replay failed: {error}"
+            cut.obstacle = Reason(Code.REPLAY_FAILED, f"replay failed: {error}")
             return None
 
     def expected(self, cut: Cut, wanted: Collection[int]) -> dict[int, Tensor] | None:
@@ -109,7 +109,7 @@ class Judge:
     def rule(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
         """Decide whether a kernel made an error in ``tensor``, which should be ``value``."""
         if not tensor.stored:
-            cut.obstacle = cut.obstacle or "its output did not fit the disk budget"
+            cut.obstacle = cut.obstacle or Reason(Code.OVER_BUDGET, "its output did not fit the disk budget")
         native = (self.replay(cut, [value]) or {}).get(value)
         if native is None:
             return self._rule_without_replay(cut, value, tensor)
@@ -117,21 +117,26 @@ class Judge:
         if comparison.agrees:
             return Ruling("agrees")
         if self._reads_new_nan(cut):
-            return Ruling("inherits", "its inputs hold NaN or Inf, which kernels treat in different ways")
+            return Ruling(
+                "inherits",
+                Reason(
+                    Code.INPUTS_DIFFER, "its inputs hold NaN or Inf, which kernels treat in different ways"
+                ),
+            )
         proof = None
         if not comparison.base_type:
             proof = rounding.weigh(self._evidence(cut, value, tensor, native), self.tolerance)
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
-            cut.obstacle = "replay does not reproduce the base run"
+            cut.obstacle = Reason(Code.REPLAY_FAILED, "replay does not reproduce the base run")
             ruling = self._rule_without_replay(cut, value, tensor)
             return (
-                Ruling("unchecked", f"{UNEXPLAINED}, and {cut.obstacle}")
+                Ruling("unchecked", Reason(Code.UNEXPLAINED, UNEXPLAINED, cut.obstacle))
                 if ruling.status == "wrong"
                 else ruling
             )
-        return Ruling("wrong", "", comparison, proof, confirmed=True)
+        return Ruling("wrong", None, comparison, proof, confirmed=True)
 
     def _reads_new_nan(self, cut: Cut) -> bool:
         for value, tensor in cut.feeds.items():
@@ -171,15 +176,15 @@ class Judge:
         return again is not None and compare(self.base[value], again[value], self.tolerance).agrees
 
     def _rule_without_replay(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
-        obstacle = cut.obstacle or "replay gave no output"
+        obstacle = cut.obstacle or Reason(Code.REPLAY_FAILED, "replay gave no output")
         if value in cut.feeds:  # no op is involved, so there is nothing to replay
             comparison = compare(cut.feeds[value], tensor, self.tolerance)
             if comparison.summarized and not comparison.agrees and not comparison.off:
                 return Ruling("unchecked", obstacle)
-            return Ruling("agrees") if comparison.agrees else Ruling("wrong", "", comparison)
+            return Ruling("agrees") if comparison.agrees else Ruling("wrong", None, comparison)
         output = self.against_base(value, tensor)
         if output is None:
-            return Ruling("unchecked", f"the base run has no such tensor, and {obstacle}")
+            return Ruling("unchecked", Reason(Code.NOT_RECORDED, "the base run has no such tensor", obstacle))
         if output.agrees:
             return Ruling("agrees")
         if output.summarized and not output.off:
@@ -195,21 +200,24 @@ class Judge:
         return settled and (bool(output.base_type) or (output.other_nan > 0 and not output.base_nan))
 
     def _rule_by_inputs(
-        self, cut: Cut, value: int, tensor: Tensor, output: Comparison, obstacle: str
+        self, cut: Cut, value: int, tensor: Tensor, output: Comparison, obstacle: Reason
     ) -> Ruling:
         inputs = [
             self.against_base(number, feed) for number, feed in cut.feeds.items() if number in self.base
         ]
         if not all(seen and seen.agrees for seen in inputs):
-            return Ruling("inherits", f"its inputs already differ, and {obstacle}")
+            return Ruling("inherits", Reason(Code.INPUTS_DIFFER, "its inputs already differ", obstacle))
         amplified = output.error >= AMPLIFICATION * max((seen.error for seen in inputs if seen), default=0.0)
         marginal = output.error < MARGIN * limits(self.base[value], self.tolerance)[0]
         if self._is_cancellation(cut, value, tensor) or (marginal and not amplified):
-            return Ruling("unchecked", f"it differs by no more than rounding could explain, and {obstacle}")
+            return Ruling(
+                "unchecked",
+                Reason(Code.ROUNDING, "it differs by no more than rounding could explain", obstacle),
+            )
         return (
-            Ruling("wrong", "", output)
+            Ruling("wrong", None, output)
             if amplified
-            else Ruling("unchecked", f"{UNEXPLAINED}, and {obstacle}")
+            else Ruling("unchecked", Reason(Code.UNEXPLAINED, UNEXPLAINED, obstacle))
         )
 
     def _is_cancellation(self, cut: Cut, value: int, tensor: Tensor) -> bool:

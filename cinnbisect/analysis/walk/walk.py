@@ -12,19 +12,22 @@ from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
 from cinnbisect.analysis.align.by_values import TIE_FLOOR, has_nan, is_blank
-from cinnbisect.analysis.align.subgraphs import Cut
+from cinnbisect.analysis.align.subgraphs import CONTROL_FLOW, Cut
 from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.value_map import Ledger, Trial
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair, Status
 from cinnbisect.model.tensor import Tensor
 
-LOOSE = "its output has no counterpart in the base program, and no reader vouched for it"
+LOOSE = Reason(
+    Code.NO_COUNTERPART, "its output has no counterpart in the base program, and no reader vouched for it"
+)
 
 
 @dataclass
 class Outcome:
     status: Status = "agrees"
-    reason: str = ""
+    reason: Reason | None = None
     differs: bool = False  # from the base run
     error: float | None = 0.0
     summarized: bool = False
@@ -145,7 +148,9 @@ class Walk:
             cut.draws = False  # this kernel cannot draw, so the op that did has been deleted
         ruling = self.judge.rule(cut, base_value, tensor)
         if ruling.status == "wrong" and self._lone_ops.intersection(cut.ops):
-            return Ruling("inherits", "it lacks a gradient that only the base computes"), cut
+            return Ruling(
+                "inherits", Reason(Code.INPUTS_DIFFER, "it lacks a gradient that only the base computes")
+            ), cut
         return ruling, cut
 
     def worst_ruling(self, trial: Trial) -> tuple[Ruling, Cut, Pair] | None:
@@ -166,11 +171,11 @@ class Walk:
         self.faults.append(fault)
         for unit in fault.units:
             outcome = self.outcomes.setdefault(unit, Outcome())
-            outcome.status, outcome.reason = "wrong", ""
+            outcome.status, outcome.reason = "wrong", None
             outcome.ops = sorted({*outcome.ops, *fault.cut.ops})
             self.spoiled.update(value for value in unit.outputs if value not in unit.anchors)
 
-    def set_aside(self, units: list[Unit], status: Status, reason: str) -> None:
+    def set_aside(self, units: list[Unit], status: Status, reason: Reason | None) -> None:
         for unit in units:
             outcome = self.outcomes.setdefault(unit, Outcome())
             if outcome.status == "agrees":
@@ -185,7 +190,9 @@ class Walk:
         ]
         ran = unit.block == "forward" or any(value in self.ledger.tensors for value in made)
         if ran and unit.kind == "compute" and any(graph.values[value].dtype == "opaque" for value in used):
-            self.outcomes[unit] = Outcome("unchecked", "its output is not a dense tensor", ops=list(unit.ops))
+            self.outcomes[unit] = Outcome(
+                "unchecked", Reason(Code.NOT_RECORDED, "its output is not a dense tensor"), ops=list(unit.ops)
+            )
 
     def _pass_through(self, unit: Unit, recorded: list[int]) -> None:
         """Control flow computes nothing. The groups inside its blocks answer for the values."""
@@ -198,7 +205,10 @@ class Walk:
             return
         self.outcomes[unit] = outcome
         if unit.kind == "loop":
-            outcome.status, outcome.reason = "unchecked", "only the loop's last iteration is recorded"
+            outcome.status, outcome.reason = (
+                "unchecked",
+                Reason(Code.NOT_RECORDED, "only the loop's last iteration is recorded"),
+            )
         if outcome.differs:
             self._suspect_region(unit, recorded)
 
@@ -216,7 +226,7 @@ class Walk:
             known: tensor for value in outside for known, tensor in ledger.readings.get(value, {}).items()
         }
         draws = any(node.kind in ("random", "collective") for node in inner)
-        cut = Cut(list(unit.ops), feeds, "it holds control flow", draws)
+        cut = Cut(list(unit.ops), feeds, CONTROL_FLOW, draws)
         for value in recorded:
             tensor = ledger.tensors[value]
             if value in unit.anchors and (unit.kind == "loop" or tensor.digest not in yielded):
@@ -248,7 +258,10 @@ class Walk:
     def _follow_lone_gradient(self, unit: Unit, recorded: list[int]) -> None:
         if recorded and self._lone_units[unit]:
             self.outcomes[unit] = Outcome(
-                "inherits", "it carries a gradient that only one run computes", True, None
+                "inherits",
+                Reason(Code.INPUTS_DIFFER, "it carries a gradient that only one run computes"),
+                True,
+                None,
             )
             self.spoiled.update(recorded)
         elif recorded:

@@ -1,19 +1,24 @@
-"""Walk two models' steps, and give a verdict that is a match only if everything was seen to agree."""
+"""Walk two models' steps, and allow a match only if everything was seen to agree."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
 
-from cinnbisect.analysis.diff import diff_runs, inconclusive
+from cinnbisect.analysis.diff import walk_runs
+from cinnbisect.analysis.verdict import (
+    Assessment,
+    conclude,
+    not_compared,
+)
 from cinnbisect.layers.compare import explain
 from cinnbisect.layers.compare.step_graph import Site, StepGraph
 from cinnbisect.layers.match_layers import unpaired_weights
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Layer, Trace, descend
-from cinnbisect.model.result import Finding, Result, Tolerance, Unchecked
+from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Finding, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.numerics.compare import compare, limits, off_elements
 from cinnbisect.report import wording
@@ -27,43 +32,35 @@ _FOLLOW = (
 )
 
 
-@dataclass
-class Outcome:
-    result: Result
-    runs: tuple[Run, Run]
-
-
 def _info(trace: Trace) -> RunInfo:
     paddle = trace.version if trace.framework == "paddle" else ""
     return RunInfo(f"{trace.name} ({trace.framework})", compiler="", paddle=paddle)
 
 
-def unpairable(base: Trace, other: Trace, reason: str) -> Outcome:
-    runs = Run(_info(base)), Run(_info(other))
-    return Outcome(inconclusive(runs[0].info, runs[1].info, reason), runs)
+def unpairable(base: Trace, other: Trace, reason: str) -> Assessment:
+    return not_compared(_info(base), _info(other), reason)
 
 
-def judge_step(ranks: Sequence[tuple[Trace, Trace]], rules: Rules, drifted: bool = False) -> Outcome:
+def judge_step(ranks: Sequence[tuple[Trace, Trace]], rules: Rules, drifted: bool = False) -> Assessment:
     """Compare one step, given the base's trace and the other's on each rank."""
     base, other = ranks[0]
     rules = rules.for_same_inputs(base) if other.followed or base.followed else rules
     steps = [StepGraph(left, right, rules, drifted) for left, right in ranks]
     calls = [step.assembly.calls(other.name, other.step, step.other.rank) for step in steps]
     runs = Run(_info(base), [left for left, _ in calls]), Run(_info(other), [right for _, right in calls])
-    result = diff_runs(*runs, rules.tolerance)
+    result = walk_runs(*runs, rules.tolerance)
     _review(result, steps)
-    problems = [problem for step in steps for problem in _problems(step)]
-    if result.findings:
-        result.notices += problems
-    elif problems or not result.groups:
-        result.verdict, result.reason = "inconclusive", (problems or ["the dumps hold nothing to compare"])[0]
-    elif result.coverage.unchecked:
-        result.verdict, result.reason = "inconclusive", _doubt(result, other)
-    result.notices = list(dict.fromkeys([*result.notices, *(n for s in steps for n in _notices(s, result))]))
-    return Outcome(result, runs)
+    result.min_coverage = 1.0
+    if result.unchecked:
+        result.rule_out_match(_doubt(result, other), first=True)
+    if not result.groups:
+        result.rule_out_match("the dumps hold nothing to compare", first=True)
+    result.obstacles[:0] = [Reason(Code.PARTLY_COMPARED, text) for s in steps for text in _problems(s)]
+    result.notices += [text for step in steps for text in _notices(step, result)]
+    return result
 
 
-def _review(result: Result, steps: list[StepGraph]) -> None:
+def _review(result: Assessment, steps: list[StepGraph]) -> None:
     """Confirm the findings that had the very same inputs, and drop those that rounding can explain."""
     kept: dict[object, Finding] = {}
     details = []
@@ -78,8 +75,7 @@ def _review(result: Result, steps: list[StepGraph]) -> None:
             group.status, group.reason = "unchecked", doubt
             for check in group.checks:
                 check.status, check.reason = "unchecked", doubt
-            result.coverage.unchecked.insert(0, Unchecked(group.id, doubt))
-            result.coverage.checked -= 1
+            result.unchecked = {group.id: Reason(Code.ROUNDING, doubt), **result.unchecked}
             continue
         # A wrong layer is wrong in each call, and mostly in its gradients and new weights too.
         fault = site.path if site.role not in ("inputs", "loss") else (site.role,)
@@ -108,13 +104,13 @@ def _rounding(finding: Finding, step: StepGraph, site: Site) -> str:
     return ""
 
 
-def _doubt(result: Result, other: Trace) -> str:
-    first = result.coverage.unchecked[0]
-    group = result.groups[first.group]
+def _doubt(result: Assessment, other: Trace) -> str:
+    number, reason = next(iter(result.unchecked.items()))
+    group = result.groups[number]
     what = f"{group.layer or other.name} ({group.kernels[0]}, {group.phase})"
-    if "random" in first.reason:
+    if reason.involves(Code.RANDOM):
         return f"{what} draws random numbers, which differ. Call eval() on both models, or toggle_dropout()"
-    why = first.reason.removesuffix(", and replay is not available")
+    why = reason.text if reason.involves(Code.NO_REPLAY) else str(reason)
     advice = "Try single_step=True" if other.followed else _FOLLOW
     return f"{what} differs and cannot be blamed: {why}. {advice}"
 
@@ -152,7 +148,7 @@ def _problems(step: StepGraph) -> list[str]:
     return [problem for problem in found if problem]
 
 
-def _notices(step: StepGraph, result: Result) -> list[str]:
+def _notices(step: StepGraph, result: Assessment) -> list[str]:
     base, other, twins, parts, found = step.base, step.other, step.twins, set(step.rules.parts), []
     left_out = [layer.path for layer in (*twins.lone_base, *twins.lone_other) if _is_excused(layer)]
     if (left_out := [*step.skipped, *left_out]) and parts & {GRADS, WEIGHTS}:
@@ -179,20 +175,20 @@ class Steps:
 
     def __init__(self) -> None:
         self._compared, self._notices = list[int](), list[str]()
-        self._shown: Outcome | None = None
+        self._shown: Assessment | None = None
 
     @property
     def verdict(self) -> str:
-        return self._shown.result.verdict if self._shown else "match"
+        return conclude(self._shown).verdict if self._shown else "match"
 
-    def add(self, outcome: Outcome) -> None:
-        self._compared += outcome.result.steps
-        self._notices += outcome.result.notices
-        if self.verdict == "match" or outcome.result.findings:
+    def add(self, outcome: Assessment) -> None:
+        self._compared += outcome.steps
+        self._notices += outcome.notices
+        if self.verdict == "match" or outcome.findings:
             self._shown = outcome
 
-    def finish(self) -> Outcome:
+    def finish(self) -> Assessment:
         assert self._shown is not None
-        result = self._shown.result
+        result = self._shown
         result.steps, result.notices = self._compared, list(dict.fromkeys(self._notices))
         return self._shown

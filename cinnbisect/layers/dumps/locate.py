@@ -6,13 +6,17 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from cinnbisect.analysis.verdict import (
+    Assessment,
+)
 from cinnbisect.formats.foreign import padiff
-from cinnbisect.layers.compare.judge_step import Outcome, Steps, judge_step
+from cinnbisect.layers.compare.judge_step import Steps, judge_step
 from cinnbisect.layers.dumps import native
 from cinnbisect.layers.dumps.padiff import drop_lone_statistics, read_padiff
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Trace
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.reasons import Code
 
 _LEVEL = re.compile(r"(step|rank)_(\d{1,12})|auto_diff")
 _ANY = -1  # a path that lies within a step or a rank has no such level below it
@@ -50,7 +54,7 @@ def read_trace(directory: Path) -> Trace:
     return native.read_dump(directory) if native.is_dump(directory) else read_padiff(directory)
 
 
-def compare_dumps(base: Path, other: Path, rules: Rules) -> Outcome:
+def compare_dumps(base: Path, other: Path, rules: Rules) -> Assessment:
     left, right = require_dumps(base), require_dumps(other)
     if len(left) == len(right) == 1 and any(_ANY in place for place in (*left, *right)):
         right = dict(zip(left, right.values()))
@@ -63,19 +67,16 @@ def compare_dumps(base: Path, other: Path, rules: Rules) -> Outcome:
     for places in by_step.values():
         if steps.verdict != "mismatch":
             steps.add(_judge([(left[p], right[p]) for p in places], rules, steps.verdict != "match"))
-    outcome = steps.finish()
-    result = outcome.result
-    result.base.path, result.other.path = str(base), str(other)
+    seen = steps.finish()
+    seen.base.path, seen.other.path = str(base), str(other)
     if lone := sorted(left.keys() ^ right.keys()):
-        reason = f"{(left | right)[lone[0]]} has no counterpart in the other dump"
-        if result.verdict == "match":
-            result.verdict, result.reason = "inconclusive", reason
-        else:
-            result.notices.append(reason)
-    return outcome
+        seen.rule_out_match(
+            f"{(left | right)[lone[0]]} has no counterpart in the other dump", Code.PARTLY_COMPARED
+        )
+    return seen
 
 
-def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) -> Outcome:
+def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) -> Assessment:
     ranks, notices, gaps = [], [], []
     for paths in directories:
         base, other = map(read_trace, paths)
@@ -88,11 +89,11 @@ def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) ->
             # Comparing all that two dumps hold is content with what neither has.
             if len(lacking) == 1 or (lacking and rules.parts != PARTS):
                 gaps.append(f"{lacking[0]} holds no {'calls' if part in (FORWARD, BACKWARD) else part}")
-    outcome = judge_step(ranks, rules, drifted)
-    outcome.result.notices += notices
-    if gaps and not outcome.result.findings:
-        outcome.result.verdict, outcome.result.reason = "inconclusive", gaps[0]
-    return outcome
+    seen = judge_step(ranks, rules, drifted)
+    seen.notices += notices
+    if gaps:
+        seen.rule_out_match(gaps[0], first=True)
+    return seen
 
 
 def _held(trace: Trace) -> set[str]:

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from cinnbisect.analysis.diff import inconclusive, why_unusable
+from cinnbisect.analysis.verdict import (
+    inconclusive,
+    why_unusable,
+)
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance

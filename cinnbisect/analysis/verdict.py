@@ -1,0 +1,126 @@
+"""The one place that gives a verdict.
+
+Each job gathers what it saw in an ``Assessment``: groups, findings, and the obstacles to a match.
+``conclude`` turns that into the result, whose verdict and coverage no other code sets.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Coverage, Finding, Group, Result, Tolerance, Unchecked, Verdict
+from cinnbisect.model.run import Run, RunInfo
+
+# With most of a program unjudged, the absence of a finding says little.
+MIN_COVERAGE = 0.5
+
+
+@dataclass
+class Assessment:
+    base: RunInfo
+    other: RunInfo
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    groups: list[Group] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    obstacles: list[Reason] = field(default_factory=list)  # the most important first
+    unchecked: dict[int, Reason] = field(default_factory=dict)  # by group: why it was first left unjudged
+    min_coverage: float = MIN_COVERAGE
+    # For a source that is too long to keep a group for each row: its rows, and those that were judged.
+    rows: tuple[int, int] | None = None
+    steps: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    remark: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    runs: tuple[Run, Run] | None = None  # for the page, where the runs lie in no run directory
+
+    def rule_out_match(self, text: str, code: Code = Code.IN_DOUBT, first: bool = False) -> None:
+        self.obstacles.insert(0 if first else len(self.obstacles), Reason(code, text))
+
+
+def not_compared(base: RunInfo, other: RunInfo, text: str) -> Assessment:
+    return Assessment(base, other, obstacles=[Reason(Code.NOT_COMPARED, text)])
+
+
+def inconclusive(base: RunInfo, other: RunInfo, text: str) -> Result:
+    """Return the result for runs that were not compared at all."""
+    return conclude(not_compared(base, other, text))
+
+
+def conclude(seen: Assessment) -> Result:
+    coverage = _coverage(seen)
+    verdict, reason = _verdict(seen, coverage)
+    gaps = [gap.text for gap in seen.obstacles if gap.code is Code.PARTLY_COMPARED and gap.text != reason]
+    return Result(
+        verdict=verdict,
+        profile=seen.other.profile,
+        reason=reason,
+        coverage=coverage,
+        findings=seen.findings,
+        base=seen.base,
+        other=seen.other,
+        tolerance=seen.tolerance,
+        steps=seen.steps,
+        ranks=seen.ranks,
+        notices=list(dict.fromkeys([*gaps, *seen.notices])),
+        remark=seen.remark,
+        details=seen.details,
+        groups=seen.groups,
+    )
+
+
+def _coverage(seen: Assessment) -> Coverage:
+    """A group is checked when it was judged in every call that ran it, or was found wrong in one."""
+    if seen.rows is not None:
+        return Coverage(*seen.rows)
+    unchecked = [Unchecked(group.id, group.reason) for group in seen.groups if group.reason]
+    summarized = sum(
+        not group.reason and any(check.summarized for check in group.checks) for group in seen.groups
+    )
+    return Coverage(len(seen.groups), len(seen.groups) - len(unchecked), summarized, unchecked)
+
+
+def why_unusable(base: RunInfo) -> str:
+    """Say why a base run cannot serve as the reference, if it cannot."""
+    return f"the base run failed: {base.detail}" if base.ending in ("failed", "timeout") else ""
+
+
+def has_crashed(other: RunInfo) -> bool:
+    """Say whether a run failed in a way that may be the compiler's fault."""
+    return other.ending in ("failed", "timeout") and not other.excuse
+
+
+def _verdict(seen: Assessment, coverage: Coverage) -> tuple[Verdict, str]:
+    uncompared = [obstacle.text for obstacle in seen.obstacles if obstacle.code is Code.NOT_COMPARED]
+    if reason := next(iter(uncompared), why_unusable(seen.base)):
+        return "inconclusive", reason
+    if has_crashed(seen.other):
+        if seen.base.ending == "incomplete":  # it might have failed too, had it gone on
+            return "inconclusive", _incomplete("base", seen.base)
+        return "crash", seen.other.detail
+    if seen.findings:
+        return "mismatch", ""
+    reason = _why_no_match(seen, coverage)
+    return ("inconclusive", reason) if reason else ("match", "")
+
+
+def _why_no_match(seen: Assessment, coverage: Coverage) -> str:
+    if seen.other.excuse:
+        return f"the compiled run failed ({seen.other.detail}), but {seen.other.excuse}"
+    for name, info in (("base", seen.base), ("compiled", seen.other)):
+        if info.ending == "incomplete":
+            return _incomplete(name, info)
+    if seen.obstacles:
+        return seen.obstacles[0].text
+    if not coverage.checked or coverage.checked < seen.min_coverage * coverage.groups:
+        reasons = Counter(entry.reason for entry in coverage.unchecked).most_common(1)
+        why = f", mostly because {reasons[0][0]}" if reasons else ""
+        return f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
+    return ""
+
+
+def _incomplete(name: str, info: RunInfo) -> str:
+    return f"the {name} run is incomplete: {info.detail or 'its recording was killed'}"
