@@ -16,7 +16,7 @@ from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.run import record_and_diff
 from cinnbisect.report import wording
-from cinnbisect.runner.entry_points import agent_command
+from cinnbisect.runner.entry_points import Entry, agent_command
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.launch import record
@@ -43,7 +43,7 @@ class Outcome:
 def describe_build(python: str) -> Build:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "build.json")
-        command = agent_command(python, "workers.describe", "write", str(path))
+        command = agent_command(python, Entry.DESCRIBE, str(path))
         env = environment(load_profile("cinn").env, cinn_backend=True)
         with ProcessTree(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as tree:
             output = tree.root.communicate()[0].decode(errors="replace").strip().splitlines()

@@ -18,7 +18,7 @@ from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.draw_inputs import FLOATS
 from cinnbisect.ops.replay_call import CallReplay, Setup
-from cinnbisect.ops.worker import Worker
+from cinnbisect.ops.worker import CallWorker
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
 from cinnbisect.report.wording import plural
@@ -95,7 +95,7 @@ def replay(
     calls: list[Chosen],
     dtype: str,
     out: OutDir,
-    worker: Worker,
+    worker: CallWorker,
     round_to: str | None,
     repeat: int,
     progress: Progress,

@@ -20,7 +20,7 @@ from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import widen
 from cinnbisect.ops import draw_inputs
-from cinnbisect.ops.worker import CallError, Worker
+from cinnbisect.ops.worker import CallError, CallWorker
 
 Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
 
@@ -34,7 +34,7 @@ _SATURATING = ("softmax", "sigmoid", "tanh")
 
 @dataclass
 class Setup:
-    worker: Worker
+    worker: CallWorker
     store: TensorStore
     dtype: str | None
     round_to: str | None

@@ -49,6 +49,7 @@ def assess_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python:
         env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}
         with PaddleReplayer(python, _replay_device(base.info), env) as replayer:
             result = diff_programs(base, other, partial(walk_runs, tolerance=tolerance, replayer=replayer))
+        result.notices += replayer.notices
         if replayer.unavailable:
             result.notices.append(f"no replay: {replayer.unavailable}. Give --python to confirm findings")
         elif replayer.paddle not in ("", "0.0.0", base.info.paddle):

@@ -20,7 +20,7 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.tensor_table import as_tensors
 from cinnbisect.report import wording
-from cinnbisect.runner.entry_points import agent_command
+from cinnbisect.runner.entry_points import Entry, agent_command
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
 from cinnbisect.runner.processes import ProcessTree
@@ -64,7 +64,7 @@ def predict(env: Env, directory: Path, devices: Sequence[str], step: int, log: P
         target = Path(scratch, "outputs.bin")
         target.touch()
         arguments = str(directory), list(devices), cinn, calls, str(target)
-        command = agent_command(find_python(env.python), "workers.predictor", "predict", *arguments)
+        command = agent_command(find_python(env.python), Entry.PREDICT, *arguments)
         with ProcessTree(command, variables, stdout=output, stderr=subprocess.STDOUT, cwd=scratch) as tree:
             try:
                 code = tree.root.wait(limit)

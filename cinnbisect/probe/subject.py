@@ -14,7 +14,7 @@ from cinnbisect.formats.foreign.pir_json import PirModel, PirValue
 from cinnbisect.pipeline.out_dir import OutDir, writing
 from cinnbisect.probe.inputs import Inputs, get_inputs, write_inputs
 from cinnbisect.probe.model_files import SavedModel, open_model
-from cinnbisect.runner.entry_points import agent_command
+from cinnbisect.runner.entry_points import Entry, agent_command
 from cinnbisect.runner.options import Steps
 
 # One call. Outside the Predictor, Paddle 3.3's fused oneDNN convolution goes wrong on its second
@@ -72,5 +72,5 @@ def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[s
 
 def driver(directory: Path, *args: object) -> tuple[Path, list[str]]:
     """Return the script that runs the model in ``directory`` once a step, and its arguments."""
-    _, script, *words = agent_command("", "workers.saved_model", "drive", str(directory), *args)
+    _, script, *words = agent_command("", Entry.DRIVE_MODEL, str(directory), *args)
     return Path(script), words

@@ -19,6 +19,11 @@ class Interpreter(str):
         return self
 
 
+def script_variables(python: str) -> dict[str, str]:
+    """Return what leads to the script's card and libraries, if this interpreter was seen to run it."""
+    return python.environment if isinstance(python, Interpreter) else {}
+
+
 def environment(settings: Mapping[str, str] | None = None, cinn_backend: bool = False) -> dict[str, str]:
     """Return the ambient variables with a profile's on top."""
     env = {"PYTHONHASHSEED": "0", **os.environ}

@@ -6,6 +6,7 @@ import re
 import signal
 from dataclasses import dataclass
 
+from cinnbisect.agent.common.error_text import error_line
 from cinnbisect.model.run import Ending
 from cinnbisect.runner.status import ProcessStatus
 
@@ -55,17 +56,6 @@ def _killer(seen: Exit, raised: bool) -> signal.Signals | None:
     return min(signals, key=lambda found: found in _FROM_OUTSIDE, default=None)
 
 
-def _gist(error: str) -> str:
-    """Paddle wraps its errors in call stacks. The line that says what happened names the error's class."""
-    lines = [line.strip() for line in error.splitlines() if line.strip()]
-    told = [
-        line
-        for line in lines
-        if re.match(r"(\w+: )?(\(\w+\)|\w+Error:) \S", line) and "In user code" not in line
-    ]
-    return ((told[-1] if told else lines[0]) if lines else "")[:300]
-
-
 def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus | None:
     """A launcher ends the other ranks when one fails, so the one that was busy comes first."""
     working = [status for status in statuses if status.paddle and not status.done]
@@ -102,7 +92,7 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
     error = culprit.error if culprit else ""
     killer = _killer(seen, bool(error))
     if error:
-        what = _gist(error)
+        what = error_line(error)
     elif killer:
         what = f"killed by {killer.name} ({signal.strsignal(killer)})"
     else:

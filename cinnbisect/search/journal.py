@@ -36,6 +36,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     cause: str = ""  # equal for two crashes that are the same one
     text: str = ""  # what was seen, in words
     call: int = 0  # the first call that went wrong
+    error_class: str = ""  # the word by which a reproducer knows this error from others
 
 
 class Trial(Struct):

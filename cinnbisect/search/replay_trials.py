@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from cinnbisect.agent.common.error_text import error_class, error_line
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
@@ -22,11 +23,12 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.report.wording import difference, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
+from cinnbisect.runner.worker import Reply
 from cinnbisect.search.cuts import Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
 from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
-from cinnbisect.search.worker import Reply, Worker, switches_a_stage
+from cinnbisect.search.worker import TrialWorker, switches_a_stage
 
 # A cut whose error is this many times smaller than the finding's shows rounding, not the fault.
 FADING = 100
@@ -64,7 +66,7 @@ class ReplayTrials:
     """Looks for the first fault of ``result``. The first cut that shows it says what "the same" means."""
 
     def __init__(
-        self, result: Result, worker: Worker, journal: Journal, scratch: Path, timeout: float | None
+        self, result: Result, worker: TrialWorker, journal: Journal, scratch: Path, timeout: float | None
     ) -> None:
         self._result, self._worker, self._journal, self._scratch = result, worker, journal, scratch
         hung = result.other.seconds if result.other.ending == "timeout" else None
@@ -194,7 +196,7 @@ class ReplayTrials:
             "judged": reproducer.judged,
         }
         reply = self._worker.ask("run", request, reproducer.profile.env, arrays, self._timeout)
-        return self._weigh(self._compare(reply, reproducer) if reply.fields.get("done") else _crash(reply))
+        return self._weigh(self._compare(reply, reproducer) if reply.done else _crash(reply))
 
     def _compare(self, reply: Reply, reproducer: Reproducer) -> Outcome:
         if self._result.verdict == "crash":
@@ -231,28 +233,19 @@ def _kinds_of(result: Result) -> tuple[str, ...]:
 
 
 def _fields(reply: Reply) -> dict[str, Any]:
-    if not reply.fields.get("done"):
-        raise ReplayError(
-            _gist(reply.fields.get("error", "Paddle crashed or hung while it read the program"))
-        )
+    if not reply.done:
+        raise ReplayError(error_line(reply.error, 200) or "Paddle crashed or hung while it read the program")
     return reply.fields
-
-
-def _gist(error: str) -> str:
-    lines = [line.strip() for line in error.splitlines() if line.strip()]
-    return next((line for line in reversed(lines) if re.search(r"\([A-Z]\w+\) ", line)), lines[0])[:200]
 
 
 def _crash(reply: Reply) -> Outcome:
     kind: Kind
     if reply.timed_out:
         kind, what = "hang", "it hangs"
-    elif "error" in reply.fields:
-        kind, what = "error", _gist(reply.fields["error"])
-    elif -reply.status in set(signal.Signals):
-        kind, what = "signal", f"killed by {signal.Signals(-reply.status).name}"
+    elif reply.error:
+        kind, what = "error", error_line(reply.error, 200)
     else:
-        kind, what = "error", f"exit status {reply.status}"
+        kind, what = "signal" if reply.status < 0 else "error", reply.death
     doing = reply.fields.get("doing", "")
     # A kill comes from outside, as when memory runs out.
     if not doing or (reply.status == -signal.SIGKILL and not reply.timed_out):
@@ -260,4 +253,4 @@ def _crash(reply: Reply) -> Outcome:
             "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"
         )
     text = f"{what}, while {doing}"
-    return Outcome("bad", kind, crash_cause(text), text)
+    return Outcome("bad", kind, crash_cause(text), text, error_class=error_class(reply.error))

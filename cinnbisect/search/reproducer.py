@@ -190,10 +190,9 @@ class Reproducer:
 
     def _judging(self) -> dict[str, Any]:
         rtol, failure = self.tolerance.rtol, self.failure
-        marks = re.findall(r"\([A-Z]\w+\)", failure.text) or re.findall(r"\w+:", failure.text)
         return {
             "crash": failure.kind if failure.kind in CRASHES else "",
-            "error_mark": marks[0] if marks else "",
+            "error_mark": failure.error_class,
             "timeout": max(round(self.timeout), 1),
             "rtols": {
                 name: DEFAULT_RTOL.get(kind, 0) if rtol is None else rtol

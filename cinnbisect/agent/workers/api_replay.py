@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import paddle
 
 from ..api import values
 from ..api.catalog import catalog
 from ..common import wire
+from ..common.status import Refusal
 from ..pir.ir import core, dtype_name
-
-
-class _Refused(Exception):
-    """The call must not be run, or did not run as asked."""
+from .serve import Json, Say, serve, use_device
 
 
 def _to_tensor(array: Any, dtype: str) -> Any:
@@ -27,7 +22,7 @@ def _to_tensor(array: Any, dtype: str) -> Any:
     if "float8" in dtype:
         tensor = tensor.view(values.paddle_dtype(dtype))
     if dtype_name(tensor.dtype) != dtype:
-        raise _Refused(f"Paddle made a {dtype} input {dtype_name(tensor.dtype)}")
+        raise Refusal(f"Paddle made a {dtype} input {dtype_name(tensor.dtype)}")
     return tensor
 
 
@@ -35,7 +30,7 @@ class _Call:
     def __init__(self, request: dict[str, Any], arrays: wire.Arrays) -> None:
         self._request, self._api = request, request["api"]
         if self._api not in catalog():
-            raise _Refused("it is not among the computing APIs of this Paddle")
+            raise Refusal("it is not among the computing APIs of this Paddle")
         self._function = getattr(*catalog()[self._api])
         # Inputs count from 0, and the outputs' gradients from -1 downwards.
         self._inputs = [_to_tensor(*arrays[number]) for number in range(len(request["stop_gradient"]))]
@@ -113,24 +108,12 @@ def _answer(request: dict[str, Any], arrays: wire.Arrays) -> tuple[dict[str, Any
     return answer, copies
 
 
-def serve(descriptor: int, device: str) -> None:
-    with os.fdopen(descriptor, "wb") as answers:
-        try:
-            paddle.set_device(device)
-            paddle.to_tensor(np.zeros(1, "float32"))
-        except Exception as error:
-            wire.send(answers, {"error": str(error)})
-            return
-        wire.send(answers, {"paddle": paddle.__version__, "device": paddle.get_device()})
-        while True:
-            try:
-                request = wire.receive(sys.stdin.buffer)
-            except EOFError:
-                return
-            try:
-                answer = _answer(*request)
-            except (_Refused, values.Unsupported) as refusal:
-                answer = {"refused": str(refusal)}, {}
-            except Exception as error:
-                answer = {"error": f"{type(error).__name__}: {error}"}, {}
-            wire.send(answers, *answer)
+def _task(request: Json, arrays: wire.Arrays, say: Say) -> None:
+    try:
+        say(*_answer(request, arrays))
+    except values.Unsupported as error:
+        raise Refusal(str(error)) from error
+
+
+def main(answers: int, device: str) -> None:
+    serve(answers, lambda: use_device(device), _task)

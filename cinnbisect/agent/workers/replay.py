@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,16 +15,18 @@ import paddle
 from ..common import wire
 from ..common.op_kinds import is_replayable
 from ..common.sealed import unseal
+from ..common.status import Refusal
 from ..pir import ir
 from ..pir.graph import Point
 from ..pir.taps import copy_behind
+from .serve import Json, Say, serve, use_device
 
 _PACKING = ("builtin.combine", "builtin.split", "builtin.slice")
 _NARROW_TYPE = re.compile(r'"0\.t_(f32|f16|bf16)"')
 _NARROW_ATTRIBUTE = re.compile(r'("1\.a_dtype",\s*"D":\s*)"(float32|float16|bfloat16)"')
 
 
-class ReplayError(Exception):
+class ReplayError(Refusal):
     pass
 
 
@@ -148,26 +148,18 @@ def _recorded(path: str, wide: bool) -> RecordedProgram:
     return RecordedProgram(Path(path), wide)
 
 
-def _answer(request: dict[str, Any], feeds: wire.Arrays) -> wire.Arrays:
-    place = paddle.device._convert_to_place(request["device"])
+def _answer(request: Json, feeds: wire.Arrays, say: Say) -> None:
     program, results = _recorded(request["program"], request["wide"]).cut(feeds, request["wanted"])
-    found = Runner(program, results, place).run(feeds)
-    return {number: tensor for number, tensor in zip(request["wanted"], found) if tensor is not None}
+    found = Runner(program, results, paddle.device._convert_to_place(paddle.get_device())).run(feeds)
+    say({}, {number: tensor for number, tensor in zip(request["wanted"], found) if tensor is not None})
 
 
-def serve(answers: int) -> None:
-    """Answer requests from standard input until it closes. Paddle prints, so answers have their own pipe."""
-    paddle.enable_static()
-    with os.fdopen(answers, "wb") as stream:
-        wire.send(stream, {"paddle": paddle.__version__})
-        while True:
-            try:
-                request, feeds = wire.receive(sys.stdin.buffer)
-            except EOFError:
-                os._exit(0)
-            try:
-                answer = _answer(request, feeds)
-            except Exception as error:
-                wire.send(stream, {"error": str(error).strip()[:2000] or type(error).__name__})
-            else:
-                wire.send(stream, {}, answer)
+def main(answers: int, device: str) -> None:
+    def start() -> None:
+        try:
+            use_device(device)
+        except Exception:  # the run may come from another machine
+            use_device("cpu")
+        paddle.enable_static()
+
+    serve(answers, start, _answer)

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from ..common import wire
+from ..common.error_text import error_line
 from ..common.model_plan import DEVICE, FEEDS, NUMBERS, PROGRAM, Plan, read_arrays
 from ..common.sealed import write_atomically
 from ..common.settings import Settings
@@ -19,25 +20,21 @@ from ..common.status import Refusal, Status
 from ..pir import ir
 from ..pir.graph import GraphBuilder, Point
 from ..pir.taps import Taps
+from .serve import use_device
 
 
 def place_of(device: str) -> Any:
     try:
-        place = paddle.set_device(device)
-        paddle.to_tensor([0.0], place=place)  # a missing card shows only when it is used
+        return use_device(device)
     except (ValueError, RuntimeError, OSError) as error:
         raise Refusal(
             f"this Paddle cannot use the device {device}: {gist(error)}. "
             "Name another in --devices, or give --python a build that has it."
         ) from error
-    return place
 
 
 def gist(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    return next((line for line in lines if line.startswith("(") or "Error:" in line), lines[0])[:300].rstrip(
-        "."
-    )
+    return error_line(str(error)).rstrip(".") or type(error).__name__
 
 
 def _choose_place(plan: Plan, settings: Settings) -> Any:

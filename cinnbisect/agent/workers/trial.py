@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import runpy
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,8 @@ from ..pir.patching import wrap
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
 from .replay import RecordedProgram, ReplayError
+from .serve import Json, Say, serve
 from .to_python import spell_program
-
-Json = dict[str, Any]
-Say = Callable[..., None]
 
 
 def _survey(request: Json, _: wire.Arrays, say: Say) -> None:
@@ -106,40 +102,19 @@ def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
 _TASKS = {"survey": _survey, "save": _save, "spell": _spell, "plugin_files": _plugin_files, "run": _run}
 
 
-def _perform(message: Json, arrays: wire.Arrays, say: Say) -> None:
-    try:
-        _TASKS[message["task"]](message["request"], arrays, say)
-    except Exception as error:
-        kind = "" if isinstance(error, ReplayError) else f"{type(error).__name__}: "
-        say({"error": kind + str(error).strip()[-4000:]})
-    else:
-        say({"done": True})
-
-
-def serve(answers: int) -> None:
-    """Answer requests from standard input until it closes. A message with a status ends each answer."""
-    paddle.enable_static()
-    paddle.disable_signal_handler()
+def main(answers: int) -> None:
     # A device's runtime does not survive a fork. There, a process is spent once it has run a program.
     forks = paddle.get_device() == "cpu" and not paddle.is_compiled_with_cuda()
-    with os.fdopen(answers, "wb") as stream:
 
-        def say(message: Json, arrays: wire.Arrays | None = None) -> None:
-            wire.send(stream, message, arrays)
+    def start() -> None:
+        paddle.enable_static()
+        paddle.disable_signal_handler()
 
-        say({"status": 0})
-        while True:
-            try:
-                message, arrays = wire.receive(sys.stdin.buffer)
-            except EOFError:
-                os._exit(0)
-            if not forks:
-                _perform(message, arrays, say)
-                say({"status": 0, "spent": message["task"] == "run"})
-            elif child := os.fork():
-                say({"status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])})
-            else:
-                try:
-                    _perform(message, arrays, say)
-                finally:
-                    os._exit(0)
+    def perform(message: Json, arrays: wire.Arrays, say: Say) -> None:
+        try:
+            _TASKS[message["task"]](message["request"], arrays, say)
+        finally:
+            if message["task"] == "run" and not forks:
+                say({"spent": True})
+
+    serve(answers, start, perform, forks)

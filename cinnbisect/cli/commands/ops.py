@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import shlex
 from pathlib import Path
@@ -14,7 +15,7 @@ from cinnbisect.ops import replay as replaying
 from cinnbisect.ops import tracing
 from cinnbisect.ops.config import load_options, steps_of
 from cinnbisect.ops.draw_inputs import epsilon
-from cinnbisect.ops.worker import Worker
+from cinnbisect.ops.worker import CallWorker
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report.terminal import Screen
 from cinnbisect.runner.env import default_budget
@@ -56,7 +57,7 @@ def replay(args: argparse.Namespace) -> int:
         raise InputError("--round-to takes one dtype, as in --round-to bfloat16.")
     found = replaying.open_trace(args.trace, args.real, args.statistics)
     calls, screen, done = replaying.choose(found, args.op), Screen(), []
-    worker = Worker(find_python(args.python), args.device, min(args.timeout or 1e9, 1e9))
+    worker = CallWorker(find_python(args.python), args.device, args.timeout or math.inf)
     with (
         claim(args.out, args.force, [args.trace, *filter(None, [args.real])]) as out,
         contextlib.closing(worker),

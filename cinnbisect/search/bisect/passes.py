@@ -19,7 +19,7 @@ from cinnbisect.search.journal import Journal, Outcome
 from cinnbisect.search.minimize import Needed, needed_steps
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import ReplayTrials
-from cinnbisect.search.worker import Worker
+from cinnbisect.search.worker import TrialWorker
 
 # Makes a command line for the script from a profile and a base. The flag says that it only records.
 Command = Callable[[str, str | None, bool], str]
@@ -104,7 +104,7 @@ class _Search:
     def _by_replay(self, knobs: Knobs, script: Oracle) -> Needed | None:
         result, env = self._step.result, self._ladder.env
         with (
-            Worker(self._ladder.python) as worker,
+            TrialWorker(self._ladder.python) as worker,
             tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch,
         ):
             trials = ReplayTrials(result, worker, self._journal, Path(scratch), env.timeout)

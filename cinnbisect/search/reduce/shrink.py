@@ -19,12 +19,13 @@ from cinnbisect.report import wording
 from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
+from cinnbisect.runner.worker import START_SECONDS
 from cinnbisect.search.journal import Journal
 from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import Candidate, ReplayTrials, switches
 from cinnbisect.search.reproducer import MAX_LINES, SCRIPT, TEMPLATES, Reproducer
-from cinnbisect.search.worker import START_SECONDS, Worker, plain_environment
+from cinnbisect.search.worker import TrialWorker, plain_environment
 
 DIRECTORY = "repro"
 _PLUGINS = "compiler"
@@ -49,7 +50,7 @@ def reduce_result(
     with claim(path, keep=True) as out, tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:
         _check_room(out, force)
         journal = Journal(progress)
-        with Worker(python) as worker:
+        with TrialWorker(python) as worker:
             trials = ReplayTrials(result, worker, journal, Path(scratch), timeout)
             try:
                 shrinker = _Shrinker(trials, trials.reproduce(profile))
@@ -149,7 +150,9 @@ class _Shrinker:
 class _Packer:
     """Writes the reproducer in its most readable form that still fails."""
 
-    def __init__(self, trials: ReplayTrials, worker: Worker, shrinker: _Shrinker, directory: Path) -> None:
+    def __init__(
+        self, trials: ReplayTrials, worker: TrialWorker, shrinker: _Shrinker, directory: Path
+    ) -> None:
         self._trials, self._python, self._flaky = trials, worker.python, shrinker.flaky
         self._worker, self.directory = worker, directory
         self.reproducer = trials.reproducer(shrinker.best)

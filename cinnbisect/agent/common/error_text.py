@@ -1,0 +1,30 @@
+"""Read Paddle's errors, which wrap one line that says what happened in call stacks and hints."""
+
+from __future__ import annotations
+
+import re
+
+# As in "ValueError: (InvalidArgument) The shapes differ" or "NotFoundError: No such kernel".
+_NAMES_ITS_CLASS = re.compile(r"(\w+: )?(\(\w+\)|\w+Error:) \S")
+_DEVICE_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUSOLVER|CURAND|CU|Hip) error\b|\bcudaError\w+", re.I)
+
+
+def error_line(error: str, limit: int = 300) -> str:
+    """Return the line that says what happened. Of several, the last is the innermost."""
+    lines = [line.strip() for line in error.splitlines() if line.strip()] or [""]
+    named = [line for line in lines if _NAMES_ITS_CLASS.match(line) and "In user code" not in line]
+    if named:
+        return named[-1][:limit]
+    return (" ".join(lines) if lines[0].endswith(":") else lines[0])[:limit]
+
+
+def error_class(error: str) -> str:
+    """Return the word by which to know an error again: Paddle's "(InvalidArgument)", or else "KeyError:"."""
+    line = error_line(error)
+    found = re.search(r"\([A-Z]\w+\)", line) or re.search(r"\w+:", line)
+    return found[0] if found else ""
+
+
+def is_device_fault(error: str) -> bool:
+    """After such an error the card may refuse all further work of the process."""
+    return bool(_DEVICE_FAULT.search(error))
