@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,13 @@ import msgspec
 
 from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.model.result import Tolerance
-from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
 from cinnbisect.runner import env as runner
 from cinnbisect.runner.launch import Recording
 from cinnbisect.runner.options import parse_steps
 from cinnbisect.runner.profiles import load_profile
-from cinnbisect.runner.script import find_python
+from cinnbisect.sources import DiffRequest, source_of
 
 __all__ = ["Env", "InconclusiveError", "InputError", "auto_diff"]
 
@@ -120,8 +120,10 @@ def auto_diff(
     fields as in ``report.json``. Raise ``InconclusiveError`` if the runs cannot be compared.
     """
     base = Path(base_path)
-    python = _pythons.get(base.resolve()) or find_python()
-    result = compare_directories(base, Path(compare_path), Tolerance(rtol, atol), python)
+    python = _pythons.get(base.resolve())
+    request = DiffRequest(base, Path(compare_path), Tolerance(rtol, atol), python=python)
+    with tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:  # some formats write tables
+        result, _ = source_of(request).compare(request, OutDir(Path(scratch)))
     if result.verdict == "inconclusive":
         raise InconclusiveError(result.reason)
     records = [

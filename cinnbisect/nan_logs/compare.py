@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import math
 import os
 from pathlib import Path
@@ -30,10 +29,15 @@ recognises = nan_log.is_log
 
 
 def diff(
-    base: Path, other: Path, tolerance: Tolerance, out: OutDir, args: argparse.Namespace
+    base: Path,
+    other: Path,
+    tolerance: Tolerance,
+    out: OutDir,
+    loss_scale: float | None,
+    table: Path | None,
+    force: bool,
 ) -> tuple[Result, tuple[Run, Run]]:
-    table: Path | None = args.table
-    if table is not None and table.exists() and not args.force:
+    if table is not None and table.exists() and not force:
         raise InputError(f"{table} exists. Add --force to replace it, or choose another --table.")
     if table is not None and any(table.resolve().is_relative_to(path.resolve()) for path in (base, other)):
         raise InputError(
@@ -41,7 +45,7 @@ def diff(
         )
     if table is None or table.resolve().parent == out.path.resolve():
         table = out.own(table.name if table else TABLE)
-    result = compare_logs(base, other, table, tolerance, 1 if args.loss_scale is None else args.loss_scale)
+    result = compare_logs(base, other, table, tolerance, 1 if loss_scale is None else loss_scale)
     result.notices.append(f"every row is in {table}")
     return result, (Run(result.base), Run(result.other))
 

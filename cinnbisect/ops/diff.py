@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 
 from cinnbisect.analysis.verdict import (
@@ -60,11 +59,11 @@ def open_replay(path: Path) -> Replay:
 
 
 def diff(
-    base: Path, other: Path, tolerance: Tolerance, out: OutDir, args: argparse.Namespace
+    base: Path, other: Path, tolerance: Tolerance, out: OutDir, reference: Path | None, standard: str | None
 ) -> tuple[Result, tuple[Run, Run]]:
     tables = apex_details.is_details(base) and apex_details.is_details(other)
-    apex = args.standard == "apex" or tables
-    if tables and (args.reference or args.standard == "default"):
+    apex = standard == "apex" or tables
+    if tables and (reference or standard == "default"):
         raise InputError(
             "tables of details hold figures alone, for PaddleAPEX's three-way standard. "
             "Leave out --reference and --standard."
@@ -78,14 +77,14 @@ def diff(
     if tables:
         graded, doubt = _grade_tables(base, other), ""
     else:
-        replays = [open_replay(path) for path in (base, other, args.reference) if path is not None]
+        replays = [open_replay(path) for path in (base, other, reference) if path is not None]
         for info, replay in zip(infos, replays):
             info.paddle, info.device = replay.content.paddle, replay.content.device
         graded = list(Grader(replays, apex, tolerance))
         doubt = next(
             (f"the replay into {r.path} was interrupted" for r in replays if not r.content.complete), ""
         )
-    three_way = tables or args.reference is not None
+    three_way = tables or reference is not None
     write_summary(out.own(SUMMARY), graded)
     write_details(out.own(DETAILS), graded, three_way)
     result = assess(graded, infos[0], infos[1], doubt)
@@ -97,7 +96,7 @@ def diff(
     result.tolerance, result.remark = tolerance, ", ".join(remarks)
     result.details["ops"] |= {
         "standard": "apex" if apex else "default",
-        "reference": str(args.reference or ""),
+        "reference": str(reference or ""),
     }
     result.notices.append(f"every call is in {out.path / SUMMARY}, with its figures in {DETAILS}")
     return conclude(result), (Run(result.base), Run(result.other))

@@ -34,9 +34,7 @@ def recognises(path: Path) -> bool:
     return _kind(path) is not None
 
 
-def diff(
-    base: Path, other: Path, tolerance: Tolerance, out: object = None, args: object = None
-) -> tuple[Result, tuple[Run, Run] | None]:
+def diff(base: Path, other: Path, tolerance: Tolerance) -> tuple[Result, tuple[Run, Run] | None]:
     kinds = _kind(base), _kind(other)
     kind = kinds[0] or kinds[1]
     if all(kinds) and kinds[0] != kinds[1]:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from saved_files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, report
 
+from cinnbisect import cinn_diff
 from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.model.errors import InputError
 
@@ -172,3 +173,11 @@ def test_a_dump_that_paddle_wrote():
     write("cinn/saved_tensors/feed-output-x", Path("base/saved_tensors/feed-output-x").read_bytes()[:-1])
     with pytest.raises(InputError, match=r"feed-output-x .* truncated"):
         diff("base", "cinn")
+
+
+def test_auto_diff_reads_these_directories_too():
+    build()
+    assert cinn_diff.auto_diff("base", "cinn") == []
+    build("c")
+    (record,) = cinn_diff.auto_diff("base", "cinn")
+    assert (record["type"], record["ops"]) == ("group_output_diff", ["exp"])
