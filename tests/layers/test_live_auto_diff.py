@@ -118,7 +118,7 @@ def test_a_layer_that_doubles_its_input(single_step):
 def test_tolerated_errors_add_up_unless_stepping_singly():
     base = tn.Sequential(*(TorchFunction(lambda x: x * 1.0) for _ in range(12)))
     other = pn.Sequential(*(PaddleFunction(lambda x: x * 1.004) for _ in range(12)))
-    assert compared(base, other, rtol=0.01).verdict != "match"
+    assert compared(base, other, rtol=0.01).verdict == "inconclusive"
     assert compared(base, other, rtol=0.01, single_step=True).verdict == "match"
 
 
@@ -226,7 +226,7 @@ def test_models_without_parameters_or_gradients():
     ("base", "other", "verdict"),
     [
         (lambda x: None, lambda x: None, "inconclusive"),
-        (lambda x: (x * 2, x * 0), lambda x: x * 2, "mismatch|inconclusive"),
+        (lambda x: (x * 2, x * 0), lambda x: x * 2, "mismatch"),
         (lambda x: {"a": x * 2, "b": [x * 3]}, lambda x: {"b": [x * 3], "a": x * 2}, "match"),
         (lambda x: (x * 2, 1.0), lambda x: (x * 2, 2.0), "mismatch"),
         (lambda x: x[:0], lambda x: x[:0], "match"),
@@ -234,7 +234,7 @@ def test_models_without_parameters_or_gradients():
     ],
 )
 def test_what_a_model_returns(base, other, verdict):
-    assert compared(TorchFunction(base), PaddleFunction(other)).verdict in verdict.split("|")
+    assert compared(TorchFunction(base), PaddleFunction(other)).verdict == verdict
 
 
 @pytest.mark.parametrize("full_graph", [True, False])

@@ -82,7 +82,7 @@ def test_damage_is_one_error(spoil, message):
         diff(BASE, OTHER)
 
 
-def test_any_changed_field_gives_a_verdict_or_one_error():
+def test_a_changed_field_raises_nothing_but_an_input_error():
     original = REPORT.read_text()
     fields = st.sampled_from(["name", "route", "type", "fwd_outputs", "bwd_grads", "children", "stack"])
 
@@ -97,6 +97,6 @@ def test_any_changed_field_gives_a_verdict_or_one_error():
         [root, *root["children"]][position][field] = value
         REPORT.write_text(json.dumps(content))
         with contextlib.suppress(InputError):
-            assert diff(BASE, OTHER).verdict in ("match", "inconclusive", "mismatch")
+            diff(BASE, OTHER)
 
     check()

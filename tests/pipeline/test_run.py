@@ -287,5 +287,5 @@ def test_a_budget_too_small_for_summaries_blames_nothing(tmp_path):
         "--one-scale",
     ]
     done = cinnbisect("run", EXAMPLE, *options)
-    assert (report(tmp_path)["findings"], done.returncode != 1) == ([], True)
+    assert (report(tmp_path)["findings"], done.returncode) == ([], 125)
     assert "disk budget" in done.stdout

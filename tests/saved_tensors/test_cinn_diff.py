@@ -155,7 +155,7 @@ def test_a_damaged_description_never_hides_a_fault(pattern, data):
         + text[start + data.draw(st.integers(0, 30)) :]
     )
     try:
-        assert diff("base", "cinn").verdict != "match"
+        assert diff("base", "cinn").verdict == "mismatch"
     except InputError as error:
         assert path.name in str(error)
 

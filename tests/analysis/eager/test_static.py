@@ -154,12 +154,15 @@ def test_drift_hides_no_fault_of_a_later_step(tmp_path):
 
 
 def test_reordered_draws_are_not_blamed(tmp_path):
-    done, found = run_static(SCRIPTS / "two_branches.py", tmp_path / "out")
-    assert found["findings"] == []
-    # The executor's threads race, so now and then it draws in eager mode's order by itself.
-    assert done.returncode == 0 or "set FLAGS_new_executor_sequential_run=1" in found["reason"]
+    one_thread = {"FLAGS_new_executor_serial_run": "1"}
+    done, found = run_static(SCRIPTS / "reordered.py", tmp_path / "out", env=one_thread)
+    assert (done.returncode, found["findings"]) == (125, [])
+    assert "set FLAGS_new_executor_sequential_run=1" in found["reason"]
+
+
+def test_the_suggested_flag_keeps_draws_in_order(tmp_path):
     env = {"FLAGS_new_executor_sequential_run": "1"}
-    assert run_static(SCRIPTS / "two_branches.py", tmp_path / "again", env=env)[0].returncode == 0
+    assert run_static(SCRIPTS / "two_branches.py", tmp_path / "out", env=env)[0].returncode == 0
 
 
 def test_an_executor_script_has_no_eager_form(tmp_path):
