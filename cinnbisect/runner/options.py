@@ -33,10 +33,6 @@ def parse_steps(text: str) -> Steps:
     return tuple(merged)
 
 
-def format_steps(steps: Steps) -> str:
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in steps)
-
-
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([kmgt]i?|)b?\s*", text.lower())
     if found is None or not float(found[1]):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cinnbisect.model.errors import InputError
-from cinnbisect.runner.options import format_steps, parse_size, parse_steps
+from cinnbisect.runner.options import parse_size, parse_steps
 from cinnbisect.runner.profiles import built_in_names, load_profile
 
 
@@ -93,12 +93,11 @@ def test_any_file_loads_or_gets_a_clear_error(tmp_path_factory, content):
 
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 5)), min_size=1))
-def test_steps_cover_what_was_typed_and_survive_a_round_trip(spans):
+def test_steps_cover_what_was_typed(spans):
     steps = parse_steps(", ".join(f"{first}-{first + more}" for first, more in spans))
     assert {n for a, b in steps for n in range(a, b + 1)} == {
         a + n for a, more in spans for n in range(more + 1)
     }
-    assert parse_steps(format_steps(steps)) == steps
 
 
 def test_sizes():
