@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-all test-versions bench
+.PHONY: setup demo lint test test-all test-versions accuracy bench
 
 setup: .venv/installed
 
@@ -37,6 +37,14 @@ VERSIONS := 3.0.0 3.1.1 3.2.2
 
 test-versions: setup $(VERSIONS:%=.venv-paddle-%/installed)
 	$(BIN)/pytest -n 2 -m slow tests/agent/test_versions.py
+
+SUITES := locate static bisect reduce kernels symptom cinn
+
+# Prints each suite's figures, and fails at the end if one does not hold. `make accuracy SUITES=static` runs one.
+accuracy: setup
+	@failed=; for suite in $(SUITES); do \
+		$(BIN)/python benchmarks/accuracy/score.py $$suite || failed="$$failed $$suite"; \
+	done; test -z "$$failed" || { echo "These suites do not hold:$$failed"; exit 1; }
 
 bench: setup
 	$(BIN)/python benchmarks/full_size.py

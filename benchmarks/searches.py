@@ -1,6 +1,6 @@
 """Run ``bisect`` and then ``reduce`` on each faulty case, and print what they cost as a Markdown table.
 
-    python benchmarks/searches.py CASES [--only TEXT]
+    python benchmarks/searches.py [CASES] [--only TEXT]
 
 A case is a directory with ``model.py`` and ``truth.json``, which gives its ``profile``, its ``stage``
 and its guilty ``passes`` and ``ops``. Seconds are processor time, children included, and the ratio
@@ -54,7 +54,7 @@ def measure(work, truth):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", type=Path)
+    parser.add_argument("cases", type=Path, nargs="?", default=Path(__file__).parent / "accuracy" / "cases")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     args = parser.parse_args()
     print(f"| {COLUMNS} |\n" + "|---" * (COLUMNS.count("|") + 1) + "|")
