@@ -52,15 +52,15 @@ class OutDir:
         lines = listing.read_text("utf-8", "surrogateescape").splitlines() if listing.is_file() else []
         return {file: found for found, _, file in (line.partition("  ") for line in lines) if file}
 
-    def check_replaceable(self, name: str) -> None:
-        """Refuse if the entry holds, at any depth, a file that the user has added or edited."""
+    def check_replaceable(self, name: str, part: str = "") -> None:
+        """Refuse if the entry, or its ``part``, holds at any depth a file that the user added or edited."""
         entry = self.path / name
         if not os.path.lexists(entry):
             return
         found: Path | None = entry
         if name in self.owned():
             sums = {file: s for file, s in self._checksums().items() if Path(file).parts[0] == name}
-            found = next(users_files(entry, sums, (self.path / OWNED).stat().st_mtime), None)
+            found = next(users_files(entry, sums, (self.path / OWNED).stat().st_mtime, part), None)
         if found is not None:
             raise InputError(
                 f"{self.path} holds files that cinnbisect did not write, or that were edited since, such as "

@@ -52,12 +52,14 @@ def _checksum(file: Path) -> str:
     return total.hexdigest()
 
 
-def users_files(entry: Path, checksums: Mapping[str, str], listed_at: float) -> Iterator[Path]:
-    """Yield what the user added or edited in an entry that cinnbisect made.
+def users_files(
+    entry: Path, checksums: Mapping[str, str], listed_at: float, part: str = ""
+) -> Iterator[Path]:
+    """Yield what the user added or edited in an entry that cinnbisect made, or in a ``part`` of it.
 
     ``checksums`` is empty if none were noted. ``listed_at`` is when the result's last entry was declared.
     """
-    files = [file for file in files_in(entry) if not _BYTECODE.fullmatch(str(file))]
+    files = [file for file in files_in(entry / part) if not _BYTECODE.fullmatch(str(file))]
     yield from (file for file in files if file.is_symlink() or not file.is_file())
     files = [file for file in files if file.is_file() and not file.is_symlink()]
     if checksums:

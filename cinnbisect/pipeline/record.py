@@ -69,8 +69,15 @@ def _share(out: Path, node: str, force: bool) -> Iterator[OutDir]:
                     raise InputError(
                         f"{out} holds an earlier recording of node {node}. Add --force to replace it."
                     )
-                directory.check_replaceable("processes")
-                for name in run_files.read(earlier, out, run_files.LaunchFile).processes:
-                    directory.remove(run_files.inside(out / "processes" / name, out / "processes"))
+                _remove_processes(directory, run_files.read(earlier, out, run_files.LaunchFile).processes)
                 directory.remove(out / f"log-{node}.txt")
             yield directory
+
+
+def _remove_processes(directory: OutDir, names: Sequence[str]) -> None:
+    parent = directory.path / "processes"
+    paths = [run_files.inside(parent / name, parent) for name in names]
+    for name in names:  # only these are looked at, since other machines may be writing theirs
+        directory.check_replaceable(parent.name, name)
+    for path in paths:
+        directory.remove(path)

@@ -106,6 +106,11 @@ def test_the_reproducer_is_one_editable_op_that_tracks_the_bug(resumed):
     broken = run(sys.executable, moved / "repro.py")
     assert (broken.returncode, "elements off" in broken.stdout) == (1, True)
     assert run(sys.executable, "-c", FIXED, cwd=moved).returncode == 0
+    edited = shutil.copytree(moved, resumed[0] / "repro") / "repro.py"
+    edited.write_text("mine")
+    again = cinnbisect("reduce", resumed[0], "--force")
+    assert (again.returncode, "repro/repro.py" in again.stderr, edited.read_text()) == (2, True, "mine")
+    shutil.rmtree(edited.parent)
 
 
 @slow
