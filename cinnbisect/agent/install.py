@@ -11,13 +11,15 @@ from .pir.versions import NEWEST, check_supported, release
 
 def install(settings: Settings, status: Status, rank: int | None) -> None:
     check_supported()
-    from .pir import ir, origins
+    from .pir import origins
     from .programs import cinn, sot
     from .programs.executor import StaticExecutor
     from .programs.handover import Handover
+    from .programs.switches import Switches
     from .programs.to_static import Dy2Static
     from .recording.recorder import Recorder
     from .recording.steps import Steps
+    from .watch.watcher import Watcher
 
     if settings.cinn_backend and (reason := cinn.why_unavailable()):
         status.quit(no_cinn=reason)
@@ -26,18 +28,18 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
         recorder.notice(
             f"Paddle {paddle.__version__} is newer than any tested release; run `cinnbisect doctor`"
         )
-    if settings.prim:
-        ir.core._set_prim_all_enabled(True)
+    switches = Switches(recorder)
     if not settings.eager:
-        handover = Handover(recorder)
+        handover, watcher = Handover(recorder), Watcher(recorder)
         origins.install()
         sot.install()
-        for part in (handover, Dy2Static(recorder, handover), StaticExecutor(recorder, handover)):
-            part.install()
+        handover.install()
+        Dy2Static(recorder, handover, watcher).install()
+        StaticExecutor(recorder, handover, watcher, switches).install()
     if settings.eager or settings.base == "eager":
         from .eager.functions import Functions
 
         Functions(recorder).install()
-    Steps(recorder).install()
+    Steps(recorder, switches.restore).install()
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

@@ -11,12 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .common import variables
 from .common.settings import API_TRACE, Settings, current_rank
 from .common.status import Status
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+    def __init__(
+        self, name: str, action: Callable[[Any], None], before: Callable[[], None] = lambda: None
+    ) -> None:
+        self._before = before
         self._name, self._action, self._searching = name, action, False
 
     def find_spec(
@@ -38,6 +42,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         execute = loader.exec_module
 
         def exec_module(module: Any) -> None:
+            self._before()
             execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
@@ -70,6 +75,10 @@ def start() -> None:
         module.seed(seed)
         module.bit_generator.randbits = random.Random(seed).getrandbits  # for `default_rng()`
 
+    def before_paddle() -> None:
+        if API_TRACE not in settings.env:
+            status.notices += variables.restore(settings)
+
     def attach(paddle: Any) -> None:
         with status.own_work():
             if API_TRACE in settings.env:
@@ -80,4 +89,7 @@ def start() -> None:
             paddle.seed(seed)
             install(settings, status, current_rank())
 
-    sys.meta_path[:0] = [_AfterImport("numpy.random", seed_numpy), _AfterImport("paddle", attach)]
+    sys.meta_path[:0] = [
+        _AfterImport("numpy.random", seed_numpy),
+        _AfterImport("paddle", attach, before_paddle),
+    ]

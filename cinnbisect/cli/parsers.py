@@ -363,6 +363,12 @@ def _add_script(parser: Parser, base: bool = True) -> None:
     parser.add_argument(
         "--steps", help="the steps to record, counted from 0, as in 500 or 0-2,100 (default: 0-2)"
     )
+    parser.add_argument(
+        "--watch",
+        metavar="LENGTH",
+        help="go on checking each call's results after those steps: for a number of steps, a time such as "
+        "5m, all or 0 (default: 60s, or 0 with --steps)",
+    )
     _add_limits(parser)
     _add_python(parser)
     _add_out(parser)

@@ -18,7 +18,15 @@ from cinnbisect.cli.output import progress
 from cinnbisect.cli.parsers import options_of
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.runner.env import Env
-from cinnbisect.runner.options import DEFAULT_STEPS, Steps, parse_size, parse_steps
+from cinnbisect.runner.options import (
+    DEFAULT_STEPS,
+    DEFAULT_WATCH,
+    NO_WATCH,
+    Steps,
+    parse_size,
+    parse_steps,
+    parse_watch,
+)
 from cinnbisect.runner.profiles import Profile, load_profile, profile_files
 from cinnbisect.runner.script import files_among, find_python
 
@@ -38,6 +46,7 @@ class Request:
     seed: int | None = None
     shape: Sequence[str] = ()
     steps: str | None = None
+    watch: str | None = None
     python: str | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -73,6 +82,7 @@ class Request:
     def env(self, default_steps: Steps = DEFAULT_STEPS) -> Env:
         """Check the script and the profiles before any directory is made. The caller then sets ``out``."""
         profile, base = self.profiles()
+        watch = DEFAULT_WATCH if self.steps is None and default_steps == DEFAULT_STEPS else NO_WATCH
         env = Env(
             self.script,
             Path(),
@@ -80,6 +90,8 @@ class Request:
             profile=profile,
             base=base,
             steps=self.steps_or(default_steps),
+            watch=watch if self.watch is None else parse_watch(self.watch),
+            tolerance=self.tolerance,
             python=self.python,
             timeout=self.timeout or None,
             budget=self.budget_bytes,
@@ -118,7 +130,7 @@ class Request:
         lines = []
         if result.verdict in ("mismatch", "crash"):
             lines.append(self.replace(profile=self.profile or chosen_profile).command_line("bisect"))
-        if result.findings and result.findings[0].confirmed:
+        if result.findings and result.findings[0].confirmed and result.findings[0].kind == "value":
             lines.append(self.reduce_line(result, out))
         return lines
 

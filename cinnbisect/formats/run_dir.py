@@ -8,6 +8,7 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cinnbisect.agent.common.settings import CURE_FILE, WATCH_FILE
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import (
     MARKER,
@@ -17,11 +18,13 @@ from cinnbisect.formats.run_files import (
     Marker,
     ProcessFile,
     ProgramFile,
+    WatchFile,
     damaged,
 )
 from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import Call, Ending, Program, Run
+from cinnbisect.model.watch import CureTrials, Watch
 
 _PROCESS = re.compile(r"rank-(\d{1,9})\.(\d{1,9})")
 _WORST_FIRST: tuple[Ending, ...] = ("failed", "timeout", "incomplete", "stopped", "finished")
@@ -100,14 +103,45 @@ class _Reader:
         process = run_files.read(directory / "process.json", self._root, ProcessFile)
         self._processes.append(process)
         programs: dict[int, Program] = {}
+        first = len(self._run.calls)
         for index in range(process.calls):
             path = directory / f"call-{index}.json"
             call = run_files.read(path, self._root, CallFile)
             if call.program not in programs:
                 programs[call.program] = self._program(directory / f"program-{call.program}.json")
             tensors = {value: self._tensors.open(entry, path) for value, entry in call.tensors.items()}
-            self._run.calls.append(Call(programs[call.program], tensors, call.step, rank, number))
+            self._run.calls.append(
+                Call(programs[call.program], tensors, call.step, rank, number, call.watched, call.rerun)
+            )
             self._run.call_names.append(f"{name}/{index}")
+        if (directory / WATCH_FILE).exists():
+            self._add_watch(directory, rank, first)
+
+    def _add_watch(self, directory: Path, rank: int, first: int) -> None:
+        """``first`` is the position of the process's first call."""
+        path, calls = directory / WATCH_FILE, self._run.calls[first:]
+        found = run_files.read(path, self._root, WatchFile)
+        if found.compares:
+            self._run.watches.append(
+                Watch(**{name: getattr(found, name) for name in Watch.__struct_fields__})
+            )
+        for call in calls:
+            graph = call.program.kernels
+            call.overwrites = [entry for entry in found.overwrites if entry.key == call.program.key]
+            if not all(
+                0 <= e.writer < len(graph.nodes) and 0 <= e.value < len(graph.values) for e in call.overwrites
+            ):
+                raise damaged(path, "it refers to a kernel or a value that does not exist")
+        if (symptom := found.symptom) is not None:
+            symptom.rank = rank
+            self._run.symptoms.append(symptom)
+            if symptom.call is not None:
+                if not 0 <= symptom.call < len(calls):
+                    raise damaged(path, "it refers to a call that does not exist")
+                call, symptom.call = calls[symptom.call], first + symptom.call
+                call.symptom = symptom
+                if (directory / CURE_FILE).exists():
+                    call.cure = run_files.read(directory / CURE_FILE, self._root, CureTrials)
 
     def _program(self, path: Path) -> Program:
         content = run_files.read_bytes(path, self._root)
@@ -148,8 +182,10 @@ class _Reader:
             notices.append(
                 f"{eager} ops ({share:.0%}) of the to_static functions ran eagerly and were never compiled"
             )
-        if skipped:
-            notices.append(f"{skipped} calls were not recorded: a program's first three calls of a step are")
+        if skipped and not self._run.watches:
+            notices.append(
+                f"{skipped} calls were skipped: only a program's first calls in a step are recorded"
+            )
         info.notices = list(dict.fromkeys(notices))
         self._run.files = list(self._tensors.files.values())
         return self._run

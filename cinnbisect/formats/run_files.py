@@ -12,6 +12,7 @@ from cinnbisect.agent.common.sealed import unseal, write_sealed
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import RunInfo
+from cinnbisect.model.watch import Overwrite, Symptom, Watch
 
 RUN_FORMAT = 1
 MARKER = "run.json"
@@ -41,7 +42,7 @@ class ProcessFile(Struct):
     python: str = ""
     flags: dict[str, str] = {}
     notices: list[str] = []
-    # function_calls; compiled_ops and eager_ops, within those calls; skipped_calls, past three a step
+    # function_calls; compiled_ops and eager_ops, within those calls; skipped_calls, past the first few a step
     counts: dict[str, int] = {}
 
 
@@ -69,6 +70,14 @@ class CallFile(Struct):
     program: Count
     step: Count
     tensors: dict[int, TensorEntry]
+    watched: bool = False
+    rerun: bool = False
+
+
+class WatchFile(Watch):
+    compares: bool = True  # otherwise the run had no reference, and the file holds only overwrites
+    symptom: Symptom | None = None  # its `call` counts within the process
+    overwrites: tuple[Overwrite, ...] = ()
 
 
 def damaged(path: Path, cause: str) -> InputError:

@@ -6,55 +6,25 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from cinnbisect.model.comparison import Comparison as Comparison
+from cinnbisect.model.comparison import Element as Element
+from cinnbisect.model.comparison import Tolerance as Tolerance
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.run import RunInfo
+from cinnbisect.model.watch import Symptom, Watch
 
 REPORT_FORMAT = 1
 
 Verdict = Literal["match", "mismatch", "crash", "inconclusive"]
 Status = Literal["agrees", "wrong", "inherits", "unchecked"]
+FindingKind = Literal[
+    "value",  # its output is outside the tolerance
+    "overwrite",  # it writes to memory that holds another value
+    "cure",  # its recorded output shows nothing, but replacing it removes the symptom
+    "distribution",  # its random numbers are drawn wrongly
+]
 
 EXIT_CODES: dict[Verdict, int] = {"match": 0, "mismatch": 1, "crash": 1, "inconclusive": 125}
-
-
-class Tolerance(Struct, frozen=True):
-    """``None`` means the default: ``rtol`` by dtype, and ``atol = rtol * RMS(base)``."""
-
-    rtol: float | None = None
-    atol: float | None = None
-
-
-class Element(Struct, frozen=True):
-    """One position of two tensors. The values are text, because JSON has no NaN and no complex numbers."""
-
-    index: tuple[int, ...]
-    base: str
-    other: str
-
-
-class Comparison(Struct, frozen=True, omit_defaults=True):
-    """How a tensor differs from the base's."""
-
-    agrees: bool
-    dtype: str
-    shape: tuple[int, ...]
-    needed_rtol: float | None  # the smallest that would pass; None if none would
-    base_type: str = ""  # such as "float32[2,3]", set when the shapes or dtypes differ
-    identical: bool = False
-    summarized: bool = False  # judged from summaries, so `off` counts blocks of elements
-    off: int = 0
-    worst: Element | None = None  # set when they disagree
-    max_abs: float = 0.0  # this and the next two are over the finite elements
-    mean_abs: float = 0.0
-    base_rms: float = 0.0
-    base_nan: int = 0
-    other_nan: int = 0
-    base_inf: int = 0
-    other_inf: int = 0
-
-    @property
-    def error(self) -> float:
-        return float("inf") if self.needed_rtol is None else self.needed_rtol
 
 
 class Proof(Struct, frozen=True):
@@ -132,6 +102,10 @@ class Finding(Struct):
     ranks: list[int] = []
     inherited_by: int = 0
     workaround: str = ""
+    kind: FindingKind = "value"
+    # Whether the symptom went when the call ran again with the group's ops in place of its kernels.
+    cured: bool | None = None  # None if that was not tried
+    cure: str = ""  # the same in words
 
 
 class Unchecked(Struct, frozen=True):
@@ -144,6 +118,7 @@ class Coverage(Struct):
     checked: int = 0
     summarized: int = 0  # of the checked groups, those judged from summaries alone
     unchecked: list[Unchecked] = []
+    changed: int | None = None  # the groups that the compiler made or changed; None without a compiler
 
 
 class Result(Struct, kw_only=True):
@@ -152,6 +127,8 @@ class Result(Struct, kw_only=True):
     profile: str
     reason: str = ""  # for `crash` and `inconclusive`
     coverage: Coverage
+    symptom: Symptom | None = None
+    watch: Watch | None = None  # None where no call could be checked against an uncompiled program
     findings: list[Finding] = []
     stage: str | None = None
     passes: list[str] | None = None

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.model.watch import CureTrials, Overwrite, Symptom, Watch
 
 Ending = Literal[
     "finished",  # the script ended by itself, with status 0
@@ -40,6 +41,7 @@ class RunInfo(Struct):
     seconds: float = 0.0
     notices: list[str] = []
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
+    late_step: int | None = None  # the step of a failure that came after the recorded steps
 
 
 @dataclass(eq=False)
@@ -62,9 +64,16 @@ class Call:
     step: int = 0
     rank: int = 0
     process: int = 0  # counts the processes of one rank, where a script starts several in turn
+    watched: bool = False  # its results were checked against the uncompiled program's
+    rerun: bool = False  # the script did not make it: a call with a symptom was run again, to record it
+    symptom: Symptom | None = None
+    cure: CureTrials | None = None
+    overwrites: list[Overwrite] = field(default_factory=list)  # seen in any call of its program
 
 
 @dataclass(eq=False)
 class Run:
     info: RunInfo
     calls: list[Call] = field(default_factory=list)  # each process's in execution order
+    watches: list[Watch] = field(default_factory=list)  # one for each process that watched
+    symptoms: list[Symptom] = field(default_factory=list)  # the first of each process

@@ -32,7 +32,10 @@ def record_one(
         env.out = directory.path
 
         def describe() -> Launch:
-            launch = env.launch(env.base_profile if as_base else env.profile, directory.path)
+            if as_base:
+                launch = env.launch(env.base_profile, directory.path)
+            else:
+                launch = env.launch(env.profile, directory.path, env.base_profile)
             launch.node, launch.budget = node, env.total_budget() * 0.9
             files = (
                 launch.file(*name).name for name in (("launch", ".json"), ("log", ".txt"), ("kernels", ".cu"))

@@ -134,6 +134,7 @@ def _env(options: Options, directory: Path, out: OutDir, progress: Progress) -> 
         profile=options.profile,
         base=options.base,
         steps=options.steps,
+        tolerance=options.tolerance,
         python=options.python,
         timeout=options.timeout,
         budget=options.budget,

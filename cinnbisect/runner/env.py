@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from cinnbisect.formats.run_files import MARKER
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.runner.launch import CinnUnavailable, Launch, Progress, Recording, record
-from cinnbisect.runner.options import DEFAULT_STEPS, Steps
+from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.profiles import Profile, load_profile
 from cinnbisect.runner.script import command_for, find_python
 
@@ -27,6 +29,15 @@ def recordings_share(budget: int) -> float:
     return budget - min(0.2 * budget, 500e6)
 
 
+def watch_reference(profile: Profile, base: Profile) -> str:
+    """Say what each call is checked against: the program as the base runs it, if the agent can build that."""
+    if base.compiler != "none":
+        return ""
+    if (profile.prim or profile.cinn_backend) and not (base.prim or base.cinn_backend):
+        return "undecomposed"
+    return "" if profile.compiler == "none" else "uncompiled"
+
+
 class Env:
     def __init__(
         self,
@@ -37,6 +48,8 @@ class Env:
         profile: Profile | None = None,
         base: Profile | None = None,
         steps: Steps = DEFAULT_STEPS,
+        watch: WatchLimit = NO_WATCH,
+        tolerance: Tolerance | None = None,
         python: str | None = None,
         timeout: float | None = None,
         budget: int | None = None,
@@ -48,6 +61,8 @@ class Env:
         self.script, self.args, self.python, self.out = script, list(args), python, out
         self.command = command_for(script, args, python)
         self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
+        self.watch, self.tolerance = watch, tolerance or Tolerance()
+        self.focus: list[tuple[int, int]] = []  # more calls to record, by step and turn
         self.profile = profile or load_profile("cinn")
         self.remark = "" if profile else "chosen because this Paddle can run CINN"
         self.given_base = base
@@ -75,23 +90,32 @@ class Env:
         self.budget = self.budget or default_budget(self.out)
         return self.budget
 
-    def launch(self, profile: Profile, directory: Path) -> Launch:
-        """Describe a launch of this script under any profile."""
+    def launch(self, profile: Profile, directory: Path, base: Profile | None = None) -> Launch:
+        """Describe a launch of this script under any profile. With its ``base``, the calls are watched."""
         self.out.mkdir(parents=True, exist_ok=True)
         launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
         launch.budget = recordings_share(self.total_budget()) / 2
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
+        launch.watch = "" if base is None else watch_reference(profile, base)
+        launch.watch_limit = self.watch if launch.watch else NO_WATCH
+        launch.tolerance, launch.focus = self.tolerance, self.focus
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling = self.base_path
-            launch.timeout = self.timeout or round(
-                SLOWDOWN * self.base_recording.info.seconds + COMPILE_SECONDS
-            )
+            launch.timeout = self.time_limit(self.base_recording.info.seconds, launch)
         return launch
+
+    def time_limit(self, base_seconds: float, launch: Launch) -> float | None:
+        """Nobody knows how long a number of further steps takes, so those have no limit."""
+        steps, seconds = launch.watch_limit
+        limit = SLOWDOWN * base_seconds + COMPILE_SECONDS + (seconds if steps else 0)
+        return self.timeout or (round(limit) if math.isfinite(limit) else None)
 
     def other_launch(self) -> Launch:
         base = self.given_base.reference if self.given_base else self.profile.base
         return self.launch(
-            self.profile.replace(env=self.profile.env | self._other_env, base=base), self.other_path
+            self.profile.replace(env=self.profile.env | self._other_env, base=base),
+            self.other_path,
+            self.base_profile,
         )
 
     def run_base(self) -> Recording:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from cinnbisect.agent.common.settings import VARIABLE
+from cinnbisect.agent.common.variables import CINN_OFF
 
 
 class Interpreter(str):
@@ -28,7 +29,7 @@ def environment(settings: Mapping[str, str] | None = None, cinn_backend: bool = 
     """Return the ambient variables with a profile's on top."""
     env = {"PYTHONHASHSEED": "0", **os.environ}
     if not cinn_backend:  # a CINN build would otherwise compile under every profile
-        env.update(ENABLE_CINN_IN_DY2ST="0", FLAGS_use_cinn="0")
+        env.update(CINN_OFF)
     env.pop(VARIABLE, None)
     return env | dict(settings or {})
 

@@ -35,6 +35,7 @@ class End:
     ending: Ending
     detail: str = ""
     excuse: str = ""  # see `RunInfo`
+    late_step: int | None = None
 
 
 def _signal_numbered(number: int) -> signal.Signals | None:
@@ -58,7 +59,10 @@ def _killer(seen: Exit, raised: bool) -> signal.Signals | None:
 
 def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus | None:
     """A launcher ends the other ranks when one fails, so the one that was busy comes first."""
-    working = [status for status in statuses if status.paddle and not status.done]
+    # After the recorded steps only a failure in compiled code counts, and being stopped there is none.
+    working = [
+        s for s in statuses if s.paddle and (not s.done or (s.watching and s.activity and code is not None))
+    ]
     broken = [
         s for s in working if (s.error or not s.exited) and (s.directory or s.activity or (code and s.error))
     ]
@@ -87,7 +91,9 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
             detail = f"the recorder failed with {status.fault}. Please report this, with the log"
             return End("incomplete", detail)
     recorders, culprit = [status for status in statuses if status.directory], _culprit(seen.code, statuses)
-    if (recorders and all(status.done for status in recorders)) or not (culprit or seen.code):
+    if (recorders and all(status.done for status in recorders) and not (culprit and culprit.done)) or not (
+        culprit or seen.code
+    ):
         return End("finished" if seen.code == 0 else "stopped")
     error = culprit.error if culprit else ""
     killer = _killer(seen, bool(error))
@@ -102,12 +108,21 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
     if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
     excuse = "" if killer else _excuse(seen, culprit)
+    if culprit and culprit.done and not excuse:
+        return _late("failed", detail, culprit)
     return End("failed", detail, excuse or ("" if reached_compiler(statuses) else TOO_EARLY))
+
+
+def _late(ending: Ending, detail: str, status: ProcessStatus) -> End:
+    excuse = f"the base run was stopped before that step. Give --steps {status.step} to take both that far"
+    return End(ending, detail, excuse, status.step)
 
 
 def timeout_after(seconds: float, statuses: list[ProcessStatus]) -> End:
     busy = max((status for status in statuses if status.paddle), key=lambda s: bool(s.activity), default=None)
     detail = f"still running after {seconds:g} s{whereabouts(busy)}"
+    if busy and busy.done:
+        return _late("timeout", detail, busy)
     return End("timeout", detail, "" if reached_compiler(statuses) else TOO_EARLY)
 
 
@@ -123,8 +138,8 @@ def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int, if_empt
     with_paddle = [status for status in statuses if status.paddle]
     if not statuses:
         return (
-            "the agent never loaded. The script may start no Python 3.9 or later, overwrite PYTHONPATH, "
-            "use python -I, -E or -S, or run in a container"
+            "the agent never loaded. The script may start no Python 3.9 or later, use python -I, -E or -S, "
+            "run in a container, or replace PYTHONPATH for a Python that it names by path"
         )
     if not with_paddle:
         return "no Python that had the agent imported Paddle; does the script reset PYTHONPATH?"

@@ -19,14 +19,16 @@ from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.agent.common.settings import VARIABLE, Settings
 from cinnbisect.agent.common.status import ALARM
 from cinnbisect.formats import run_files
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
+from cinnbisect.model.watch import CureRequest
 from cinnbisect.runner import exit_cause
 from cinnbisect.runner import status as statuses
-from cinnbisect.runner.entry_points import BOOT
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
+from cinnbisect.runner.injection import inject
 from cinnbisect.runner.log import Log
-from cinnbisect.runner.options import DEFAULT_STEPS, Steps
+from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.status import ProcessStatus
@@ -55,6 +57,11 @@ class Launch:
     budget: float = float("inf")
     sibling: Path | None = None
     keep: list[str] | None = None
+    watch: str = ""  # this and the next four are as in `Settings`
+    watch_limit: WatchLimit = NO_WATCH
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    focus: Sequence[tuple[int, int]] = ()
+    cure: CureRequest | None = None
     node: str = ""  # names this machine's files, where several record into one directory
     path_first: str | None = None  # a directory to put at the front of PATH
     if_empty: str = (
@@ -85,17 +92,19 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     )
     settings.budget, settings.keep = launch.budget, launch.keep
     settings.sibling = str(launch.sibling.absolute()) if launch.sibling else None
+    settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
+    settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
+    settings.focus, settings.cure = [list(call) for call in launch.focus], msgspec.to_builtins(launch.cure)
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
     env = with_huge_pages(environment(profile.env, profile.cinn_backend))
     env |= {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), env.get("PYTHONPATH")]))
     # With an arena for each of the executor's threads, nothing would reuse the memory that the taps held.
     env.setdefault("MALLOC_ARENA_MAX", "1")
     if launch.path_first:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
     if profile.compiler == "cinn":
         env.setdefault("FLAGS_cinn_source_code_save_path", str(launch.file("kernels", ".cu").absolute()))
-    return env
+    return inject(env, launch.command, scratch)
 
 
 def record(launch: Launch) -> Recording:
@@ -152,7 +161,7 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         end = exit_cause.timeout_after(launch.timeout or 0, seen)
     else:
         end = exit_cause.ending_of(exit_cause.Exit(code, log.text(), tail), seen)
-    info.ending, info.detail, info.excuse = end.ending, end.detail, end.excuse
+    info.ending, info.detail, info.excuse, info.late_step = end.ending, end.detail, end.excuse, end.late_step
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
     elif not any(status.directory for status in seen):
@@ -175,20 +184,28 @@ _START_UP_SECONDS = 30  # for what a script left in the background to import Pad
 def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None, bool, list[ProcessStatus]]:
     """Return the exit status, whether time ran out, and the statuses from before anything was stopped."""
     started, shown, done_at = time.monotonic(), "", None
+    last_step, stepped_at = 0, started
     while True:
         code, seen, now = tree.root.poll(), statuses.read_statuses(scratch), time.monotonic()
         recorders = [status for status in seen if status.directory]
         done = bool(recorders) and all(status.done for status in recorders)
         done_at = (done_at or now) if done else None
+        watching = [status for status in recorders if status.watching and statuses.is_running(status)]
+        # A script that is watched gets longer, and is not stopped in a compiled call, which may be hanging.
+        allowed = _WIND_DOWN_SECONDS + (launch.watch_limit.seconds if watching else 0)
+        in_a_call = any(status.activity for status in watching)
+        wound_down = done_at and now - done_at > allowed and not in_a_call
+        if (step := max((status.step for status in seen), default=0)) != last_step:
+            last_step, stepped_at = step, now
         if any(status.refusal or status.no_cinn or status.fault for status in seen):
             return code, False, seen
         if code or (code == 0 and not _left_in_background(tree, seen, now - started)):
             return code, False, statuses.read_statuses(scratch)
-        if statuses.all_waiting(seen) or (done_at and now - done_at > _WIND_DOWN_SECONDS):
+        if statuses.all_waiting(seen) or wound_down:
             time.sleep(1 if launch.node else 0)  # other machines may be writing their last step
             return None, False, seen
         if launch.timeout is not None and now - started > launch.timeout:
-            return None, not done, seen
+            return None, not done or (in_a_call and now - stepped_at > launch.timeout / 2), seen
         if (state := statuses.progress_of(seen)) != shown:
             shown = state
             launch.progress(f"{launch.profile.name}: {state}")

@@ -1,8 +1,10 @@
-"""Parse the quantities that users type: steps and sizes."""
+"""Parse the quantities that users type: steps, times and sizes."""
 
 from __future__ import annotations
 
+import math
 import re
+from typing import NamedTuple
 
 from cinnbisect.model.errors import InputError
 
@@ -10,6 +12,17 @@ Steps = tuple[tuple[int, int], ...]  # inclusive ranges, sorted and apart
 
 DEFAULT_STEPS: Steps = ((0, 2),)
 
+
+class WatchLimit(NamedTuple):
+    """How long to go on watching after the last recorded step. Whichever limit comes first ends it."""
+
+    steps: float = math.inf
+    seconds: float = math.inf
+
+
+NO_WATCH, DEFAULT_WATCH = WatchLimit(steps=0), WatchLimit(seconds=60)
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -31,6 +44,24 @@ def parse_steps(text: str) -> Steps:
         else:
             merged.append((first, last))
     return tuple(merged)
+
+
+def parse_watch(text: str) -> WatchLimit:
+    """Read a number of steps such as ``200``, a time such as ``5m``, or ``all``."""
+    word = text.strip().lower()
+    if word == "all":
+        return WatchLimit()
+    if re.fullmatch(r"[0-9]{1,12}", word):
+        return WatchLimit(steps=int(word))
+    if found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(s|m|min|h)", word):
+        return WatchLimit(seconds=float(found[1]) * _SECONDS[found[2]])
+    raise InputError(
+        f"cannot read --watch {text!r}. Write a number of steps, a time such as 90s or 5m, all, or 0."
+    )
+
+
+def with_step(steps: Steps, step: int) -> Steps:
+    return parse_steps(",".join(f"{first}-{last}" for first, last in (*steps, (step, step))))
 
 
 def parse_size(text: str) -> int:

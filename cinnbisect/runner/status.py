@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -23,6 +24,8 @@ class ProcessStatus(Struct):
     long_step: tuple[int, int] | None = None  # a step, and its calls of one program so far
     activity: str = ""
     done: bool = False  # the last step is on disk
+    watching: bool = False  # it has recorded all that was asked, and goes on checking calls
+    following: bool = False  # it is recording a call that went wrong
     waiting: bool = False  # to be stopped
     exited: bool = False
     error: str = ""  # an exception that the script did not catch
@@ -35,11 +38,19 @@ class ProcessStatus(Struct):
     unrecorded: str = ""  # why some programs that it ran were left out
 
 
+def _read_status(path: Path) -> ProcessStatus:
+    status = msgspec.json.decode(path.read_bytes(), type=ProcessStatus)
+    with contextlib.suppress(FileNotFoundError):
+        step, _, activity = path.with_suffix(".activity").read_text("utf-8", "replace").partition(" ")
+        status.step, status.activity = (
+            max(status.step, int(step) if step.isdecimal() else 0),
+            activity.strip(),
+        )
+    return status
+
+
 def read_statuses(directory: Path) -> list[ProcessStatus]:
-    statuses = [
-        msgspec.json.decode(path.read_bytes(), type=ProcessStatus)
-        for path in sorted(directory.glob("[0-9]*.json"))
-    ]
+    statuses = [_read_status(path) for path in sorted(directory.glob("[0-9]*.json"))]
     for alarm in directory.glob(f"{ALARM}.*"):
         cause = os.strerror(int(alarm.suffix[1:]))
         refusal = f"cannot write to {directory.parent}: {cause}. Free some space there, or set TMPDIR."
@@ -53,7 +64,11 @@ def all_waiting(statuses: list[ProcessStatus]) -> bool:
     waiting = [status for status in statuses if status.waiting]
     ranks = {status.rank for status in statuses if status.done}
     # A worker that only loads data has its rank's variables too.
-    busy = (s for s in workers if not s.done and (s.directory or s.rank not in ranks) and is_alive(s.pid))
+    busy = (
+        s
+        for s in workers
+        if (not s.done or s.following) and (s.directory or s.rank not in ranks) and is_alive(s.pid)
+    )
     return bool(waiting) and not any(busy)
 
 
@@ -62,4 +77,9 @@ def progress_of(statuses: list[ProcessStatus]) -> str:
     calls = [status.long_step[1] for status in statuses if status.long_step and status.long_step[0] == step]
     if calls:
         return f"step {step} has made {max(calls):,} calls, and ends only when the optimizer steps"
-    return f"{step} steps done" if step else "starting"
+    watching = ", watching for a wrong result" if any(status.watching for status in statuses) else ""
+    return f"{step} steps done{watching}" if step else "starting"
+
+
+def is_running(status: ProcessStatus) -> bool:
+    return not status.exited and is_alive(status.pid)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
 API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
+WATCH_FILE, CURE_FILE = "watch.json", "cure.json"  # in the directory of a process
 _RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -29,6 +31,14 @@ class Settings:
     budget: float = float("inf")
     sibling: str | None = None  # a run whose tensors this one may share
     keep: list[str] | None = None  # "process/call/value": store these tensors and no others
+    # What the results of each call are checked against: the program "uncompiled", or "undecomposed" too.
+    watch: str = ""
+    watch_steps: float = 0  # how long to go on after the last recorded step; whichever limit comes first
+    watch_seconds: float = float("inf")
+    rtol: float | None = None
+    atol: float | None = None
+    focus: list[list[int]] = field(default_factory=list)  # more calls to record, as step and turn
+    cure: dict[str, Any] | None = None  # a `cinnbisect.model.watch.CureRequest`; nothing is recorded then
 
     @classmethod
     def load(cls) -> Settings:
@@ -36,7 +46,7 @@ class Settings:
             return cls(**json.load(file))
 
     def records(self, step: int) -> bool:
-        return any(first <= step <= last for first, last in self.steps)
+        return self.cure is None and any(first <= step <= last for first, last in self.steps)
 
     @property
     def last_step(self) -> int:

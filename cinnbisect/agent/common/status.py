@@ -16,6 +16,7 @@ from .sealed import write_atomically
 
 # An empty file of the runner's. A process that cannot write adds the error's number to its name.
 ALARM = "alarm"
+ACTIVITY_BYTES = 400  # the size of PID.activity: the step, what is running, and spaces
 
 
 class Refusal(Exception):
@@ -29,6 +30,8 @@ class Status:
         self.pid = os.getpid()
         self._path = Path(directory) / f"{self.pid}.json"
         self._fields: dict[str, Any] = {"pid": self.pid, "python": sys.executable}
+        self.step, self._activity_file = 0, -1
+        self.notices: list[str] = []  # from before there was a recorder
 
     def update(self, **fields: Any) -> None:
         if os.getpid() != self.pid:  # a forked worker speaks for nobody
@@ -61,9 +64,24 @@ class Status:
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
         """Name what is running, for the report of a crash. An exception leaves the name in place."""
-        self.update(activity=activity)
+        self._set_activity(activity)
         yield
-        self.update(activity="")
+        self._set_activity("")
+
+    def _set_activity(self, activity: str) -> None:
+        """This changes several times in each call, so it is one write to an open file."""
+        if os.getpid() == self.pid:
+            with contextlib.suppress(OSError):  # a full disk shows at the next `update`
+                if self._activity_file < 0:
+                    self._activity_file = os.open(
+                        self._path.with_suffix(".activity"), os.O_WRONLY | os.O_CREAT
+                    )
+                text = f"{self.step} {activity}".encode(errors="replace")[:ACTIVITY_BYTES]
+                os.pwrite(self._activity_file, text.ljust(ACTIVITY_BYTES), 0)
+
+    @property
+    def has_failed(self) -> bool:
+        return "error" in self._fields
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from ..common.eager_format import FUNCTION_KEY, PARTLY_EAGER
 from ..common.frames import is_the_users
 from ..pir import ir
 from ..pir.patching import required, wrap
-from ..recording.recorder import CALLS_PER_STEP, Recorder
+from ..recording.recorder import Recorder
 from .graph import FunctionGraph, Json
 from .lines import LineTracer, place_at
 from .reachable import Reach, copy_of, generator_state, leaves, tensors_in
@@ -122,7 +122,7 @@ class Functions:
         if not recorder.recording or os.getpid() != recorder.status.pid:
             return False
         self._calls[recorder.step, function] += 1
-        wanted = self._calls[recorder.step, function] <= CALLS_PER_STEP
+        wanted = self._calls[recorder.step, function] <= recorder.calls_per_step
         if self._eager and not wanted:  # the other run counts the calls of its programs
             recorder.counts["skipped_calls"] += 1
         return wanted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 core = paddle.base.core
 pir = paddle.base.libpaddle.pir
 
+Copy = tuple[NDArray[Any], str]  # a tensor's elements on the host, and its true dtype, which NumPy may lack
+
 OPAQUE = "opaque"  # the dtype of all that is not a dense tensor: arrays, sparse rows, stacks
 
 # These say where an op came from, not what it computes.
@@ -22,6 +25,7 @@ _INCIDENTAL = frozenset(
     {"op_callstack", "struct_name", "chunk_id", "op_role", "comp_op_name", "stop_gradient", "persistable"}
     | {"origin_id", "sym_shape_str", "name", "place", "trainable"}
 )
+_SHARED_ELEMENTS = 1 << 15
 _DTYPE_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _DTYPE_NAMES |= {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
@@ -63,6 +67,7 @@ def is_dense(value: Any) -> bool:
     return bool(value.is_dense_tensor_type())
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     name = str(dtype.name).lower()
     return _DTYPE_NAMES.get(name, name)
@@ -119,6 +124,27 @@ def read_tensor(tensor: Any) -> tuple[NDArray[Any], str] | None:
     return (np.empty(shape), dtype_name(tensor._dtype())) if 0 in shape and len(shape) > 1 else None
 
 
+def read_eager(tensor: Any) -> Copy | None:
+    """Like ``read_tensor``, for an eager tensor. A small one is copied, which is faster."""
+    if not tensor._is_initialized() or not tensor.is_dense():
+        return None
+    dtype = dtype_name(tensor.dtype)
+    if "float8" not in dtype and (tensor._numel() < _SHARED_ELEMENTS or not tensor.is_contiguous()):
+        return tensor.numpy(), dtype
+    return read_tensor((tensor if tensor.is_contiguous() else tensor.contiguous()).get_tensor())
+
+
+def as_eager(dense: Any) -> Any:
+    """Return an eager tensor that shares a ``DenseTensor``'s memory."""
+    return core.eager.Tensor(dense, dense._place())
+
+
+def eager_like(tensor: Any, array: NDArray[Any]) -> Any:
+    new = core.eager.Tensor(np.asarray(array, order="C"), tensor.place)
+    new.stop_gradient = tensor.stop_gradient
+    return new
+
+
 class _Exported:
     """A ``DenseTensor`` with the method that NumPy asks for. NumPy 1 looks for it on the type."""
 
@@ -155,14 +181,29 @@ def flag(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def counting_kernels(on: bool) -> Iterator[None]:
-    """Despite its name, this flag makes Paddle count every kernel that it runs."""
-    name, flags = "FLAGS_low_precision_op_list", core.globals()
-    before, flags[name] = flags[name], int(on)
+def flag_set(name: str, value: Any) -> Iterator[None]:
+    flags = core.globals()
+    before, flags[name] = flags[name], value
     try:
         yield
     finally:
         flags[name] = before
+
+
+def counting_kernels(on: bool) -> contextlib.AbstractContextManager[None]:
+    """Despite its name, this flag makes Paddle count every kernel that it runs."""
+    return flag_set("FLAGS_low_precision_op_list", int(on))
+
+
+@contextlib.contextmanager
+def without_decomposition() -> Iterator[None]:
+    forward, backward = core._is_fwd_prim_enabled(), core._is_bwd_prim_enabled()
+    core._set_prim_all_enabled(False)
+    try:
+        yield
+    finally:
+        core._set_prim_forward_enabled(forward)
+        core._set_prim_backward_enabled(backward)
 
 
 def kernels_counted() -> int:

@@ -61,6 +61,25 @@ class FlatProgram:
         mapping.add(value, self._copies[number])
         return True
 
+    def value(self, number: int) -> Any:
+        return self._copies[number]
+
+    def ops_between(self, given: list[int], wanted: list[int]) -> list[Any] | None:
+        """Return, in order, the ops that compute some values from others, or None if there are none."""
+        if not all(number in self._copies for number in (*given, *wanted)):
+            return None
+        seen, stack, found = {self._copies[n].hash() for n in given}, [self._copies[n] for n in wanted], set()
+        while stack:
+            value = stack.pop()
+            if ir.exists(value) and value.hash() not in seen:
+                op = value.get_defining_op()
+                if op.name() in ("pd_op.data", "builtin.parameter"):
+                    return None
+                seen.add(value.hash())
+                found.add(op.id())
+                stack += op.operands_source()
+        return [op for op in self._program.global_block().ops if op.id() in found]
+
     def save(self, path: Path) -> dict[str, list[int]]:
         """Write the copy, and return each value's op and result within it."""
         positions = {op.id(): index for index, op in enumerate(self._program.global_block().ops)}

@@ -7,14 +7,14 @@ itself alive would hide the bugs that come from reusing its buffer.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import paddle
-from numpy.typing import NDArray
 
 from . import ir
 from .graph import Point
+
+Key = TypeVar("Key")
 
 _serial = itertools.count()  # static-graph programs share one scope
 _TO_HOST = 0
@@ -30,27 +30,29 @@ def copy_behind(point: Point, place: Any) -> Any:
     return paddle._C_ops.memcpy(point.value, _TO_HOST)  # the card has no room for a second copy
 
 
-class Taps:
+class Taps(Generic[Key]):
     """The taps of one program."""
 
-    def __init__(self, program: Any, points: dict[int, Point], place: Any) -> None:
+    def __init__(self, program: Any, points: dict[Key, Point], place: Any) -> None:
         prefix = f"cinnbisect_{next(_serial)}"
-        self._names = {number: f"{prefix}_{number}" for number in points}
+        self.keys = list(points)
+        self._names = [f"{prefix}_{number}" for number in range(len(points))]
         with ir.editing(program):
-            for number, point in points.items():
+            for name, point in zip(self._names, points.values()):
                 copy = copy_behind(point, place)
                 copy.persistable = True  # lives in the root scope, which a call never clears
-                paddle._C_ops.set_persistable_value(copy, self._names[number])
+                paddle._C_ops.set_persistable_value(copy, name)
 
-    def drain(self, scope: Any, read: bool = True) -> Iterator[tuple[int, NDArray[Any], str]]:
-        """Yield what ran, and free it: an untaken branch must not show an earlier call's data."""
-        for number, name in self._names.items():
+    def read(self, scope: Any, keep: bool = True) -> dict[Key, ir.Copy]:
+        """Return what ran, and empty the taps: an untaken branch must not show an earlier call's data."""
+        copies = {}
+        for key, name in zip(self.keys, self._names):
             variable = scope.find_var(name)
             if variable is None:
                 continue
             tensor = variable.get_tensor()
-            found = ir.read_tensor(tensor) if read else None
+            if keep and (found := ir.read_tensor(tensor)):
+                copies[key] = found
             tensor._clear()
             tensor._set_dims([0])
-            if found is not None:
-                yield number, *found
+        return copies

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ class Capture:
         self._before = GraphBuilder(self._origins)
         self._flat = FlatProgram()
         self._halves: dict[str, Any] = {}
+        self._uncompiled: dict[str, Any] = {}
+        self._op_ids: list[int] = []
         self.bodies: dict[int, Json] = {}  # what the compiler says of a kernel, by op id
 
     @property
@@ -35,6 +38,8 @@ class Capture:
         """Take the forward program, then the backward one."""
         half = "backward" if self._halves else "forward"
         self._halves[half] = program
+        self._uncompiled[half] = program.clone()
+        self._op_ids += [op.id() for op in ir.all_ops(program.global_block())]
         self._before.add(program, half)
         self._flat.add(program, self._before)
 
@@ -59,21 +64,47 @@ class Capture:
             (states if written else watched)[name] = kernels["outputs"][f"state:{label}"] = len(after.values)
             after.values.append(self._before.values[number])
         parameters = {name: after.input_names[name] for name in after.parameters}
+        untapped = {half: program.clone() for half, program in self._halves.items()}
+        changed = compiled and self._was_changed()
         taps = self._tap(after, kernels, set(parameters.values()), place)
         if not compiled:
             before = _without_compiler(before, kernels, states)
         ran = kernels if compiled else None
         return Captured(
-            self._trace.key, self._name, before, ran, self._flat, taps, parameters, states, watched
+            self._trace.key,
+            self._name,
+            before,
+            ran,
+            self._flat,
+            taps,
+            parameters,
+            states,
+            watched,
+            self._uncompiled,
+            untapped,
+            changed,
         )
 
-    def _tap(self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any) -> dict[str, Taps]:
+    def _was_changed(self) -> bool:
+        ids = [op.id() for program in self._halves.values() for op in ir.all_ops(program.global_block())]
+        # With the same ops, an attribute or an operand may still differ. The copies print alike if none does.
+        return ids != self._op_ids or any(
+            _text(self._uncompiled[half]) != _text(program.clone()) for half, program in self._halves.items()
+        )
+
+    def _tap(
+        self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any
+    ) -> dict[str, Taps[int]]:
         wanted = _worth_recording(graph) - parameters
         taps = {}
         for half, program in self._halves.items():
             points = {n: point for n, point in after.points.items() if n in wanted and point.half == half}
             taps[half] = Taps(program, points, place)
         return taps
+
+
+def _text(program: Any) -> str:
+    return re.sub(r"origin_id:\d+|\[id:\d+\]", "", str(program))
 
 
 def _without_compiler(before: Json, after: Json, states: dict[str, int]) -> Json:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -16,21 +14,46 @@ from ..pir import ir
 from ..pir.graph import GraphBuilder
 from ..pir.origins import Trace
 from ..pir.patching import required, wrap
+from ..pir.taps import Taps
 from ..recording.captured import Captured
 from ..recording.recorder import OpenCall, Recorder
+from ..watch.program import WatchedProgram
+from ..watch.watcher import Watcher
 from .capture import Capture, Labels
-from .handover import Handover
-
-_OPTIMIZER = re.compile(
-    r"pd_op\.(merged_)?(sgd|momentum|adam\w*|adagrad|adadelta|rmsprop|lamb|[nr]adam|asgd|rprop)_$"
+from .executor_copies import (
+    OPTIMIZER,
+    ExecutorLoader,
+    labelled_outputs,
+    new_executor,
+    tap_gradients,
+    tensors_in,
 )
+from .handover import Handover
+from .switches import Switches
 
 
-@dataclass
-class _Variants:
-    captured: Captured
-    untapped: Any  # an executor, or None where every step is tapped
-    ends_step: bool
+class _Compiled:
+    """A compiled program, and the copies of it that run outside the recorded steps."""
+
+    def __init__(
+        self, captured: Captured, place: Any, scope: Any, ends_step: bool, undecomposed: Any
+    ) -> None:
+        self.captured, self.place, self._scope = captured, place, scope
+        self.ends_step, self.undecomposed = ends_step, undecomposed
+        self.watched: WatchedProgram | None = None  # made at the first call
+        self.gradient_taps: Taps[str] | None = None  # of the tapped program, which is the script's own
+
+    @functools.cached_property
+    def plain(self) -> tuple[Any, Taps[str] | None]:
+        return new_executor(self.captured.compiled["forward"].clone(), self.place, self._scope), None
+
+    @functools.cached_property
+    def with_gradient_taps(self) -> tuple[Any, Taps[str] | None]:
+        if not self.ends_step:
+            return self.plain
+        program = self.captured.compiled["forward"].clone()
+        taps = tap_gradients(program, self.place)
+        return new_executor(program, self.place, self._scope), taps
 
 
 def _labels(builder: GraphBuilder) -> Labels:
@@ -58,18 +81,26 @@ def _is_the_scripts_work(program: Any) -> bool:
 
 
 class StaticExecutor:
-    def __init__(self, recorder: Recorder, handover: Handover) -> None:
-        self._recorder, self._handover = recorder, handover
+    def __init__(self, recorder: Recorder, handover: Handover, watcher: Watcher, switches: Switches) -> None:
+        self._recorder, self._handover, self._watcher, self._switches = recorder, handover, watcher, switches
         self._building: contextlib.ExitStack | None = None
-        self._pending: tuple[Capture, Any] | None = None
+        self._pending: tuple[Capture, Any, Any] | None = None
 
     def install(self) -> None:
         wrap(required(executor, "_ExecutorCache"), "_get_pir_program_and_executor", self._build)
+        wrap(paddle.autograd.ir_backward, "calc_gradient_helper", self._differentiate)
         wrap(executor, "_add_pir_fetch_ops", self._add_fetch_ops)
         wrap(required(executor, "_StandaloneExecutor"), "__init__", self._new_executor)
         wrap(executor._StandaloneExecutor, "run", self._run)
 
+    def _differentiate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A static-graph script builds its gradients long before it runs them."""
+        if not self._recorder.in_function and not self._recorder.is_apart:
+            self._switches.restore()
+        return original(*args, **kwargs)
+
     def _build(self, original: Any, cache: Any, request: Any) -> Any:
+        self._switches.restore()
         if request.plan is not None:
             self._recorder.leave_out("an Executor that runs a plan of several jobs was not recorded")
         with contextlib.ExitStack() as self._building:
@@ -86,46 +117,62 @@ class StaticExecutor:
         self._recorder.status.reach_compiler()
         with self._recorder.status.own_work():
             trace = Trace(program, "executor")
+        undecomposed = program.clone() if self._recorder.settings.watch == "undecomposed" else None
+        if undecomposed is not None:
+            trace.take_origins(undecomposed)
         if self._recorder.settings.prim:
             with ir.editing(program):
                 paddle.decomposition.decompose(program, [])
         with self._recorder.status.own_work():
-            self._pending = Capture(trace, "Executor program", {"forward": program}), program
+            self._pending = Capture(trace, "Executor program", {"forward": program}), program, undecomposed
         self._building.enter_context(self._handover.watching(self._pending[0]))
 
     def _new_executor(self, original: Any, new: Any, place: Any, plan: Any, scope: Any) -> None:
         if self._pending is not None:
-            (capture, program), self._pending = self._pending, None
+            (capture, program, undecomposed), self._pending = self._pending, None
             names = [op.name() for op in program.global_block().ops]
-            ends_step = any(map(_OPTIMIZER.match, names))
+            ends_step = any(map(OPTIMIZER.match, names))
             training = ends_step or any(name.endswith("_grad") for name in names)
             if self._handover.compile(capture, [program], training):
-                untapped = None
-                if not self._recorder.always_tapping:
-                    twin = ir.core.Plan([ir.core.Job("default")], {"default": program.clone()})
-                    untapped = type(new)(place, twin, scope)
                 with self._recorder.status.own_work():
                     captured = capture.finish(_labels, self._handover.compiles, place)
-                new.cinnbisect = _Variants(captured, untapped, ends_step)
+                    new.cinnbisect = _Compiled(captured, place, scope, ends_step, undecomposed)
+                    if self._watcher.will_compare(captured):
+                        new.cinnbisect.gradient_taps = tap_gradients(program, place)
         original(new, place, plan, scope)
 
-    def _run(self, original: Any, running: Any, *args: Any, **kwargs: Any) -> Any:
-        variants: _Variants | None = getattr(running, "cinnbisect", None)
-        if variants is None:
-            return original(running, *args, **kwargs)
-        recorder = self._recorder
+    def _run(self, original: Any, running: Any, feed_names: list[str], *args: Any, **kwargs: Any) -> Any:
+        compiled: _Compiled | None = getattr(running, "cinnbisect", None)
+        if compiled is None:
+            return original(running, feed_names, *args, **kwargs)
+        recorder, captured, scope = self._recorder, compiled.captured, running._scope
         recorder.stop_if_done()
-        if recorder.tapping or variants.untapped is None:
-            read = functools.partial(_read_parameter, running._scope)
-            with recorder.status.own_work():
-                writer = recorder.begin(variants.captured, read)
-            with recorder.status.doing("running the Executor program"):
-                result = original(running, *args, **kwargs)
-            with recorder.status.own_work():
-                recorder.forward_done(OpenCall(variants.captured, running._scope, writer), read)
-        else:
-            result = original(variants.untapped, *args, **kwargs)
-        if variants.ends_step or not recorder.has_optimizer:
-            with recorder.status.own_work():
+        read, labels = functools.partial(_read_parameter, scope), list(captured.ops["inputs"])
+        with recorder.status.own_work():
+            if compiled.watched is None:
+                loader = ExecutorLoader(compiled.place, list(feed_names), compiled.undecomposed)
+                compiled.watched = self._watcher.program(captured, loader)
+            compares = self._watcher.will_compare(captured)
+            call = self._watcher.begin(
+                compiled.watched, tensors_in(scope, labels) if compares else None, False
+            )
+            writer = recorder.begin(captured, read)
+            if recorder.tapping:
+                chosen, gradient_taps = running, compiled.gradient_taps
+            else:
+                watched = (call is not None and call.chosen) or recorder.settings.cure is not None
+                chosen, gradient_taps = compiled.with_gradient_taps if watched else compiled.plain
+        with recorder.status.doing("running the Executor program"):
+            result = original(chosen, feed_names, *args, **kwargs)
+        with recorder.status.own_work():
+            recorder.forward_done(OpenCall(captured, scope, writer, chosen is running), read)
+            gradients = gradient_taps.read(scope) if gradient_taps else {}
+            if call is not None:
+                call.writer = writer
+                call.inputs |= (
+                    tensors_in(scope, [label for label in labels if label.startswith("param:")]) or {}
+                )
+                self._watcher.forward_done(call, labelled_outputs(result), gradients, {})
+            if compiled.ends_step or not recorder.has_optimizer:
                 recorder.end_step()
         return result

@@ -8,7 +8,6 @@ import os
 from typing import Any
 
 import paddle
-from numpy.typing import NDArray
 from paddle.jit.dy2static import pir_partial_program
 
 from ..pir import ir
@@ -17,20 +16,29 @@ from ..pir.origins import Trace, source_of
 from ..pir.patching import required, wrap
 from ..recording.captured import Captured
 from ..recording.recorder import OpenCall, Recorder
+from ..watch.execution import Variant
+from ..watch.program import WatchedProgram, cloned
+from ..watch.watcher import WatchedCall, Watcher
 from .capture import Capture, Labels, is_empty
 from .handover import Handover
+from .to_static_copies import (
+    LayerLoader,
+    Names,
+    Returned,
+    copy_of_runnable,
+    input_labels,
+    labelled_outputs,
+    tap_gradients,
+)
 
 
-def _labels(names: dict[str, list[str]], builder: GraphBuilder) -> Labels:
-    """Name inputs and outputs by their place in the function, because Paddle's names vary by run."""
-    given = [f"input:{i}" for i in range(len(names["fx"]))]
-    parameters = [f"param:{name}" for name in names["fp"]]
+def _labels(names: Names, builder: GraphBuilder) -> Labels:
+    labels = input_labels(names)
     results = [f"output:{i}" for i in range(len(names["fo"]))]
-    inputs = dict(zip(given + parameters, names["fx"] + names["fp"]))
+    inputs = dict(zip(labels, names["fx"] + names["fp"]))
     inputs.update({f"grad:{label}": name for label, name in zip(results, names["bo_g"])})
     outputs = dict(zip(results, names["fo"]))
-    outputs.update({f"grad:{label}": name for label, name in zip(given, names["bx_g"])})
-    outputs.update({f"grad:{label}": name for label, name in zip(parameters, names["bp_g"])})
+    outputs.update({f"grad:{label}": name for label, name in zip(labels, names["bx_g"] + names["bp_g"])})
     taken = set(outputs.values())
     outputs.update({f"saved:{name}": name for name in builder.output_names if name not in taken})
     return inputs, outputs
@@ -43,48 +51,76 @@ def _name_of(program: Any, training: bool) -> str:
     return f"{where} ({'train' if training else 'eval'})"
 
 
-def _read_parameter(tensors: dict[str, Any], name: str) -> tuple[NDArray[Any], str] | None:
-    tensor = tensors.get(name)
-    if tensor is None or not tensor._is_initialized():
-        return None
-    if tensor.is_dense() and tensor.is_contiguous():
-        return ir.read_tensor(tensor.get_tensor())  # no copy
-    return tensor.numpy(), ir.dtype_name(tensor.dtype)
+def _read_parameter(tensors: dict[str, Any], name: str) -> ir.Copy | None:
+    return ir.read_eager(tensors[name]) if name in tensors else None
+
+
+class _Compiled:
+    """A compiled program, and the copies of it that the script's calls run.
+
+    The tapped one is Paddle's own. Outside the recorded steps, a call that is watched runs a copy that
+    has taps on its gradients alone, and any other call runs a copy without taps.
+    """
+
+    def __init__(self, runnable: Any, captured: Captured, watches: bool) -> None:
+        self.captured, self.names = captured, copy.deepcopy(runnable.program_name_attr)
+        self.labels = input_labels(self.names)
+        self.template = copy_of_runnable(runnable, captured.compiled)
+        self.watched: WatchedProgram | None = None  # made at the first call
+        self.tapped = Variant(runnable)
+        if watches and "backward" in captured.compiled:
+            self.tapped.result_taps["backward"] = tap_gradients(runnable.backward_program, self.names)
+
+    @functools.cached_property
+    def plain(self) -> Variant:
+        return Variant(copy_of_runnable(self.template, cloned(self.captured.compiled)))
+
+    @functools.cached_property
+    def with_gradient_taps(self) -> Variant:
+        halves = cloned(self.captured.compiled)
+        if "backward" not in halves:
+            return self.plain
+        taps = tap_gradients(halves["backward"], self.names)
+        return Variant(copy_of_runnable(self.template, halves), {"backward": taps})
 
 
 class Dy2Static:
-    def __init__(self, recorder: Recorder, handover: Handover) -> None:
-        self._recorder, self._handover = recorder, handover
-        self._building: list[tuple[Trace, str, bool]] = []
-        self._scope: Any = None  # of the call that is running
+    def __init__(self, recorder: Recorder, handover: Handover, watcher: Watcher) -> None:
+        self._recorder, self._handover, self._watcher = recorder, handover, watcher
+        self._building: list[tuple[Trace, str, bool] | None] = []
 
     def install(self) -> None:
         layer = required(pir_partial_program, "PartialProgramLayer")
         wrap(layer, "_create_program", self._create_program)
         wrap(required(pir_partial_program, "RunnableProgram"), "apply_pir_program_pass", self._apply_pass)
-        wrap(layer, "_get_scope", self._get_scope)
-        wrap(layer, "__call__", self._call)
-        wrap(layer, "sot_call", self._call)
-        self._add_untapped_variant(layer)
+        wrap(layer, "_get_scope", _get_scope)
+        for name in ("__call__", "sot_call"):
+            wrap(layer, name, functools.partial(self._call, name == "sot_call"))
+        for name in ("restore", "quick_restore"):
+            wrap(required(pir_partial_program, "NestSequence"), name, _restore)
+        _allow_variants(layer)
 
     def _create_program(self, original: Any, layer: Any, is_infer_mode: bool = False) -> Any:
-        traced, training = layer._origin_main_program, not is_infer_mode
-        with self._recorder.status.own_work():
-            trace = Trace(traced, "train" if training else "eval")
-            self._building.append((trace, _name_of(traced, training), training))
+        traced, training, trace = layer._origin_main_program, not is_infer_mode, None
+        if not hasattr(layer, "cinnbisect_unhooked"):
+            with self._recorder.status.own_work():
+                trace = Trace(traced, "train" if training else "eval")
+        self._building.append((trace, _name_of(traced, training), training) if trace else None)
         try:
             return original(layer, is_infer_mode)
         finally:
             self._building.pop()
-            trace.take_origins(traced)
+            if trace is not None:
+                trace.take_origins(traced)
 
     def _apply_pass(self, original: Any, runnable: Any, pass_fn: Any) -> None:
-        if not self._building:
+        building = self._building[-1] if self._building else None
+        if building is None:
             original(runnable, pass_fn)
             return
-        trace, name, training = self._building[-1]
+        (trace, name, training), captured = building, []
 
-        def compile_and_tap(forward: Any, backward: Any, names: dict[str, list[str]]) -> tuple[Any, Any]:
+        def compile_and_tap(forward: Any, backward: Any, names: Names) -> tuple[Any, Any]:
             with self._recorder.status.own_work():
                 capture = Capture(trace, name, {"forward": forward, "backward": backward})
             with self._handover.watching(capture):
@@ -92,64 +128,97 @@ class Dy2Static:
             halves = [forward, backward] if training and not is_empty(backward) else [forward]
             if self._handover.compile(capture, halves, training=len(halves) > 1):
                 with self._recorder.status.own_work():
-                    if not self._recorder.always_tapping:
-                        runnable.cinnbisect_untapped = _untapped(runnable, forward, backward)
                     labels = functools.partial(_labels, names)
-                    runnable.cinnbisect = capture.finish(labels, self._handover.compiles, ir.current_place())
-                    runnable.cinnbisect_names = list(names["fp"]), list(names["fx"])
+                    captured.append(capture.finish(labels, self._handover.compiles, ir.current_place()))
             return forward, backward
 
         original(runnable, compile_and_tap)
+        for found in captured:
+            with self._recorder.status.own_work():
+                runnable.cinnbisect = _Compiled(runnable, found, self._watcher.will_compare(found))
 
-    def _add_untapped_variant(self, layer_type: Any) -> None:
-        """Between recorded steps a layer runs a copy without taps, under an executor of its own."""
-        tapped, tapped_id = required(layer_type, "program").fget, required(layer_type, "program_id").fget
-
-        def program(layer: Any) -> Any:
-            runnable = tapped(layer)
-            return runnable if self._recorder.tapping else getattr(runnable, "cinnbisect_untapped", runnable)
-
-        layer_type.program = property(program)
-        layer_type.program_id = property(
-            lambda layer: tapped_id(layer) ^ (program(layer) is not tapped(layer))
-        )
-
-    def _call(self, original: Any, layer: Any, inputs: Any) -> Any:
-        recorder = self._recorder
-        runnable = layer.program
-        captured: Captured | None = getattr(runnable, "cinnbisect", None)
-        if captured is None or os.getpid() != recorder.status.pid:
+    def _call(self, in_sot: bool, original: Any, layer: Any, inputs: Any) -> Any:
+        recorder, layer.cinnbisect_variant = self._recorder, None
+        compiled: _Compiled | None = getattr(layer.program, "cinnbisect", None)
+        if compiled is None or os.getpid() != recorder.status.pid:
             return original(layer, inputs)
-        parameter_names, input_names = runnable.cinnbisect_names
-        tensors = dict(zip(parameter_names, layer._params))
-        given = [item for item in paddle.utils.flatten(inputs) if isinstance(item, ir.core.eager.Tensor)]
-        tensors.update(zip(input_names, given) if len(given) == len(input_names) else ())
-        read = functools.partial(_read_parameter, tensors)
+        # Paddle runs on a copy of an array, or of a tensor on another device. It is that copy that it writes.
+        given = list(inputs) if in_sot else layer._prepare_inputs(inputs)
+        complete = len(given) == len(compiled.names["fx"])
+        by_name = dict(zip(compiled.names["fp"], layer._params)) | dict(
+            zip(compiled.names["fx"], given if complete else ())
+        )
+        read, returned = functools.partial(_read_parameter, by_name), Returned()
         with recorder.status.own_work():
             recorder.collect()
-            writer = recorder.begin(captured, read)
-        with recorder.status.doing(f"running {captured.name}"), ir.counting_kernels(False):
-            result = original(layer, inputs)
+            if compiled.watched is None:
+                compiled.watched = self._watcher.program(
+                    compiled.captured, LayerLoader(compiled.template, layer, original)
+                )
+            tensors = dict(zip(compiled.labels, [*given, *layer._params])) if complete else None
+            call = self._watcher.begin(compiled.watched, tensors, paddle.is_grad_enabled())
+            writer = recorder.begin(compiled.captured, read)
+            variant = self._variant(compiled, call)
+        layer.cinnbisect_variant = variant.handle
+        layer.cinnbisect_returned = layer._outputs.cinnbisect_returned = returned
+        try:
+            with recorder.status.doing(f"running {compiled.captured.name}"), ir.counting_kernels(False):
+                result = original(layer, given)
+            outputs = labelled_outputs(returned.outputs)
+        finally:
+            layer.cinnbisect_variant = returned.outputs = None
         with recorder.status.own_work():
-            recorder.forward_done(OpenCall(captured, self._scope, writer), read)
+            opened = OpenCall(compiled.captured, returned.scope, writer, variant is compiled.tapped)
+            if "backward" in variant.result_taps:
+                opened.after_backward = functools.partial(self._after_backward, call, variant, returned.scope)
+            as_written = recorder.forward_done(opened, read)
+            if call is not None:
+                call.writer = writer
+                self._watcher.forward_done(call, outputs, {}, as_written)
         return result
 
-    def _get_scope(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Give each call in flight a root scope of its own, in which its taps collect."""
-        if not hasattr(layer.program, "cinnbisect"):
-            return original(layer, *args, **kwargs)
-        key = repr((args, kwargs))  # Paddle's cache key, whose form varies by release
-        pool = layer.__dict__.setdefault("cinnbisect_scopes", {}).setdefault(key, [])
-        self._scope = next((scope for _, scope in pool if scope._can_reused), None)
-        if self._scope is None:
-            root = ir.core.Scope()
-            self._scope = root.new_scope()
-            pool.append((root, self._scope))
-        return self._scope
+    def _variant(self, compiled: _Compiled, call: WatchedCall | None) -> Variant:
+        if self._recorder.tapping:
+            return compiled.tapped
+        # A cure needs the executor to be as old at the failing call as it was when that call failed.
+        watched = (call is not None and call.chosen) or self._recorder.settings.cure is not None
+        return compiled.with_gradient_taps if watched else compiled.plain
+
+    def _after_backward(self, call: WatchedCall | None, variant: Variant, scope: Any) -> None:
+        gradients = variant.result_taps["backward"].read(scope, keep=call is not None)
+        if call is not None:
+            self._watcher.backward_done(call, gradients)
 
 
-def _untapped(runnable: Any, forward: Any, backward: Any) -> Any:
-    twin = copy.copy(runnable)
-    twin.forward_program, twin.backward_program = forward.clone(), backward.clone()
-    twin.program_name_attr = copy.deepcopy(runnable.program_name_attr)
-    return twin
+def _allow_variants(layer_type: Any) -> None:
+    """Let a layer run a copy of its program. Paddle keeps one executor for each program id."""
+    own, own_id = required(layer_type, "program").fget, required(layer_type, "program_id").fget
+
+    def program(layer: Any) -> Any:
+        return getattr(layer, "cinnbisect_variant", None) or own(layer)
+
+    layer_type.program = property(program)
+    layer_type.program_id = property(
+        lambda layer: own_id(layer) ^ getattr(program(layer), "cinnbisect_serial", 0)
+    )
+
+
+def _get_scope(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Give each call in flight a root scope of its own, in which its taps collect."""
+    if getattr(layer, "cinnbisect_variant", None) is None:
+        return original(layer, *args, **kwargs)
+    key = layer.program_id, repr((args, kwargs))  # Paddle's cache key, whose form varies by release
+    pool = layer.__dict__.setdefault("cinnbisect_scopes", {}).setdefault(key, [])
+    scope = next((scope for _, scope in pool if scope._can_reused), None)
+    if scope is None:
+        root = ir.core.Scope()
+        scope = root.new_scope()
+        pool.append((root, scope))
+    layer.cinnbisect_returned.scope = scope
+    return scope
+
+
+def _restore(original: Any, nest: Any, outputs: list[Any]) -> Any:
+    if (returned := nest.__dict__.pop("cinnbisect_returned", None)) is not None:
+        returned.outputs = list(outputs)
+    return original(nest, outputs)

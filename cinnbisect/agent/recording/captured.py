@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..pir.graph import Json
 from ..pir.replay_copy import FlatProgram
@@ -18,7 +19,12 @@ class Captured:
     ops: Json
     kernels: Json | None  # None where no compiler ran
     flat: FlatProgram
-    taps: dict[str, Taps]  # by half
+    taps: dict[str, Taps[int]]  # by half
     parameters: dict[str, int]  # read from outside before a call, which spares a copy of the model
     states: dict[str, int]  # read from outside after a call, to see a write in place that was lost
     watched: dict[str, int]  # the other parameters, which are recorded again only if the call changed them
+    # Copies of the program without taps, by half, from before and after compilation. They never run
+    # themselves, since running changes a program; copies of them do.
+    uncompiled: dict[str, Any]
+    compiled: dict[str, Any]
+    changed: bool  # by the compiler

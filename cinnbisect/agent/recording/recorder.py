@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import paddle
 from numpy.typing import NDArray
@@ -18,11 +18,14 @@ from numpy.typing import NDArray
 from ..common.settings import Settings, current_rank
 from ..common.status import Status
 from ..common.store import TensorStore
+from ..pir import ir
 from . import environment
 from .captured import Captured
 from .writer import CallWriter, ProcessWriter
 
-CALLS_PER_STEP = 3
+# Of each program. The watch checks the results of the other calls, but cannot compare them with eager
+# mode, so more are recorded for that comparison.
+CALLS_PER_STEP, CALLS_PER_STEP_BESIDE_EAGER = 3, 32
 LONG_STEP_CALLS = 100  # from here on, progress says that the step has not ended
 # The tapped program has an executor of its own, and some kernels go wrong only once theirs has
 # cached something. So it also runs, unrecorded, for this many steps before a recorded one.
@@ -33,20 +36,37 @@ Read = Callable[[str], "tuple[NDArray[Any], str] | None"]  # a parameter, by nam
 
 @dataclass(eq=False)
 class OpenCall:
-    """A call of a tapped program. Without a writer, its taps are only emptied."""
+    """A call whose backward half may be yet to run. Without a writer, its taps are only emptied."""
 
     captured: Captured
     scope: Any
     writer: CallWriter | None
+    tapped: bool = True  # otherwise the call ran a copy that lacks the taps on inner values
+    after_backward: Callable[[], None] | None = None
+
+
+class CallWatcher(Protocol):
+    def goes_on(self, step: int) -> bool:
+        """Say whether the script should run a step that comes after the last recorded one."""
+
+    def save(self) -> None: ...
+
+    def close(self, script_failed: bool) -> None: ...
 
 
 class Recorder:
     def __init__(self, settings: Settings, status: Status) -> None:
         self.settings, self.status = settings, status
         self.step = 0
+        self.turn = 0  # counts the compiled calls of this step
         self.has_optimizer = False
+        self.watcher: CallWatcher | None = None
+        beside_eager = settings.eager or settings.base == "eager"
+        self.calls_per_step = CALLS_PER_STEP_BESIDE_EAGER if beside_eager else CALLS_PER_STEP
+        self.is_apart = False
+        self.in_function = False  # a `to_static` function is running
         self.counts: Counter[str] = Counter()  # see `cinnbisect.formats.run_files.ProcessFile`
-        self._notices: list[str] = []
+        self._notices = list(status.notices)
         self._writer: ProcessWriter | None = None
         self._programs: dict[Captured, int] = {}
         self._calls_this_step: Counter[Captured] = Counter()
@@ -72,6 +92,14 @@ class Recorder:
         return self._writer
 
     @property
+    def has_joined(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def rank(self) -> int:
+        return current_rank() or 0
+
+    @property
     def recording(self) -> bool:
         return self.settings.records(self.step)
 
@@ -79,10 +107,15 @@ class Recorder:
     def tapping(self) -> bool:
         return any(self.settings.records(self.step + ahead) for ahead in range(WARM_UP_STEPS + 1))
 
-    @property
-    def always_tapping(self) -> bool:
-        ends = [-1, *(last for _, last in self.settings.steps)]
-        return all(first - end - 1 <= WARM_UP_STEPS for (first, _), end in zip(self.settings.steps, ends))
+    @contextlib.contextmanager
+    def apart(self, activity: str) -> Iterator[None]:
+        """Within this block, backward passes are the agent's own and not the script's."""
+        self.is_apart = True
+        try:
+            with ir.counting_kernels(False), self.status.doing(activity):
+                yield
+        finally:
+            self.is_apart = False
 
     def notice(self, text: str) -> None:
         if text not in self._notices:
@@ -97,20 +130,25 @@ class Recorder:
 
     def begin(self, captured: Captured, read: Read) -> CallWriter | None:
         """Start to record a call, if it is one of those asked for."""
+        turn, self.turn = self.turn, self.turn + 1
         if not self.recording:
             return None
         self._calls_this_step[captured] += 1
-        if self._calls_this_step[captured] > CALLS_PER_STEP:
+        if (
+            self._calls_this_step[captured] > self.calls_per_step
+            and [self.step, turn] not in self.settings.focus
+        ):
             self.counts["skipped_calls"] += 1
             if self._calls_this_step[captured] % LONG_STEP_CALLS == 0:
                 self.status.update(long_step=[self.step, self._calls_this_step[captured]])
             return None
-        for warning in environment.overridden(self.settings.env):
-            self.notice(warning)
-        call = self.writer.start_call(self._number_of(captured), self.step)
+        call = self.start_call(captured, self.step)
         call.add_all(_read_all(captured.parameters, read))
         self.counts["compiled_ops"] += sum(node["kind"] != "constant" for node in _forward_ops(captured))
         return call
+
+    def start_call(self, captured: Captured, step: int) -> CallWriter:
+        return self.writer.start_call(self._number_of(captured), step)
 
     def _number_of(self, captured: Captured) -> int:
         if captured not in self._programs:
@@ -124,45 +162,64 @@ class Recorder:
             self._programs[captured] = self.writer.add_program(program)
         return self._programs[captured]
 
-    def forward_done(self, call: OpenCall, read: Read) -> None:
+    def forward_done(self, call: OpenCall, read: Read) -> dict[str, ir.Copy]:
+        """Return what the taps copied of the program's outputs."""
         if call.writer is not None:
             captured = call.captured
             before = {value: captured.parameters[name] for name, value in captured.watched.items()}
             call.writer.add_all(_read_all(captured.states | captured.watched, read), unless_like=before)
-        self._drain(call, "forward")
-        if "backward" in call.captured.taps:
+        copies = self._drain(call, "forward")
+        if "backward" in call.captured.taps and (call.tapped or call.after_backward):
             self._awaiting_backward.append(call)
+        graph = call.captured.kernels or call.captured.ops
+        return {k: copies[v] for k, v in graph["outputs"].items() if k.startswith("output:") and v in copies}
 
     def collect(self, everything: bool = False) -> None:
         """Take the gradients of the calls that are over: Paddle then offers their scopes for reuse."""
         for call in [c for c in self._awaiting_backward if everything or c.scope._can_reused]:
             self._awaiting_backward.remove(call)
             self._drain(call, "backward")
+            if call.after_backward is not None:
+                call.after_backward()
 
-    def _drain(self, call: OpenCall, half: str) -> None:
-        tensors = list(call.captured.taps[half].drain(call.scope, read=call.writer is not None))
+    def _drain(self, call: OpenCall, half: str) -> dict[int, ir.Copy]:
+        copies = call.captured.taps[half].read(call.scope, call.writer is not None) if call.tapped else {}
         if call.writer is not None:
-            call.writer.add_all(tensors)
+            call.writer.add_all((value, *found) for value, found in copies.items())
             call.writer.save()
+        return copies
 
     def end_step(self) -> None:
         self.collect()
         was_recorded = self.recording
-        self.step += 1
+        self.step, self.turn = self.step + 1, 0
+        self.status.step = self.step
         self._calls_this_step.clear()
         if was_recorded and self._writer is not None:
             self._writer.save_facts()
-        if was_recorded or time.monotonic() - self._last_update > 0.5:
+        if (
+            was_recorded
+            or self.step == self.settings.last_step + 2
+            or time.monotonic() - self._last_update > 0.5
+        ):
             self._last_update = time.monotonic()
+            if self.watcher is not None:
+                self.watcher.save()
             # Without an optimizer, the last step's backward call may be yet to come.
-            self.status.update(
-                step=self.step, done=self.has_optimizer and self.step > self.settings.last_step
-            )
+            done = self.step > self.settings.last_step + (not self.has_optimizer)
+            self.status.update(step=self.step, done=done, watching=self._is_watching_on())
+
+    def _is_watching_on(self) -> bool:
+        late = self.step > self.settings.last_step
+        return late and self.watcher is not None and self.watcher.goes_on(self.step)
 
     def stop_if_done(self) -> None:
+        late = self.step > self.settings.last_step
+        if late and os.getpid() == self.status.pid and not self._is_watching_on():
+            self.stop()
+
+    def stop(self) -> NoReturn:
         """Wait here to be ended. Ranks stop together, so the runner decides when."""
-        if self.step <= self.settings.last_step or os.getpid() != self.status.pid:
-            return
         if not self.has_optimizer:
             self.notice(
                 "the script had made no optimizer when it was stopped, so each call counted as a step"
@@ -172,7 +229,7 @@ class Recorder:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         paddle.disable_signal_handler()  # or the log would end with a fatal error
-        self.status.update(done=True, waiting=True)
+        self.status.update(done=True, waiting=True, watching=False)
         while os.path.isdir(self.settings.status):
             time.sleep(0.1)
         os._exit(0)
@@ -180,6 +237,8 @@ class Recorder:
     def close(self) -> None:
         with self.status.own_work():
             self.collect(everything=True)
+            if self.watcher is not None:
+                self.watcher.close(self.status.has_failed)
             if self._writer is not None:
                 self._writer.save_facts()
             self.status.update(step=self.step, counts=self.counts)

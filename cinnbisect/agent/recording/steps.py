@@ -37,8 +37,8 @@ def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Steps:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, before_function: Callable[[], None] = lambda: None) -> None:
+        self._recorder, self._before_function = recorder, before_function
         self._inside: set[str] = set()  # "optimizer" and "function", each of which may call others
         self._watched: set[type] = set()
 
@@ -50,16 +50,19 @@ class Steps:
                 wrap(kind, "__init__", self._new_optimizer)
         wrap(program_translator.StaticFunction, "__call__", _untraced(self._call_function))
         # Gradients leave memory here, before the optimizer allocates its own state.
-        wrap(ir.core.eager, "run_backward", _untraced(self._run_backward))
+        for name in ("run_backward", "run_partial_grad"):
+            wrap(ir.core.eager, name, _untraced(self._run_backward))
 
     @contextlib.contextmanager
     def _outermost(self, kind: str) -> Iterator[None]:
         self._recorder.stop_if_done()
         self._inside.add(kind)
+        self._recorder.in_function = "function" in self._inside
         try:
             yield
         finally:
             self._inside.remove(kind)
+            self._recorder.in_function = "function" in self._inside
 
     def _new_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         recorder = self._recorder
@@ -84,21 +87,20 @@ class Steps:
         return result
 
     def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._running("the backward pass"):
+        if self._recorder.is_apart:
+            return original(*args, **kwargs)
+        with self._recorder.status.doing("running the backward pass"):
             result = original(*args, **kwargs)
         with self._recorder.status.own_work():
             self._recorder.collect()
         return result
-
-    def _running(self, what: str) -> contextlib.AbstractContextManager[None]:
-        recorder = self._recorder
-        return recorder.status.doing(f"running {what}") if recorder.recording else contextlib.nullcontext()
 
     def _call_function(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if "function" in self._inside or not paddle.in_dynamic_mode():
             return original(*args, **kwargs)
         recorder = self._recorder
         recorder.status.reach_compiler()
+        self._before_function()
         recorder.counts["function_calls"] += 1
         with self._outermost("function"), self._counting_eager_kernels():
             result = original(*args, **kwargs)

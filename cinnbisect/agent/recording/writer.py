@@ -61,10 +61,13 @@ class ProcessWriter:
 
 class CallWriter:
     def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
-        self._process, self._number, self._call = process, number, call
+        self._process, self.number, self._call = process, number, call
+
+    def note(self, **fields: Any) -> None:
+        self._call.update(fields)
 
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
-        self._call["tensors"][str(value)] = self._process.put(self._number, value, array, dtype)
+        self._call["tensors"][str(value)] = self._process.put(self.number, value, array, dtype)
 
     def add_all(
         self, tensors: Iterable[tuple[int, NDArray[Any], str]], unless_like: dict[int, int] | None = None
@@ -100,7 +103,7 @@ class CallWriter:
 
     def save(self) -> None:
         """May be repeated: the forward half is saved at once, in case the backward half crashes."""
-        self._process.save_call(self._number, self._call)
+        self._process.save_call(self.number, self._call)
 
 
 def _claim(parent: Path, rank: int) -> Path:

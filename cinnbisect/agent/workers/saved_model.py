@@ -125,7 +125,7 @@ def drive(directory: str, request: str = "", target: str = "") -> None:
         # New tensors each time, because an op may write its input in place.
         feed = {name: _tensor_of(feeds[number][0], place) for number, name in enumerate(plan.inputs)}
         executor.run(program, feed, return_numpy=False)
-        found = {number: (array, dtype) for number, array, dtype in taps.drain(paddle.static.global_scope())}
+        found = taps.read(paddle.static.global_scope())
     if target:
         buffer = io.BytesIO()
         wire.send(buffer, {}, found)

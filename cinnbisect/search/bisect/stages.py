@@ -17,8 +17,9 @@ from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN, Env, recordings_share
+from cinnbisect.runner.env import Env, recordings_share
 from cinnbisect.runner.launch import Launch, record
+from cinnbisect.runner.options import WatchLimit
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.script import find_python
 from cinnbisect.search.worker import switches_a_stage
@@ -142,6 +143,9 @@ class Ladder:
         """Run the script under a profile, and compare it with a rung. The recording is not kept."""
         launch = self._launch(profile.replace(name="trial"), "trial", reference)
         launch.progress = lambda _: None
+        # A trial need go no further than the step at which the fault was seen.
+        late = [step.result.symptom.step - launch.steps[-1][1] for step in self.steps if step.result.symptom]
+        launch.watch_limit = WatchLimit(steps=max([0, *late]))
         try:
             record(launch)
             return self._diff(reference, "trial")
@@ -175,11 +179,9 @@ class Ladder:
         return None
 
     def _launch(self, profile: Profile, name: str, reference: Profile | None) -> Launch:
-        launch = self.env.launch(profile, self.out.renew(name))
+        launch = self.env.launch(profile, self.out.renew(name), reference)
         launch.budget = recordings_share(self.env.total_budget()) / (len(self.rungs) + 1)
         if reference is not None:
             launch.sibling = Path(self._recorded[reference.name].path)
-            launch.timeout = self.env.timeout or round(
-                SLOWDOWN * self._recorded[reference.name].seconds + COMPILE_SECONDS
-            )
+            launch.timeout = self.env.time_limit(self._recorded[reference.name].seconds, launch)
         return launch

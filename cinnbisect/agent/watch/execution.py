@@ -1,0 +1,125 @@
+"""Run a copy of a program apart from the script, on the inputs of one of the script's calls."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..pir import ir
+from ..pir.ir import Copy
+from ..pir.taps import Taps
+
+Halves = dict[str, Any]  # the forward program and, if there is one, the backward program
+Tensors = dict[str, Any]  # eager tensors, by label
+Results = dict[str, Copy]  # by label: `output:0`, `state:param:w`, `grad:input:1`
+
+# A larger parameter is not copied for each call, since that would hold the model in memory twice.
+# A checksum shows whether the call wrote to it.
+COPIED_ELEMENTS = 1 << 20
+
+
+class CannotRun(Exception):
+    """Paddle could not build or run a copy of the program. That is no failure of the script."""
+
+
+@dataclass(eq=False)
+class Variant:
+    """One copy of a program, with an executor of its own."""
+
+    handle: Any
+    # By half: taps on the gradients, which the script is never handed as they are.
+    result_taps: dict[str, Taps[str]] = field(default_factory=dict)
+    taps: dict[str, Taps[Any]] = field(default_factory=dict)  # by half: taps on inner values
+
+
+@dataclass
+class Execution:
+    """A forward call that has run, and whose backward call may follow."""
+
+    outputs: Tensors
+    inputs: Tensors  # as the call left them
+    scope: Any  # holds what the taps copied
+    backward: Callable[[Results], Results]  # from the gradients of the outputs to those of the inputs
+
+
+class Loader(Protocol):
+    """What differs between a ``to_static`` function and an Executor's program."""
+
+    def load(self, halves: Halves) -> Variant:
+        """Make programs runnable apart from the script. They belong to the variant from then on."""
+
+    def load_undecomposed(self) -> Variant:
+        """Likewise for the program as it would be with decomposition off."""
+
+    def execute(self, variant: Variant, inputs: Tensors, with_gradients: bool) -> Execution: ...
+
+    def freed_after_forward(self) -> list[str]:
+        """Name the values of which the backward program gets the shape alone."""
+
+
+def _generators() -> list[Any]:
+    place, found = ir.current_place(), [ir.core.default_cpu_generator()]
+    if isinstance(place, ir.core.CUDAPlace):
+        found.append(ir.core.default_cuda_generator(place.get_device_id()))
+    return found
+
+
+def generator_states() -> list[tuple[Any, Any]]:
+    return [(generator, generator.get_state()) for generator in _generators()]
+
+
+@contextlib.contextmanager
+def generators_at(states: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Draw from earlier states, and leave the script's generators where they were."""
+    current = generator_states()
+    for generator, state in states:
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, state in current:
+            generator.set_state(state)
+
+
+def copied(tensors: Tensors, share: Callable[[str, Any], bool] = lambda *_: False) -> Tensors:
+    """Copy tensors, without their history. One that is given twice stays one, since it may be written."""
+    copies: dict[int, Any] = {}
+    found = {}
+    for label, tensor in tensors.items():
+        if id(tensor) not in copies:
+            keep = share(label, tensor) or not tensor._is_initialized()
+            copies[id(tensor)] = tensor if keep else tensor._copy_to(tensor.place, True)
+        found[label] = copies[id(tensor)].detach()
+        found[label].stop_gradient = tensor.stop_gradient
+    return found
+
+
+def read_all(tensors: Tensors, prefix: str = "") -> Results:
+    return {prefix + label: found for label, tensor in tensors.items() if (found := ir.read_eager(tensor))}
+
+
+def checksum(tensor: Any) -> int:
+    found = ir.read_eager(tensor)
+    return zlib.crc32(np.ascontiguousarray(found[0]).reshape(-1).view(np.uint8).data) if found else 0
+
+
+class Snapshot:
+    """All that goes into a call, taken before the call runs."""
+
+    def __init__(self, inputs: Tensors, written: set[str], with_gradients: bool, thorough: bool) -> None:
+        """Unless ``thorough``, only what the program is meant to write is copied, which costs little."""
+        self.shared = {
+            label
+            for label, tensor in inputs.items()
+            if label not in written
+            and (not thorough or (label.startswith("param:") and tensor._numel() > COPIED_ELEMENTS))
+        }
+        self.inputs = copied(inputs, lambda label, _: label in self.shared)
+        self.generators = generator_states()
+        self.with_gradients = with_gradients
+        self.gradients: Results | None = None  # of the outputs, once the script's backward pass has run
