@@ -66,12 +66,20 @@ def copy_of_runnable(runnable: Any, halves: Halves) -> Any:
     return twin
 
 
+def _gradient_type(value: Any) -> Any:
+    if not ir.exists(value):
+        return None
+    kinds = ir.core.VarDesc.VarType
+    return kinds.DENSE_TENSOR if ir.is_dense(value) else kinds.SELECTED_ROWS
+
+
 class LayerLoader:
     def __init__(self, template: Any, layer: Any, call: Callable[[Any, Any], Any]) -> None:
         """``template`` is the program's wrapper from before it ran, and ``call`` Paddle's own method."""
         self._template, self._call = template, call
         self._layer = copy.copy(layer)  # the script may switch its own between training and evaluation
         self._labels = input_labels(template.program_name_attr)
+        self._gradient_types = [_gradient_type(value) for value in template.param_grad_values]
 
     def load(self, halves: Halves) -> Variant:
         return Variant(copy_of_runnable(self._template, halves))
@@ -92,6 +100,9 @@ class LayerLoader:
         layer, returned = self._layer, Returned()
         given = [inputs[label] for label in self._labels if label.startswith("input:")]
         layer._params = [inputs[label] for label in self._labels[len(given) :]]
+        for parameter, kind in zip(layer._params, self._gradient_types):
+            if kind is not None:  # Paddle's backward pass fails on a parameter that has not been told this
+                parameter._set_grad_type(kind)
         layer.cinnbisect_variant = variant.handle
         layer.cinnbisect_returned = layer._outputs.cinnbisect_returned = returned
         try:
@@ -109,7 +120,7 @@ def _backward(outputs: Tensors, inputs: Tensors, incoming: Results) -> Results:
     if not roots or not leaves:
         return {}
     seeds = [ir.eager_like(tensor, incoming[f"grad:{label}"][0]) for label, tensor in roots.items()]
-    # `paddle.grad` cannot go through a compiled program. The leaves are the agent's own, so this is safe.
+    # The leaves are the agent's own copies, so no gradient of the script's is touched.
     paddle.autograd.backward(list(roots.values()), seeds)
     found = {label: tensor.grad for label, tensor in leaves.items()}
     return read_all({label: tensor for label, tensor in found.items() if tensor is not None}, "grad:")
