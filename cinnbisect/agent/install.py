@@ -37,9 +37,9 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
         Dy2Static(recorder, handover, watcher).install()
         StaticExecutor(recorder, handover, watcher, switches).install()
     if settings.eager or settings.base == "eager":
-        from .eager.functions import Functions
+        from .eager.functions import FunctionRecorder
 
-        Functions(recorder).install()
+        FunctionRecorder(recorder).install()
     Steps(recorder, switches.restore).install()
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

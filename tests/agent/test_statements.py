@@ -16,7 +16,7 @@ def 前向(self, x):
 """
 READ = """
 import json, sys
-from cinnbisect.agent.eager_lines import statements
+from cinnbisect.agent.eager.lines import statements
 found = statements(sys.argv[1])
 dotted = lambda names: sorted({".".join(name) for name in names})
 print(json.dumps({n: [s.first, s.last, dotted(s.names), dotted(s.stores)] for n, s in found.items()}))

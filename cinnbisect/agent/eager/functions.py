@@ -24,7 +24,7 @@ from ..pir.patching import required, wrap
 from ..recording.recorder import Recorder
 from .graph import FunctionGraph, Json
 from .lines import LineTracer, place_at
-from .reachable import Reach, copy_of, generator_state, leaves, tensors_in
+from .reachable import Reachable, copy_of, generator_state, leaves, tensors_in
 
 
 def _call_site() -> Json:
@@ -44,20 +44,20 @@ class _FunctionCall:
     def __init__(self, function: Any, arguments: Any, recorder: Recorder) -> None:
         self._function, self._arguments, self._place = function, arguments, _call_site()
         self._traced = recorder.settings.eager
-        reach = Reach(function, arguments)
+        reachable = Reachable(function, arguments)
         self._given = {f"input:{number}": tensor for number, tensor in enumerate(tensors_in(arguments))}
         self.graph = FunctionGraph(recorder.status.own_work)
-        self.tracer = LineTracer(self.graph, reach.layers, self._place, recorder.status.own_work)
+        self.tracer = LineTracer(self.graph, reachable.layers, self._place, recorder.status.own_work)
         self.graph.add_input("generator", generator_state())
-        for label, tensor in self._labelled(reach).items():
+        for label, tensor in self._labelled(reachable).items():
             copy = copy_of(tensor)
             if copy is not None:
                 value = self.graph.add_input(label, copy)
-                self.graph.watch(value, tensor)
-                self.tracer.know(tensor, value)
+                self.graph.hook_gradient(value, tensor)
+                self.tracer.remember(tensor, value)
 
-    def _labelled(self, reach: Reach) -> dict[str, Any]:
-        return self._given | {f"param:{path}": tensor for path, tensor in reach.tensors.items()}
+    def _labelled(self, reachable: Reachable) -> dict[str, Any]:
+        return self._given | {f"param:{path}": tensor for path, tensor in reachable.tensors.items()}
 
     def _made_by(self, thing: Any, name: str) -> tuple[list[int], Json]:
         """Return the value that a result or a state is, and the place of the line that made it."""
@@ -70,7 +70,7 @@ class _FunctionCall:
         graph = self.graph
         for number, leaf in enumerate(leaf for leaf in leaves(result) if leaf is not None):
             graph.add_result(number, leaf, *self._made_by(leaf, "result"))
-        for label, tensor in self._labelled(Reach(self._function, self._arguments)).items():
+        for label, tensor in self._labelled(Reachable(self._function, self._arguments)).items():
             copy = copy_of(tensor) if label in graph.inputs and not _is_trained(tensor) else None
             if copy is not None:
                 name = f"new state of {label.removeprefix('param:').replace(':', ' ')}"
@@ -89,7 +89,7 @@ class _FunctionCall:
         return values, place
 
 
-class Functions:
+class FunctionRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._eager = recorder, recorder.settings.eager
         self._inside = False
@@ -161,7 +161,7 @@ class Functions:
         """A call's gradients are those of the first backward pass that goes through it."""
         result = original(*args, **kwargs)
         with self._recorder.status.own_work():
-            for graph in [graph for graph in self._awaiting_backward if graph.reached]:
+            for graph in [graph for graph in self._awaiting_backward if graph.saw_backward]:
                 self._awaiting_backward.remove(graph)
                 graph.close()
         return result

@@ -17,18 +17,18 @@ Json = dict[str, Any]
 
 
 class FunctionGraph:
-    def __init__(self, guard: Callable[[], Any]) -> None:
+    def __init__(self, own_work: Callable[[], Any]) -> None:
         """``guard`` gives the context for work that Paddle calls back."""
-        self._guard = guard
+        self._own_work = own_work
         self.nodes: list[Json] = []
         self.values: list[tuple[str, list[int]]] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
-        self.reached = False  # by a backward pass
+        self.saw_backward = False  # by a backward pass
         self._copies: dict[int, Copy] = {}
         self._gradients: dict[int, int] = {}
         self._unnamed: dict[int, Json] = {}  # nodes by value
-        self._watched: set[int] = set()
+        self._hooked: set[int] = set()
         self._results: set[int] = set()
         self._hooks: list[tuple[Any, int]] = []  # on leaves, which outlive the call
         self._writer: CallWriter | None = None
@@ -62,12 +62,12 @@ class FunctionGraph:
             name = f"{'output' if is_tensor(result) else 'number'} {number}"
             value = self.add_node(name, copy, inputs, place, f"output:{number}")
             self._results.add(value)
-            self.watch(value, result)
+            self.hook_gradient(value, result)
 
-    def watch(self, value: int, tensor: Any) -> None:
+    def hook_gradient(self, value: int, tensor: Any) -> None:
         """A hook sits on the tensor's gradient node, so a later write in place does not move it."""
         if is_tensor(tensor) and not tensor.stop_gradient:
-            self._watched.add(value)
+            self._hooked.add(value)
             # The hook returns None, which leaves the gradient as it is.
             hook = tensor._register_grad_hook(lambda gradient: self._take_gradient(value, gradient))
             if tensor.is_leaf:
@@ -76,10 +76,10 @@ class FunctionGraph:
     def _take_gradient(self, value: int, gradient: Any) -> None:
         if self._writer is None or value not in self._gradients:
             return
-        with self._guard():
+        with self._own_work():
             # A parameter's hook also fires for other calls. Such a pass comes through none of our nodes.
-            self.reached |= value not in self.inputs.values()
-            copy = copy_of_gradient(gradient, self.values[value][1]) if self.reached else None
+            self.saw_backward |= value not in self.inputs.values()
+            copy = copy_of_gradient(gradient, self.values[value][1]) if self.saw_backward else None
             if copy is not None:
                 self._writer.add(self._gradients[value], *copy)
 
@@ -111,7 +111,7 @@ class FunctionGraph:
         ]
         node = dict(readers[0]) if readers else {}
         node.update(name=f"gradient of {what}", phase="backward", block="backward", shape_inputs=[value])
-        if value not in self._watched:
+        if value not in self._hooked:
             node["attrs"] = STOPPED
         self.nodes.append(node | {"inputs": [value, *later], "outputs": [self._gradients[value]]})
 
@@ -127,7 +127,7 @@ class FunctionGraph:
         self._writer = writer
 
     def close(self) -> None:
-        if self._writer is not None and self.reached:
+        if self._writer is not None and self.saw_backward:
             self._writer.save()
         self._writer = None
         for tensor, hook in self._hooks:

@@ -100,7 +100,7 @@ def _resolve(name: Name, frame: FrameType) -> Any:
 
 
 @dataclass
-class _Activation:
+class _TracedFrame:
     """A frame that is followed, at its current statement."""
 
     place: Json
@@ -110,15 +110,15 @@ class _Activation:
 
 class LineTracer:
     def __init__(
-        self, graph: FunctionGraph, layers: dict[int, str], place: Json, guard: Callable[[], Any]
+        self, graph: FunctionGraph, layers: dict[int, str], place: Json, own_work: Callable[[], Any]
     ) -> None:
         """``place`` is the call's, and stands for what happens outside the user's own files."""
-        self._graph, self._layers, self._guard = graph, layers, guard
-        self._stack = [_Activation(place)]
+        self._graph, self._layers, self._own_work = graph, layers, own_work
+        self._stack = [_TracedFrame(place)]
         # By id: the tensor, held so that the id stays its own; its version; and its value, if it has one.
         self._known: dict[int, tuple[Any, tuple[int, bool], int | None]] = {}
 
-    def know(self, tensor: Any, value: int | None) -> None:
+    def remember(self, tensor: Any, value: int | None) -> None:
         self._known[id(tensor)] = tensor, (tensor.inplace_version, tensor.stop_gradient), value
 
     def values_of(self, thing: Any, name: str) -> list[int]:
@@ -126,15 +126,15 @@ class LineTracer:
         values = (self._observe(tensor, name, self._stack[-1]) for tensor in tensors_in(thing))
         return [value for value in values if value is not None]
 
-    def _observe(self, tensor: Any, name: str, at: _Activation) -> int | None:
+    def _observe(self, tensor: Any, name: str, traced: _TracedFrame) -> int | None:
         _, version, value = self._known.get(id(tensor), (None, None, None))
         if version == (tensor.inplace_version, tensor.stop_gradient):
             return value
-        copy, inputs = copy_of(tensor), at.reads if value is None else {value, *at.reads}
-        value = None if copy is None else self._graph.add_node(name, copy, inputs, at.place)
-        self.know(tensor, value)
+        copy, inputs = copy_of(tensor), traced.reads if value is None else {value, *traced.reads}
+        value = None if copy is None else self._graph.add_node(name, copy, inputs, traced.place)
+        self.remember(tensor, value)
         if value is not None:
-            self._graph.watch(value, tensor)
+            self._graph.hook_gradient(value, tensor)
         return value
 
     @contextlib.contextmanager
@@ -149,10 +149,10 @@ class LineTracer:
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         """Follow the user's code, and Paddle's own layers, so that a ready-made model has parts too."""
         file, function = frame.f_code.co_filename, frame.f_code.co_name
-        ours = function == "forward" and file.startswith(package_directory("paddle"))
-        if not (ours or is_the_users(file)) or function in ("<module>", "__init__"):
+        is_paddle_layer = function == "forward" and file.startswith(package_directory("paddle"))
+        if not (is_paddle_layer or is_the_users(file)) or function in ("<module>", "__init__"):
             return None
-        with self._guard():
+        with self._own_work():
             caller = self._stack[-1]
             for name, thing in list(frame.f_locals.items()):
                 if name in frame.f_code.co_freevars:
@@ -161,12 +161,12 @@ class LineTracer:
                     caller.reads.update(self.values_of(thing, f"argument {name}"))
             owner = frame.f_locals.get("self")
             layer = self._layers.get(id(owner)) if is_layer(owner) else None
-            self._stack.append(_Activation(caller.place | ({"layer": layer} if layer else {})))
+            self._stack.append(_TracedFrame(caller.place | ({"layer": layer} if layer else {})))
         return self._on_event
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event in ("line", "return"):
-            with self._guard():
+            with self._own_work():
                 self._finish_line(frame)
                 if event == "line":
                     self._start_line(frame)
@@ -191,20 +191,20 @@ class LineTracer:
                 self.values_of(_resolve(dotted, frame), f"value of {'.'.join(dotted)}")
 
     def _start_line(self, frame: FrameType) -> None:
-        at, file, line = self._stack[-1], frame.f_code.co_filename, frame.f_lineno or 0
+        traced, file, line = self._stack[-1], frame.f_code.co_filename, frame.f_lineno or 0
         statement = statements(file).get(line) or Statement(line, line)
-        if statement is not at.statement:
-            at.statement, at.reads = statement, set()
+        if statement is not traced.statement:
+            traced.statement, traced.reads = statement, set()
             if is_the_users(file):
-                layer = {key: value for key, value in at.place.items() if key == "layer"}
-                at.place = place_at(file, statement.first, statement.last) | layer
+                layer = {key: value for key, value in traced.place.items() if key == "layer"}
+                traced.place = place_at(file, statement.first, statement.last) | layer
         for name in [(local,) for local in frame.f_locals] if statement.names is None else statement.names:
             values = self._read(_resolve(name, frame))
-            at.reads.update(() if name in statement.stores else values)
+            traced.reads.update(() if name in statement.stores else values)
 
     def _read(self, thing: Any) -> list[int]:
         """A tensor that is first met as an operand was made outside the call."""
         for tensor in tensors_in(thing):
             if id(tensor) not in self._known:
-                self.know(tensor, None)
+                self.remember(tensor, None)
         return self.values_of(thing, "value written elsewhere")

@@ -131,7 +131,7 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
                 yield name, function.__globals__[name]
 
 
-class Reach:
+class Reachable:
     """The tensors and layers that a call can use besides its tensor arguments.
 
     Each goes by its path, such as ``encoder.0.weight``, because Paddle's own names vary by run.

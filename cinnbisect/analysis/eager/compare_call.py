@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cinnbisect.analysis.eager import drift
-from cinnbisect.analysis.eager.match_tensors import StaticCall, Twin
+from cinnbisect.analysis.eager.match_tensors import StaticCall, StaticTensor
 from cinnbisect.model.graph import Node, Phase
 from cinnbisect.model.result import Comparison, Tolerance
 from cinnbisect.model.run import Call
@@ -21,54 +21,69 @@ def zeros_like(tensor: Tensor) -> Tensor:
     return ArrayTensor(np.zeros(tensor.shape, DTYPES[tensor.dtype]))
 
 
-class Meeting:
+class CallComparison:
     def __init__(
-        self, eager: Call, static: StaticCall, tolerance: Tolerance, before: Sequence[StaticCall]
+        self, eager: Call, static: StaticCall, tolerance: Tolerance, earlier_calls: Sequence[StaticCall]
     ) -> None:
         """``before`` holds the earlier calls of the same process."""
         self.eager, self.static, self.tolerance = eager, static, tolerance
         self.graph = eager.program.ops
         self.base = dict(eager.tensors)  # with zeros for the gradients that only the static run has
-        self.twins: dict[int, Twin] = {}
-        self.seen: dict[int, Comparison] = {}
-        self.cleared: set[int] = set()  # the values that both runs have alike
+        self.counterparts: dict[int, StaticTensor] = {}
+        self.comparisons: dict[int, Comparison] = {}
+        self.agreeing: set[int] = set()  # the values that both runs have alike
         self.results: dict[Phase, list[int]] = {"forward": [], "backward": []}
         for label, value in self.graph.inputs.items():
             self.pair(value, static.labelled(label))
         for label, value in self.graph.outputs.items():
             self._pair_result(label, value)
-        self._pair_handed_over(before)
-        self._forgive_residues()
+        self._pair_chained_arguments(earlier_calls)
+        self._accept_rounding_noise()
         for node in self.graph.nodes:
             self._pair_by_numbers(node)
 
     def node(self, value: int) -> Node:
         return self.graph.nodes[self.graph.producers[value]]
 
-    def pair(self, value: int, twin: Twin | None) -> None:
-        if twin is not None and value in self.base:
-            self.twins[value] = twin
-            self.seen[value] = compare(self.base[value], twin.tensor, self.tolerance)
-            if self.seen[value].agrees:
-                self.cleared.add(value)
+    def pair(self, value: int, counterpart: StaticTensor | None) -> None:
+        if counterpart is not None and value in self.base:
+            self.counterparts[value] = counterpart
+            self.comparisons[value] = compare(self.base[value], counterpart.tensor, self.tolerance)
+            if self.comparisons[value].agrees:
+                self.agreeing.add(value)
 
     def _pair_result(self, label: str, value: int) -> None:
-        twin, ours = self.static.labelled(label), self.base.get(value)
+        counterpart, ours = self.static.labelled(label), self.base.get(value)
         theirs = self.static.call.program.ops
-        if value not in self.graph.producers or (twin is None and ours is None):
+        if value not in self.graph.producers or (counterpart is None and ours is None):
             return
         if label.startswith("state:"):
-            if twin is None or label == "state:generator" or not self._changes(label):
+            if counterpart is None or label == "state:generator" or not self._changes(label):
                 return
         elif label.startswith("grad:") and label not in theirs.outputs:
             return
         elif label.startswith("grad:"):  # a missing gradient equals a zero one
-            ours = self.base.setdefault(value, zeros_like(twin.tensor)) if twin else self.base[value]
-            twin = twin or Twin(self.static.index, theirs.outputs[label], zeros_like(ours), theirs)
-        elif twin and ours and self.node(value).name.startswith("number") and twin.tensor.size == 1:
-            number = twin.tensor.array().astype(DTYPES[ours.dtype]).reshape(())  # to_static made it a tensor
-            twin = Twin(twin.call, twin.value, ArrayTensor(number), twin.graph)
-        self.pair(value, twin)
+            ours = (
+                self.base.setdefault(value, zeros_like(counterpart.tensor))
+                if counterpart
+                else self.base[value]
+            )
+            counterpart = counterpart or StaticTensor(
+                self.static.index, theirs.outputs[label], zeros_like(ours), theirs
+            )
+        elif (
+            counterpart
+            and ours
+            and self.node(value).name.startswith("number")
+            and counterpart.tensor.size == 1
+        ):
+            number = (
+                counterpart.tensor.array().astype(DTYPES[ours.dtype]).reshape(())
+            )  # to_static made it a tensor
+            counterpart = StaticTensor(
+                counterpart.call, counterpart.value, ArrayTensor(number), counterpart.graph
+            )
+        self.pair(value, counterpart)
         self.results[self.node(value).phase].append(value)
 
     def _changes(self, label: str) -> bool:
@@ -80,23 +95,25 @@ class Meeting:
                 return True
         return False
 
-    def _pair_handed_over(self, before: Sequence[StaticCall]) -> None:
+    def _pair_chained_arguments(self, earlier_calls: Sequence[StaticCall]) -> None:
         """Where an argument is another function's output, only eager mode adds that function's own share
         to its gradient. The static run has the same sum inside the other call."""
         for label, value in self.graph.outputs.items():
-            if label.startswith("grad:input:") and value in self.seen and value not in self.cleared:
+            if label.startswith("grad:input:") and value in self.comparisons and value not in self.agreeing:
                 argument = self.static.labelled(label.removeprefix("grad:"))
-                for call in before:
+                for call in earlier_calls:
                     if argument and call.returns(argument.tensor):
                         self.pair(value, call.find(self.base[value], self.node(value), self.tolerance))
 
-    def _forgive_residues(self) -> None:
+    def _accept_rounding_noise(self) -> None:
         gradients = sorted(self.results["backward"])
         for position, value in enumerate(gradients):
-            if value not in self.cleared:
+            if value not in self.agreeing:
                 scale = self._size_of_terms(value, gradients[max(position - 1, 0) : position + 2])
-                if drift.is_residue(self.base[value], self.twins[value].tensor, self.seen[value], scale):
-                    self.cleared.add(value)
+                if drift.is_rounding_noise(
+                    self.base[value], self.counterparts[value].tensor, self.comparisons[value], scale
+                ):
+                    self.agreeing.add(value)
 
     def _size_of_terms(self, gradient: int, neighbours: list[int]) -> float:
         """Estimate what was added up to give one element of a gradient.
@@ -104,22 +121,22 @@ class Meeting:
         That is its share of the gradients that flow in, or as much as a neighbour: a bias has its weight.
         """
         node, size = self.node(gradient), max(self.base[gradient].size, 1)
-        causes = [self.base[v] for v in node.inputs if v in self.base and v not in node.shape_inputs]
-        shares = [rms_of(cause) * cause.size / size for cause in causes]
+        operands = [self.base[v] for v in node.inputs if v in self.base and v not in node.shape_inputs]
+        shares = [rms_of(operand) * operand.size / size for operand in operands]
         return max([*shares, *(rms_of(self.base[v]) for v in neighbours if v != gradient)], default=0.0)
 
     def _pair_by_numbers(self, node: Node) -> None:
         for value in node.outputs:
             if value in self.base and value not in self.graph.output_values:
                 self.pair(value, self.static.find(self.base[value], node, self.tolerance))
-                if value not in self.cleared and self.static.has_constant(self.base[value]):
-                    self.cleared.add(value)
+                if value not in self.agreeing and self.static.has_constant(self.base[value]):
+                    self.agreeing.add(value)
 
     def input_drift(self) -> float:
-        inputs = {label: value for label, value in self.graph.inputs.items() if value in self.seen}
+        inputs = {label: value for label, value in self.graph.inputs.items() if value in self.comparisons}
         if (
             "generator" in inputs
-            and inputs["generator"] not in self.cleared
+            and inputs["generator"] not in self.agreeing
             and self._changes("state:generator")
         ):
             return math.inf
@@ -127,8 +144,10 @@ class Meeting:
         sizes = [rms_of(self.base[value]) for value in parameters if is_inexact(self.base[value].dtype)]
         # A bias that starts at zero holds little but noise at first, which matters only beside the weights.
         floor = statistics.median([size for size in sizes if size] or [0.0])
-        drifts = [drift.distance(self.seen[value], floor) for value in parameters]
-        drifts += [drift.distance(self.seen[v]) for label, v in inputs.items() if label.startswith("input:")]
+        drifts = [drift.distance(self.comparisons[value], floor) for value in parameters]
+        drifts += [
+            drift.distance(self.comparisons[v]) for label, v in inputs.items() if label.startswith("input:")
+        ]
         return max(drifts, default=0.0)
 
     def backward_drift(self) -> float:
@@ -139,10 +158,12 @@ class Meeting:
                 values.append(value)
                 if all(len(graph.consumers[made]) == 1 for made in self.node(value).inputs):
                     values.append(graph.inputs.get(f"grad:{label}", -1))
-        return max((drift.distance(self.seen[v]) for v in values if v in self.seen), default=0.0)
+        return max(
+            (drift.distance(self.comparisons[v]) for v in values if v in self.comparisons), default=0.0
+        )
 
-    def draws_otherwise(self) -> bool:
+    def draws_differently(self) -> bool:
         """Say whether the runs began with the same random generator, and drew different amounts from it."""
         start, end = self.graph.inputs.get("generator"), self.static.labelled("state:generator")
         ours = self.base.get(self.graph.outputs.get("state:generator", -1))
-        return start in self.cleared and bool(end and ours and end.tensor.digest != ours.digest)
+        return start in self.agreeing and bool(end and ours and end.tensor.digest != ours.digest)

@@ -14,8 +14,8 @@ from dataclasses import replace
 from cinnbisect.analysis.align.calls import CallPair
 from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.diff import walk_runs
-from cinnbisect.analysis.eager.compare_call import Meeting
-from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG, REORDERED, Halves, Parting, rule
+from cinnbisect.analysis.eager.compare_call import CallComparison
+from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG, REORDERED, CallJudgement, Culprit, judge_call
 from cinnbisect.analysis.eager.match_tensors import StaticCall, is_function, lines_of, static_calls
 from cinnbisect.analysis.verdict import (
     Assessment,
@@ -56,38 +56,43 @@ def _at(positions: list[int], index: int | None) -> int | None:
 
 def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Assessment:
     """Find the lines at which ``other`` parts from the eager run ``base``."""
-    functions, strays = static_calls(other)
-    if reason := _why_incomparable(base, other, functions, strays):
+    functions, stray_programs = static_calls(other)
+    if reason := _why_incomparable(base, other, functions, stray_programs):
         return not_compared(base.info, other.info, reason)
-    meetings, alone = _meet(base, functions, tolerance)
-    rulings = _rule(meetings, base, other)
-    tensors = {meeting.eager: meeting.base for meeting in meetings}
+    compared_calls, unpaired = _compare_calls(base, functions, tolerance)
+    judgements = _judge_calls(compared_calls, base, other)
+    tensors = {compared.eager: compared.base for compared in compared_calls}
     eager = Run(base.info, [replace(call, tensors=tensors.get(call, call.tensors)) for call in base.calls])
-    calls = [replace(m.eager, tensors={v: twin.tensor for v, twin in m.twins.items()}) for m in meetings]
-    first = {meeting.eager.program: meeting for meeting in reversed(meetings)}
+    calls = [
+        replace(m.eager, tensors={v: counterpart.tensor for v, counterpart in m.counterparts.items()})
+        for m in compared_calls
+    ]
+    first = {compared.eager.program: compared for compared in reversed(compared_calls)}
 
     def walker(pair: CallPair, ledger: Ledger) -> Walk:
-        meeting = meetings[pair.index]
-        return _walk(meeting, rulings[meeting], ledger, first[meeting.eager.program] is meeting)
+        compared = compared_calls[pair.index]
+        return _walk(compared, judgements[compared], ledger, first[compared.eager.program] is compared)
 
     result = walk_runs(eager, Run(other.info, calls), tolerance, walker=walker)
     for finding in result.findings:
-        meeting = meetings[finding.call]
-        _describe(finding, result.groups[finding.group], meeting, rulings[meeting][finding.phase].parting)
+        compared = compared_calls[finding.call]
+        _describe(
+            finding, result.groups[finding.group], compared, judgements[compared][finding.phase].culprit
+        )
     for group in result.groups:
-        _point_at_static(group, meetings)
-    _add_notices(result, alone, strays)
-    if doubt := _doubt(rulings, other):
-        result.rule_out_match(doubt, first=True)
+        _point_at_static(group, compared_calls)
+    _add_notices(result, unpaired, stray_programs)
+    if why_no_match := _why_no_match(judgements, other):
+        result.rule_out_match(why_no_match, first=True)
     return result
 
 
-def _why_incomparable(base: Run, other: Run, functions: list[StaticCall], strays: list[Call]) -> str:
+def _why_incomparable(base: Run, other: Run, functions: list[StaticCall], stray_programs: list[Call]) -> str:
     if not is_eager(base):
         return "the eager run can only be the base. Give the two the other way round"
     if why_unusable(base.info) or not base.calls:
         return why_unusable(base.info) or base.info.detail or "the eager run called no to_static function"
-    if strays and not functions and other.info.ending in _ENDED_WELL:
+    if stray_programs and not functions and other.info.ending in _ENDED_WELL:
         return (
             f"the {other.info.profile} run was not recorded for comparison with an eager one. "
             "Record it with --profile static, or with a profile that has `base: eager`"
@@ -95,22 +100,24 @@ def _why_incomparable(base: Run, other: Run, functions: list[StaticCall], strays
     return ""
 
 
-def _meet(base: Run, functions: list[StaticCall], tolerance: Tolerance) -> tuple[list[Meeting], list[Call]]:
+def _compare_calls(
+    base: Run, functions: list[StaticCall], tolerance: Tolerance
+) -> tuple[list[CallComparison], list[Call]]:
     """Pair the calls of a function in their order within a step. Return the static ones left over too."""
     waiting: dict[tuple[int, int, int, str], list[Call]] = defaultdict(list)
     for call in reversed(base.calls):
         waiting[call.rank, call.process, call.step, call.program.key].append(call)
-    meetings, alone = [], []
+    compared_calls, unpaired = [], []
     earlier: dict[tuple[int, int], list[StaticCall]] = defaultdict(list)
     for function in functions:
         call = function.call
         before = earlier[call.rank, call.process]
         if partners := waiting[call.rank, call.process, call.step, call.program.key]:
-            meetings.append(Meeting(partners.pop(), function, tolerance, before))
+            compared_calls.append(CallComparison(partners.pop(), function, tolerance, before))
         else:
-            alone.append(call)
+            unpaired.append(call)
         before.append(function)
-    return meetings, alone
+    return compared_calls, unpaired
 
 
 def _has_gradients(call: Call) -> bool:
@@ -119,126 +126,148 @@ def _has_gradients(call: Call) -> bool:
     )
 
 
-def _rule(meetings: list[Meeting], base: Run, other: Run) -> dict[Meeting, Halves]:
-    rulings, parted_at = {}, math.inf
+def _judge_calls(
+    compared_calls: list[CallComparison], base: Run, other: Run
+) -> dict[CallComparison, CallJudgement]:
+    judgements, first_wrong_step = {}, math.inf
     in_order = other.info.flags.get(IN_ORDER_FLAG) == "True"
-    for meeting in sorted(meetings, key=lambda meeting: meeting.eager.step):
+    for compared in sorted(compared_calls, key=lambda compared: compared.eager.step):
         # A run that was cut short lacks gradients that it would have computed.
-        sides = (base, meeting.eager), (other, meeting.static.call)
+        sides = (base, compared.eager), (other, compared.static.call)
         backward = all(run.info.ending in _ENDED_WELL or _has_gradients(call) for run, call in sides)
-        rulings[meeting] = rule(meeting, meeting.eager.step > parted_at, backward, in_order)
-        if any(half.parting for half in rulings[meeting].values()):
-            parted_at = min(parted_at, meeting.eager.step)
-    _excuse_shared_gradients(rulings)
-    return rulings
+        judgements[compared] = judge_call(
+            compared, compared.eager.step > first_wrong_step, backward, in_order
+        )
+        if any(judgement.culprit for judgement in judgements[compared].values()):
+            first_wrong_step = min(first_wrong_step, compared.eager.step)
+    _unblame_shared_gradients(judgements)
+    return judgements
 
 
-def _excuse_shared_gradients(rulings: dict[Meeting, Halves]) -> None:
+def _unblame_shared_gradients(judgements: dict[CallComparison, CallJudgement]) -> None:
     """A parameter's gradient sums all the calls that one backward pass goes through.
 
     So where no line shows the error, it may be that of another call that ends in the same gradient.
     """
     sums = {
-        meeting: {meeting.base[value].digest for value in halves["backward"].trail if value in meeting.base}
+        compared: {
+            compared.base[value].digest for value in by_phase["backward"].unmatched if value in compared.base
+        }
         - {None}
-        for meeting, halves in rulings.items()
+        for compared, by_phase in judgements.items()
     }
-    for meeting, halves in rulings.items():
-        half = halves["backward"]
-        if half.parting is not None and half.parting.value == half.parting.result:
-            rivals = (
+    for compared, by_phase in judgements.items():
+        judgement = by_phase["backward"]
+        if judgement.culprit is not None and judgement.culprit.value == judgement.culprit.result:
+            other_suspects = (
                 m
-                for m in rulings
-                if m is not meeting and any(h.parting or h.excuse is REORDERED for h in rulings[m].values())
+                for m in judgements
+                if m is not compared
+                and any(h.culprit or h.why_unblamed is REORDERED for h in judgements[m].values())
             )
-            if any(meeting.base[half.parting.value].digest in sums[rival] for rival in rivals):
-                half.parting, half.excuse = (
+            if any(
+                compared.base[judgement.culprit.value].digest in sums[suspect] for suspect in other_suspects
+            ):
+                judgement.culprit, judgement.why_unblamed = (
                     None,
                     Reason(Code.INPUTS_DIFFER, "another call adds to the same gradient"),
                 )
 
 
-def _walk(meeting: Meeting, halves: Halves, ledger: Ledger, is_first: bool) -> Walk:
+def _walk(compared: CallComparison, by_phase: CallJudgement, ledger: Ledger, is_first: bool) -> Walk:
     """Give each line's tensor its outcome. One without a twin has none if the results vouch for it."""
     walk = Walk(ledger)
     for unit in ledger.alignment.units:
-        half = halves[unit.phase]
+        judgement = by_phase[unit.phase]
         for value in unit.outputs[:1]:
-            seen, parting = meeting.seen.get(value), half.parting
-            outcome = Outcome(error=seen.needed_rtol if seen else None, ops=list(unit.ops))
-            outcome.summarized = bool(seen and seen.summarized)
+            comparison, culprit = compared.comparisons.get(value), judgement.culprit
+            outcome = Outcome(error=comparison.needed_rtol if comparison else None, ops=list(unit.ops))
+            outcome.summarized = bool(comparison and comparison.summarized)
             if value in ledger.tensors:
                 ledger.settle(value, {value: ledger.tensors[value]})
-            if parting and value == parting.value:
+            if culprit and value == culprit.value:
                 walk.outcomes[unit] = outcome
-                ruling = Ruling("wrong", None, None if seen is None or seen.agrees else seen)
+                ruling = Ruling(
+                    "wrong", None, None if comparison is None or comparison.agrees else comparison
+                )
                 walk.blame(Fault([unit], ruling, Cut(list(unit.ops)), None))
-            elif value in meeting.cleared and seen:
+            elif value in compared.agreeing and comparison:
                 walk.outcomes[unit] = outcome
-            elif value in half.wrong or (
-                value in half.trail
-                and value in meeting.base
+            elif value in judgement.wrong or (
+                value in judgement.unmatched
+                and value in compared.base
                 # Once a line has been judged, its drift in later calls is no gap in the coverage.
-                and (value > parting.value if parting else is_first)
+                and (value > culprit.value if culprit else is_first)
             ):
-                outcome.status, outcome.reason, outcome.differs = "inherits", half.excuse, True
+                outcome.status, outcome.reason, outcome.differs = "inherits", judgement.why_unblamed, True
                 walk.outcomes[unit] = outcome
     return walk
 
 
-def _describe(finding: Finding, group: Group, meeting: Meeting, parting: Parting | None) -> None:
-    assert parting is not None
-    made = meeting.static.made_at(finding.phase, lines_of(parting.suspects))
-    twin = meeting.twins.get(parting.value)
-    if twin and twin.call != meeting.static.index:
-        made = [other for other in made if (other.call, other.value) <= (twin.call, twin.value)]
-    taken = {meeting.twins[value].tensor.digest for value in meeting.cleared if value in meeting.twins}
-    nodes = [other.node for other in made if other.node and other.tensor.digest not in taken]
+def _describe(finding: Finding, group: Group, compared: CallComparison, culprit: Culprit | None) -> None:
+    assert culprit is not None
+    made = compared.static.made_at(finding.phase, lines_of(culprit.suspects))
+    counterpart = compared.counterparts.get(culprit.value)
+    if counterpart and counterpart.call != compared.static.index:
+        made = [other for other in made if (other.call, other.value) <= (counterpart.call, counterpart.value)]
+    agreeing_digests = {
+        compared.counterparts[value].tensor.digest
+        for value in compared.agreeing
+        if value in compared.counterparts
+    }
+    nodes = [other.node for other in made if other.node and other.tensor.digest not in agreeing_digests]
     finding.kernels = group.kernels = list(dict.fromkeys(node.name for node in nodes))
-    sources = (node.source for node in parting.suspects if node.source)
+    sources = (node.source for node in culprit.suspects if node.source)
     finding.sources = group.sources = list(dict.fromkeys(sources)) or finding.sources
-    finding.note = parting.note or "; ".join(_remarks(meeting, parting, bool(made)))
-    finding.call = twin.call if twin else meeting.static.index
-    finding.value = Pair(twin.value, parting.value) if twin else None
+    finding.note = culprit.note or "; ".join(_remarks(compared, culprit, bool(made)))
+    finding.call = counterpart.call if counterpart else compared.static.index
+    finding.value = Pair(counterpart.value, culprit.value) if counterpart else None
     finding.feeds = []
 
 
-def _remarks(meeting: Meeting, parting: Parting, has_ops: bool) -> list[str]:
-    graph, remarks = meeting.graph, []
-    result, function = graph.nodes[graph.producers[parting.result]], meeting.eager.program.name
-    seen = meeting.seen.get(parting.result)
-    if seen is None:
+def _remarks(compared: CallComparison, culprit: Culprit, has_ops: bool) -> list[str]:
+    graph, remarks = compared.graph, []
+    result, function = graph.nodes[graph.producers[culprit.result]], compared.eager.program.name
+    comparison = compared.comparisons.get(culprit.result)
+    if comparison is None:
         remarks.append(f"only the eager run of {function} returns {result.name}")
-    elif parting.value != parting.result:
-        how = "its type" if seen.base_type else f"{seen.off:,} of {math.prod(seen.shape):,} elements"
+    elif culprit.value != culprit.result:
+        how = (
+            "its type"
+            if comparison.base_type
+            else f"{comparison.off:,} of {math.prod(comparison.shape):,} elements"
+        )
         remarks.append(f"it reaches {result.name} of {function}, which differs in {how}")
-    if parting.value not in meeting.twins and seen is not None:
+    if culprit.value not in compared.counterparts and comparison is not None:
         what = "nothing like it" if has_ops else "no op for this line whose result is used"
         remarks.append(f"the static run has {what}")
-    if result.phase == "forward" and meeting.draws_otherwise():
+    if result.phase == "forward" and compared.draws_differently():
         remarks.append("from the same seed, the runs drew different amounts of random numbers")
     return remarks
 
 
-def _point_at_static(group: Group, meetings: list[Meeting]) -> None:
+def _point_at_static(group: Group, compared_calls: list[CallComparison]) -> None:
     """A group keeps its value only if that is the same value of the same program in every call."""
-    value = meetings[group.checks[0].call].graph.nodes[group.op_nodes[0]].outputs[0]
-    twins = [meetings[check.call].twins.get(value) for check in group.checks]
-    for check, twin in zip(group.checks, twins):
-        check.call = twin.call if twin else meetings[check.call].static.index
+    value = compared_calls[group.checks[0].call].graph.nodes[group.op_nodes[0]].outputs[0]
+    counterparts = [compared_calls[check.call].counterparts.get(value) for check in group.checks]
+    for check, counterpart in zip(group.checks, counterparts):
+        check.call = counterpart.call if counterpart else compared_calls[check.call].static.index
     group.inputs, group.outputs, group.kernel_nodes = [], [], []
-    first = twins[0]
-    if first and all(twin and twin.graph is first.graph and twin.value == first.value for twin in twins):
+    first = counterparts[0]
+    if first and all(
+        counterpart and counterpart.graph is first.graph and counterpart.value == first.value
+        for counterpart in counterparts
+    ):
         group.outputs = [Pair(first.value, value)]
         group.kernel_nodes = [first.graph.producers[first.value]] if first.node else []
     if first and first.node and group.status != "wrong":
         group.kernels = [first.node.name]
 
 
-def _add_notices(result: Assessment, alone: list[Call], strays: list[Call]) -> None:
+def _add_notices(result: Assessment, unpaired: list[Call], stray_programs: list[Call]) -> None:
     kinds = {
-        "a function that the eager run did not make": alone,
-        "a program outside any recorded function": strays,
+        "a function that the eager run did not make": unpaired,
+        "a program outside any recorded function": stray_programs,
     }
     for what, calls in kinds.items():
         if calls and not has_crashed(result.other):
@@ -247,17 +276,19 @@ def _add_notices(result: Assessment, alone: list[Call], strays: list[Call]) -> N
             )
 
 
-def _doubt(rulings: dict[Meeting, Halves], other: Run) -> str:
+def _why_no_match(judgements: dict[CallComparison, CallJudgement], other: Run) -> str:
     """Say why the absence of a finding is no match, whatever the coverage."""
-    if not rulings or other.info.ending not in _ENDED_WELL:
+    if not judgements or other.info.ending not in _ENDED_WELL:
         return ""
-    start = min(meeting.eager.step for meeting in rulings)
-    for meeting, halves in rulings.items():
-        for half in halves.values():
-            if half.excuse is REORDERED or (half.excuse and meeting.eager.step == start):
-                what, step = meeting.node(half.wrong[0]).name, meeting.eager.step
-                return f"{what} of {meeting.eager.program.name} differs at step {step}, but {half.excuse}"
-    if any(meeting.static.programs for meeting in rulings):
+    start = min(compared.eager.step for compared in judgements)
+    for compared, by_phase in judgements.items():
+        for judgement in by_phase.values():
+            if judgement.why_unblamed is REORDERED or (
+                judgement.why_unblamed and compared.eager.step == start
+            ):
+                what, step = compared.node(judgement.wrong[0]).name, compared.eager.step
+                return f"{what} of {compared.eager.program.name} differs at step {step}, but {judgement.why_unblamed}"
+    if any(compared.static.programs for compared in judgements):
         return ""
     advice = ". SOT does that to graphs of fewer than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
     return f"nothing was compiled: the to_static functions ran eagerly{'' if is_eager(other) else advice}"

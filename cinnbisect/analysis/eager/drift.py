@@ -19,27 +19,37 @@ MARGINS: dict[Phase, float] = {"forward": 10, "backward": 100}
 MAX_DRIFT = 1e-2
 
 
-def distance(seen: Comparison, floor: float = 0.0) -> float:
+def distance(comparison: Comparison, floor: float = 0.0) -> float:
     """Return the mean difference as a share of the tensor's size, or of ``floor`` if that is larger."""
-    if seen.identical or (seen.agrees and not seen.max_abs and not seen.summarized):
+    if comparison.identical or (comparison.agrees and not comparison.max_abs and not comparison.summarized):
         return 0.0
-    if seen.summarized or (seen.needed_rtol is None and is_inexact(seen.dtype)) or seen.base_type:
-        return seen.error
-    scale = max(seen.base_rms, floor)
-    return max(seen.mean_abs / scale, rounding.epsilon([seen.dtype])) if scale else math.inf
+    if (
+        comparison.summarized
+        or (comparison.needed_rtol is None and is_inexact(comparison.dtype))
+        or comparison.base_type
+    ):
+        return comparison.error
+    scale = max(comparison.base_rms, floor)
+    return max(comparison.mean_abs / scale, rounding.epsilon([comparison.dtype])) if scale else math.inf
 
 
-def exceeds(seen: Comparison, drift: float, phase: Phase) -> bool:
+def exceeds(comparison: Comparison, drift: float, phase: Phase) -> bool:
     """Say whether a tensor that disagrees is further off than the drift of its inputs can explain."""
     if not drift:
         return True
-    error = distance(seen) if is_inexact(seen.dtype) or seen.base_type else seen.off / math.prod(seen.shape)
+    error = (
+        distance(comparison)
+        if is_inexact(comparison.dtype) or comparison.base_type
+        else comparison.off / math.prod(comparison.shape)
+    )
     return drift < MAX_DRIFT and error > MARGINS[phase] * math.sqrt(drift)
 
 
-def is_residue(base: Tensor, other: Tensor, seen: Comparison, scale: float) -> bool:
+def is_rounding_noise(base: Tensor, other: Tensor, comparison: Comparison, scale: float) -> bool:
     """Both runs hold noise where a gradient is truly zero, as that of a bias before a batch norm."""
-    if seen.base_type or any((seen.base_nan, seen.other_nan, seen.base_inf, seen.other_inf)):
+    if comparison.base_type or any(
+        (comparison.base_nan, comparison.other_nan, comparison.base_inf, comparison.other_inf)
+    ):
         return False
     limit = min(CANCELLATION_STEPS * rounding.epsilon([base.dtype]), 1e-2) * scale
     return max(rms_of(base), rms_of(other)) < limit

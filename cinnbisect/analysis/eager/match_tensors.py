@@ -23,7 +23,7 @@ from cinnbisect.numerics.compare import compare, limits, rms_of
 
 Line = tuple[str, int]  # the file's name without its directory, since the two runs may be from two machines
 
-MAX_TRIES = 8  # of the tensors with the nearest RMS; more than one is seldom near enough at all
+MAX_CANDIDATES = 8  # of the tensors with the nearest RMS; more than one is seldom near enough at all
 
 
 def is_function(call: Call) -> bool:
@@ -43,7 +43,7 @@ def lines_of(nodes: Iterable[Node]) -> set[Line]:
 
 
 @dataclass(frozen=True, eq=False)
-class Twin:
+class StaticTensor:
     """A tensor of the static run."""
 
     call: int  # a position in that run's calls
@@ -68,21 +68,23 @@ class StaticCall:
 
     def __init__(self, index: int, call: Call, programs: dict[int, Call]) -> None:
         self.index, self.call, self.programs = index, call, programs
-        self._by_type: dict[tuple[Phase, str, tuple[int, ...]], list[Twin]] = defaultdict(list)
-        self._by_line: dict[tuple[Phase, Line], list[Twin]] = defaultdict(list)
+        self._by_type: dict[tuple[Phase, str, tuple[int, ...]], list[StaticTensor]] = defaultdict(list)
+        self._by_line: dict[tuple[Phase, Line], list[StaticTensor]] = defaultdict(list)
         for number, part in (*programs.items(), (index, call)):
             labels = part.program.kernels.inputs
             given = {value for label, value in labels.items() if label.startswith("grad:")}
             for value in sorted(part.tensors):
-                twin = Twin(number, value, part.tensors[value], part.program.kernels)
-                phase = twin.node.phase if twin.node else "backward" if value in given else "forward"
-                self._by_type[phase, twin.tensor.dtype, twin.tensor.shape].append(twin)
-                if part is not call and twin.node:
-                    for line in lines_of([twin.node]):
-                        self._by_line[phase, line].append(twin)
+                candidate = StaticTensor(number, value, part.tensors[value], part.program.kernels)
+                phase = (
+                    candidate.node.phase if candidate.node else "backward" if value in given else "forward"
+                )
+                self._by_type[phase, candidate.tensor.dtype, candidate.tensor.shape].append(candidate)
+                if part is not call and candidate.node:
+                    for line in lines_of([candidate.node]):
+                        self._by_line[phase, line].append(candidate)
 
     @cached_property
-    def is_whole(self) -> bool:
+    def holds_every_value(self) -> bool:
         """Say whether its programs hold every value that the function computed."""
         return (
             bool(self.programs)
@@ -106,19 +108,28 @@ class StaticCall:
                     inside = f"{node.block}/" if node.kind == "loop" else None
         return lines
 
-    def labelled(self, label: str) -> Twin | None:
+    def labelled(self, label: str) -> StaticTensor | None:
         graph = self.call.program.ops
         value = graph.outputs.get(label, graph.inputs.get(label, -1))
         tensor = self.call.tensors.get(value)
-        return None if tensor is None else Twin(self.index, value, tensor, graph)
+        return None if tensor is None else StaticTensor(self.index, value, tensor, graph)
 
     def returns(self, tensor: Tensor) -> bool:
         labels = (label for label in self.call.program.ops.outputs if label.startswith("output:"))
-        return any(twin and twin.tensor.digest == tensor.digest for twin in map(self.labelled, labels))
+        return any(
+            candidate and candidate.tensor.digest == tensor.digest for candidate in map(self.labelled, labels)
+        )
 
-    def operands(self, twin: Twin) -> list[Twin]:
-        tensors, values = self.programs[twin.call].tensors, twin.node.inputs if twin.node else ()
-        return [Twin(twin.call, value, tensors[value], twin.graph) for value in values if value in tensors]
+    def operands(self, candidate: StaticTensor) -> list[StaticTensor]:
+        tensors, values = (
+            self.programs[candidate.call].tensors,
+            candidate.node.inputs if candidate.node else (),
+        )
+        return [
+            StaticTensor(candidate.call, value, tensors[value], candidate.graph)
+            for value in values
+            if value in tensors
+        ]
 
     def may_reorder_draws(self, lines: set[Line]) -> bool:
         """Paddle's executor runs an op once its inputs are ready, and all draw from one generator."""
@@ -130,21 +141,26 @@ class StaticCall:
                 return True
         return False
 
-    def made_at(self, phase: Phase, lines: set[Line]) -> list[Twin]:
-        found = (twin for line in lines for twin in self._by_line.get((phase, line), ()))
-        return sorted(found, key=lambda twin: (twin.call, twin.value))
+    def made_at(self, phase: Phase, lines: set[Line]) -> list[StaticTensor]:
+        found = (candidate for line in lines for candidate in self._by_line.get((phase, line), ()))
+        return sorted(found, key=lambda candidate: (candidate.call, candidate.value))
 
-    def find(self, tensor: Tensor, node: Node, tolerance: Tolerance) -> Twin | None:
+    def find(self, tensor: Tensor, node: Node, tolerance: Tolerance) -> StaticTensor | None:
         """Return a tensor that agrees with an eager one, from the same line if that has any."""
         pool = self._by_type.get((node.phase, tensor.dtype, tensor.shape), [])
-        near = [twin for twin in pool if tensor.digest and twin.tensor.digest == tensor.digest]
+        near = [candidate for candidate in pool if tensor.digest and candidate.tensor.digest == tensor.digest]
         if not near and is_inexact(tensor.dtype) and tensor.size:
             (rtol, atol), rms = limits(tensor, tolerance), rms_of(tensor)
-            gaps = {twin: abs(rms_of(twin.tensor) - rms) for twin in pool}
-            near = sorted((twin for twin in pool if gaps[twin] <= atol + rtol * rms), key=gaps.__getitem__)
+            gaps = {candidate: abs(rms_of(candidate.tensor) - rms) for candidate in pool}
+            near = sorted(
+                (candidate for candidate in pool if gaps[candidate] <= atol + rtol * rms),
+                key=gaps.__getitem__,
+            )
         local = set(self.made_at(node.phase, lines_of([node])))
-        tries = sorted(near, key=lambda twin: twin not in local)[:MAX_TRIES]
-        return next((twin for twin in tries if compare(tensor, twin.tensor, tolerance).agrees), None)
+        tries = sorted(near, key=lambda candidate: candidate not in local)[:MAX_CANDIDATES]
+        return next(
+            (candidate for candidate in tries if compare(tensor, candidate.tensor, tolerance).agrees), None
+        )
 
     def has_constant(self, tensor: Tensor) -> bool:
         """Constants are not recorded, but their ops tell their value."""
