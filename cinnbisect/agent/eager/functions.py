@@ -1,7 +1,8 @@
 """Record each call of a ``to_static`` function as a whole, so that eager and static can be compared.
 
-Both runs record what a call takes and gives, gradients included. The eager run, in which ``to_static``
-does nothing, adds the tensors of each line; the other has them already, in its programs.
+Both runs record a call's inputs and results, gradients included. The eager run, in which ``to_static``
+does nothing, also records the tensors that each statement makes. The static run needs no such thing,
+since the values of its programs are recorded anyway.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from ..common.frames import is_the_users
 from ..pir import ir
 from ..pir.patching import required, wrap
 from ..recording.recorder import Recorder
-from .graph import FunctionGraph, Json
+from ..recording.writer import Json
+from .graph import FunctionGraph
 from .lines import LineTracer, place_at
 from .reachable import Reachable, copy_of, generator_state, leaves, tensors_in
 
@@ -39,7 +41,7 @@ def _is_trained(tensor: Any) -> bool:
 
 
 class _FunctionCall:
-    """Takes a call's inputs when it is made, and its results in ``finish``."""
+    """Records one call: its inputs when constructed, and its results in ``finish``."""
 
     def __init__(self, function: Any, arguments: Any, recorder: Recorder) -> None:
         self._function, self._arguments, self._place = function, arguments, _call_site()
@@ -80,7 +82,12 @@ class _FunctionCall:
         graph.add_gradients()
 
     def _state_made_by(self, label: str, tensor: Any, name: str) -> tuple[list[int], Json]:
-        """Batch norm writes its statistics without a new version, so the last reader stands in."""
+        """Like ``_made_by``, for the new contents of an argument or a buffer.
+
+        Batch norm updates its running statistics without raising their ``inplace_version``, so no
+        statement is seen to write them. The last statement that read the tensor is then taken to be the
+        writer.
+        """
         values, place = self._made_by(tensor, name)
         if values == [self.graph.inputs[label]]:
             readers = (node for node in reversed(self.graph.nodes) if values[0] in node["inputs"])
@@ -90,6 +97,8 @@ class _FunctionCall:
 
 
 class FunctionRecorder:
+    """Wraps the call of every ``to_static`` function, and records the outermost calls."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._eager = recorder, recorder.settings.eager
         self._inside = False
@@ -123,7 +132,7 @@ class FunctionRecorder:
             return False
         self._calls[recorder.step, function] += 1
         wanted = self._calls[recorder.step, function] <= recorder.calls_per_step
-        if self._eager and not wanted:  # the other run counts the calls of its programs
+        if self._eager and not wanted:  # in the static run, the programs' recorder counts them
             recorder.counts["skipped_calls"] += 1
         return wanted
 
@@ -158,7 +167,9 @@ class FunctionRecorder:
         self._awaiting_backward.append(graph)
 
     def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """A call's gradients are those of the first backward pass that goes through it."""
+        """Finish the calls that a backward pass went through. Only the first such pass is recorded for a
+        call.
+        """
         result = original(*args, **kwargs)
         with self._recorder.status.own_work():
             for graph in [graph for graph in self._awaiting_backward if graph.saw_backward]:
@@ -167,7 +178,11 @@ class FunctionRecorder:
         return result
 
     def _run_executor(self, original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        """Nothing can be recorded of a static-graph script, but its steps say when to stop waiting."""
+        """Count the steps of a script that uses ``paddle.static.Executor``.
+
+        It has no eager form to record, but counting lets the run stop after the steps that were asked
+        for.
+        """
         recorder = self._recorder
         if paddle.in_dynamic_mode() or not kwargs.get("feed", args[1] if len(args) > 1 else None):
             return original(executor, *args, **kwargs)

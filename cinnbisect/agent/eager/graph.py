@@ -1,7 +1,9 @@
-"""One call of a ``to_static`` function as a graph: what went in, what its lines made, what came out.
+"""One call of a ``to_static`` function as a graph: its inputs, what its statements made, and its results.
 
-Beside the usual labels it has ``generator`` and ``state:generator``, for the random generator before
-and after. A gradient's node has the forward value as its first input, which gives only its shape.
+Inputs and results are labelled ``input:0``, ``param:PATH``, ``output:0``, ``grad:LABEL`` and
+``state:LABEL``, the last for the contents after the call. ``generator`` and ``state:generator`` are
+digests of the random generator before and after. A gradient's node has the forward value as its first
+input, only for its shape. A node's *place* is its source line and its layer.
 """
 
 from __future__ import annotations
@@ -10,27 +12,28 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..common.eager_format import STOPPED
-from ..recording.writer import CallWriter
-from .reachable import Copy, copy_of, copy_of_gradient, is_tensor
-
-Json = dict[str, Any]
+from ..pir.ir import Copy
+from ..recording.writer import CallWriter, Json
+from .reachable import copy_of, copy_of_gradient, is_tensor
 
 
 class FunctionGraph:
     def __init__(self, own_work: Callable[[], Any]) -> None:
-        """``guard`` gives the context for work that Paddle calls back."""
+        """``own_work`` gives a context that marks our code, so that its errors are not taken for the
+        script's.
+        """
         self._own_work = own_work
         self.nodes: list[Json] = []
         self.values: list[tuple[str, list[int]]] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
-        self.saw_backward = False  # by a backward pass
+        self.saw_backward = False  # a backward pass has gone through this call
         self._copies: dict[int, Copy] = {}
         self._gradients: dict[int, int] = {}
-        self._unnamed: dict[int, Json] = {}  # nodes by value
+        self._unnamed: dict[int, Json] = {}  # by value, the nodes that `rename` may still name
         self._hooked: set[int] = set()
         self._results: set[int] = set()
-        self._hooks: list[tuple[Any, int]] = []  # on leaves, which outlive the call
+        self._hooks: list[tuple[Any, int]] = []  # those on leaf tensors, which outlive the call
         self._writer: CallWriter | None = None
 
     def _new_value(self, copy: Copy) -> int:
@@ -52,7 +55,7 @@ class FunctionGraph:
         return value
 
     def rename(self, value: int, name: str) -> None:
-        """A tensor goes by the first of the user's variables that holds it."""
+        """Name a value after the first of the user's variables that holds it. Later names are ignored."""
         if value in self._unnamed:
             self._unnamed.pop(value)["name"] = name
 
@@ -65,7 +68,11 @@ class FunctionGraph:
             self.hook_gradient(value, result)
 
     def hook_gradient(self, value: int, tensor: Any) -> None:
-        """A hook sits on the tensor's gradient node, so a later write in place does not move it."""
+        """Record a tensor's gradient when a backward pass computes it.
+
+        The hook is attached to the tensor's current autograd node. So after a later write in place, it
+        still gets the gradient of this value, and not that of the new contents.
+        """
         if is_tensor(tensor) and not tensor.stop_gradient:
             self._hooked.add(value)
             # The hook returns None, which leaves the gradient as it is.
@@ -77,14 +84,18 @@ class FunctionGraph:
         if self._writer is None or value not in self._gradients:
             return
         with self._own_work():
-            # A parameter's hook also fires for other calls. Such a pass comes through none of our nodes.
+            # An input's hook also fires for backward passes through other calls that use it. A pass is
+            # this call's only once it has reached a value that this call made.
             self.saw_backward |= value not in self.inputs.values()
             copy = copy_of_gradient(gradient, self.values[value][1]) if self.saw_backward else None
             if copy is not None:
                 self._writer.add(self._gradients[value], *copy)
 
     def add_gradients(self) -> None:
-        """Mirror the forward nodes. Which of the gradients exist is known only after the backward pass."""
+        """Add a gradient node for every floating-point value, in reverse order.
+
+        The graph is written before the backward pass, so some of these nodes will never get a tensor.
+        """
         readers: dict[int, list[Json]] = {}
         for node in self.nodes:
             for value in node["inputs"]:
@@ -131,6 +142,7 @@ class FunctionGraph:
             self._writer.save()
         self._writer = None
         for tensor, hook in self._hooks:
-            if tensor.is_leaf and not tensor.stop_gradient:  # or the hook is out of reach, and now idle
+            # Otherwise Paddle cannot remove the hook. It is harmless, as it does nothing without a writer.
+            if tensor.is_leaf and not tensor.stop_gradient:
                 tensor._remove_grad_hook(hook)
         self._hooks.clear()

@@ -1,7 +1,7 @@
 """Follow a function statement by statement as it runs eagerly, and note the tensors that each makes.
 
-A statement's results are the tensors that are new, or newly written, once it is done. They are taken
-to depend on all the tensors that it names, so the graph may have edges to spare.
+A statement's outputs are the tensors that are new, or newly written, once it is done. They are taken to
+depend on all the tensors that it names, so the graph may have more edges than the real data flow.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import ast
 import contextlib
 import functools
 import linecache
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +17,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from ..common.frames import is_the_users, package_directory
-from .graph import FunctionGraph, Json
+from ..common.frames import is_the_users, package_directory, source_at
+from ..recording.writer import Json
+from .graph import FunctionGraph
 from .reachable import attributes, copy_of, is_layer, is_tensor, tensors_in
 
 Name = tuple[str, ...]  # such as ("self", "cache")
@@ -80,11 +80,7 @@ def statements(file: str) -> dict[int, Statement]:
 
 
 def place_at(file: str, first: int, last: int) -> Json:
-    source = {
-        "file": os.path.abspath(file),
-        "line": first,
-        "text": linecache.getline(file, first).strip()[:200],
-    }
+    source = source_at(file, first)
     return {"source": source, "attrs": f"last_line={last}"} if last > first else {"source": source}
 
 
@@ -101,7 +97,7 @@ def _resolve(name: Name, frame: FrameType) -> Any:
 
 @dataclass
 class _TracedFrame:
-    """A frame that is followed, at its current statement."""
+    """A Python frame that is being traced, with its current statement and the values that this has read."""
 
     place: Json
     statement: Statement | None = None
@@ -112,17 +108,22 @@ class LineTracer:
     def __init__(
         self, graph: FunctionGraph, layers: dict[int, str], place: Json, own_work: Callable[[], Any]
     ) -> None:
-        """``place`` is the call's, and stands for what happens outside the user's own files."""
+        """``place`` is the line of the call itself. Tensors made outside the user's files are put down to
+        it.
+        """
         self._graph, self._layers, self._own_work = graph, layers, own_work
         self._stack = [_TracedFrame(place)]
-        # By id: the tensor, held so that the id stays its own; its version; and its value, if it has one.
+        # By id(tensor): the tensor, kept alive so that Python does not reuse its id; its version and
+        # stop_gradient, which show whether it has changed since; and its value in the graph, if any.
         self._known: dict[int, tuple[Any, tuple[int, bool], int | None]] = {}
 
     def remember(self, tensor: Any, value: int | None) -> None:
         self._known[id(tensor)] = tensor, (tensor.inplace_version, tensor.stop_gradient), value
 
     def values_of(self, thing: Any, name: str) -> list[int]:
-        """Return the values of the tensors in something. What is new comes from the current statement."""
+        """Return the values of the tensors in ``thing``. A new or changed one gets a node at the current
+        statement.
+        """
         values = (self._observe(tensor, name, self._stack[-1]) for tensor in tensors_in(thing))
         return [value for value in values if value is not None]
 
@@ -203,7 +204,10 @@ class LineTracer:
             traced.reads.update(() if name in statement.stores else values)
 
     def _read(self, thing: Any) -> list[int]:
-        """A tensor that is first met as an operand was made outside the call."""
+        """Return the values of the tensors in an operand.
+
+        One that has not been seen before was made outside the call, so it gets no node at this statement.
+        """
         for tensor in tensors_in(thing):
             if id(tensor) not in self._known:
                 self.remember(tensor, None)

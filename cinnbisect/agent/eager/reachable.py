@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 
 from ..common.frames import is_the_users
 from ..pir import ir
+from ..pir.ir import Copy
 
-Copy = tuple[NDArray[Any], str]  # the elements, and their true dtype
-
-MAX_DEPTH = 6  # of containers and plain objects; a tree of layers may be of any depth
+# How deep containers and plain objects are searched. Arguments nest less deeply than this, while a config or
+# a trainer object leads to the whole program. A tree of layers is searched to any depth.
+MAX_DEPTH = 6
 MAX_ITEMS = 1024  # a longer list is a data set, not a function's operands
 _LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
 
@@ -48,7 +48,9 @@ def copy_of(thing: Any) -> Copy | None:
 
 
 def copy_of_gradient(gradient: Any, shape: list[int]) -> Copy | None:
-    """A sparse embedding's gradient holds only some rows, in an order that varies."""
+    """Copy a gradient. A sparse embedding's is made dense, since it lists its rows in an order that
+    varies.
+    """
     if not (is_tensor(gradient) and gradient._is_initialized() and gradient.is_selected_rows()):
         return copy_of(gradient)
     rows = gradient.numpy()
@@ -58,7 +60,7 @@ def copy_of_gradient(gradient: Any, shape: list[int]) -> Copy | None:
 
 
 def generator_state() -> Copy:
-    """Return a digest of the random generator, which tells whether two runs would draw alike."""
+    """Return a digest of the random generator. Two runs with equal digests draw the same numbers next."""
     try:
         state = pickle.dumps(paddle.get_rng_state())
     except (TypeError, ValueError, pickle.PicklingError):
@@ -134,7 +136,8 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
 class Reachable:
     """The tensors and layers that a call can use besides its tensor arguments.
 
-    Each goes by its path, such as ``encoder.0.weight``, because Paddle's own names vary by run.
+    Each is named by its attribute path, such as ``encoder.0.weight``, because Paddle's own names vary by
+    run.
     """
 
     def __init__(self, function: Any, arguments: Any) -> None:
@@ -167,7 +170,7 @@ class Reachable:
         parts = _parts(thing)
         if is_layer(thing):
             self.layers[id(thing)], depth = path, MAX_DEPTH
-            # The private attributes that every layer has hold what to_static caches.
+            # Skip other private attributes: they hold to_static's caches, which only one run has.
             parts = [
                 (k, v) for k, v in attributes(thing).items() if k[0] != "_" or is_tensor(v) or is_layer(v)
             ]

@@ -1,4 +1,4 @@
-"""Hold one eager call against the same call under ``to_static``: which tensors do both have alike?"""
+"""Compare one eager call with the same call under ``to_static``: which of their tensors agree?"""
 
 from __future__ import annotations
 
@@ -22,16 +22,23 @@ def zeros_like(tensor: Tensor) -> Tensor:
 
 
 class CallComparison:
+    """The tensors of an eager call, each with its counterpart where it has one. Values are the eager
+    graph's.
+
+    Inputs and results carry the same label in both runs, so they are paired by label. The tensors in
+    between have no label, and are paired by their numbers.
+    """
+
     def __init__(
         self, eager: Call, static: StaticCall, tolerance: Tolerance, earlier_calls: Sequence[StaticCall]
     ) -> None:
-        """``before`` holds the earlier calls of the same process."""
+        """``earlier_calls`` are those that the same process of the static run made before this one."""
         self.eager, self.static, self.tolerance = eager, static, tolerance
         self.graph = eager.program.ops
         self.base = dict(eager.tensors)  # with zeros for the gradients that only the static run has
         self.counterparts: dict[int, StaticTensor] = {}
-        self.comparisons: dict[int, Comparison] = {}
-        self.agreeing: set[int] = set()  # the values that both runs have alike
+        self.comparisons: dict[int, Comparison] = {}  # of each value with its counterpart
+        self.agreeing: set[int] = set()  # the values for which the static run has an equal
         self.results: dict[Phase, list[int]] = {"forward": [], "backward": []}
         for label, value in self.graph.inputs.items():
             self.pair(value, static.labelled(label))
@@ -53,6 +60,10 @@ class CallComparison:
                 self.agreeing.add(value)
 
     def _pair_result(self, label: str, value: int) -> None:
+        """Pair a result by its label, and add it to ``results`` if there is something to compare.
+
+        State that neither run changes is left out, since it is still just an input.
+        """
         counterpart, ours = self.static.labelled(label), self.base.get(value)
         theirs = self.static.call.program.ops
         if value not in self.graph.producers or (counterpart is None and ours is None):
@@ -87,7 +98,7 @@ class CallComparison:
         self.results[self.node(value).phase].append(value)
 
     def _changes(self, label: str) -> bool:
-        """Say whether either run leaves an input other than it found it."""
+        """Say whether either run changes the argument or buffer that a ``state:`` label names."""
         for call in (self.eager, self.static.call):
             graph = call.program.ops
             ends = graph.inputs.get(label.removeprefix("state:"), -1), graph.outputs.get(label, -1)
@@ -96,8 +107,12 @@ class CallComparison:
         return False
 
     def _pair_chained_arguments(self, earlier_calls: Sequence[StaticCall]) -> None:
-        """Where an argument is another function's output, only eager mode adds that function's own share
-        to its gradient. The static run has the same sum inside the other call."""
+        """Pair again the gradient of an argument that an earlier ``to_static`` call returned.
+
+        If that earlier function also uses the tensor itself, eager mode adds both functions' shares into
+        one gradient. In the static run this call sees only its own share, and the sum is computed inside
+        the earlier call's backward program. So look for the counterpart there.
+        """
         for label, value in self.graph.outputs.items():
             if label.startswith("grad:input:") and value in self.comparisons and value not in self.agreeing:
                 argument = self.static.labelled(label.removeprefix("grad:"))
@@ -106,6 +121,7 @@ class CallComparison:
                         self.pair(value, call.find(self.base[value], self.node(value), self.tolerance))
 
     def _accept_rounding_noise(self) -> None:
+        """Count a gradient as agreeing if its true value is zero, and both runs hold only rounding noise."""
         gradients = sorted(self.results["backward"])
         for position, value in enumerate(gradients):
             if value not in self.agreeing:
@@ -116,9 +132,12 @@ class CallComparison:
                     self.agreeing.add(value)
 
     def _size_of_terms(self, gradient: int, neighbours: list[int]) -> float:
-        """Estimate what was added up to give one element of a gradient.
+        """Estimate the size of the numbers that were summed to give one element of a gradient.
 
-        That is its share of the gradients that flow in, or as much as a neighbour: a bias has its weight.
+        Rounding noise is proportional to that size, not to the sum, which may cancel to zero. There are
+        two estimates, and the larger wins. One is the incoming gradients' RMS, times how many of their
+        elements go into one of ours. The other is the RMS of the gradients listed next to ours, as a
+        weight's is to its bias's.
         """
         node, size = self.node(gradient), max(self.base[gradient].size, 1)
         operands = [self.base[v] for v in node.inputs if v in self.base and v not in node.shape_inputs]
@@ -126,6 +145,7 @@ class CallComparison:
         return max([*shares, *(rms_of(self.base[v]) for v in neighbours if v != gradient)], default=0.0)
 
     def _pair_by_numbers(self, node: Node) -> None:
+        """Look for the counterparts of the tensors that a statement made."""
         for value in node.outputs:
             if value in self.base and value not in self.graph.output_values:
                 self.pair(value, self.static.find(self.base[value], node, self.tolerance))
@@ -133,6 +153,11 @@ class CallComparison:
                     self.agreeing.add(value)
 
     def input_drift(self) -> float:
+        """Return the largest relative difference among the call's arguments and parameters.
+
+        It is infinite if the call draws random numbers and the two runs' generators start in different
+        states.
+        """
         inputs = {label: value for label, value in self.graph.inputs.items() if value in self.comparisons}
         if (
             "generator" in inputs
@@ -142,7 +167,8 @@ class CallComparison:
             return math.inf
         parameters = [value for label, value in inputs.items() if label.startswith("param:")]
         sizes = [rms_of(self.base[value]) for value in parameters if is_inexact(self.base[value].dtype)]
-        # A bias that starts at zero holds little but noise at first, which matters only beside the weights.
+        # A bias that starts at zero is tiny for the first steps, so relative to itself it drifts a lot,
+        # with no effect on the results. Measure it against the size of a typical parameter instead.
         floor = statistics.median([size for size in sizes if size] or [0.0])
         drifts = [drift.distance(self.comparisons[value], floor) for value in parameters]
         drifts += [
@@ -151,7 +177,12 @@ class CallComparison:
         return max(drifts, default=0.0)
 
     def backward_drift(self) -> float:
-        """In eager mode, the gradient of an output that the function also reads includes that reader's."""
+        """Return the largest relative difference among the outputs and the gradients that arrive for
+        them.
+
+        An output that the function also reads itself is an exception: eager mode adds that reader's share
+        to its gradient and the static run does not, so that gradient is left out.
+        """
         graph, values = self.graph, []
         for label, value in graph.outputs.items():
             if label.startswith("output:"):

@@ -1,7 +1,9 @@
-"""Compare a run with an eager one.
+"""Compare a whole run with an eager one.
 
-Each pair of calls gets the eager call's graph for both sides, so ``walk_runs`` can pair the calls and
-gather the findings. Afterwards these are pointed back at the static run's own calls, ops and values.
+``walk_runs`` turns judged calls into groups and findings, but it expects both sides to have the same
+graph. So it is given a stand-in for the static run, in which each call has the eager call's graph and
+holds the counterparts as its tensors. Afterwards the references in its result are translated to the
+static run's own calls, ops and values.
 """
 
 from __future__ import annotations
@@ -38,7 +40,12 @@ def is_eager(run: Run) -> bool:
 
 
 def diff_programs(base: Run, other: Run, diff: Callable[[Run, Run], Assessment]) -> Assessment:
-    """Call ``diff`` on two runs without the functions' records, which only an eager run can answer."""
+    """Call ``diff`` on the programs of two runs, neither of which is eager.
+
+    A run made for comparison with eager mode also records each ``to_static`` function as a whole. Those
+    records are left out here, and the call numbers in the result are translated back to those of the full
+    runs.
+    """
     left, right = ([i for i, call in enumerate(run.calls) if not is_function(call)] for run in (base, other))
     result = diff(
         Run(base.info, [base.calls[i] for i in left]), Run(other.info, [other.calls[i] for i in right])
@@ -55,7 +62,7 @@ def _at(positions: list[int], index: int | None) -> int | None:
 
 
 def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Assessment:
-    """Find the lines at which ``other`` parts from the eager run ``base``."""
+    """Find the lines at which ``other`` first differs from the eager run ``base``."""
     functions, stray_programs = static_calls(other)
     if reason := _why_incomparable(base, other, functions, stray_programs):
         return not_compared(base.info, other.info, reason)
@@ -103,7 +110,10 @@ def _why_incomparable(base: Run, other: Run, functions: list[StaticCall], stray_
 def _compare_calls(
     base: Run, functions: list[StaticCall], tolerance: Tolerance
 ) -> tuple[list[CallComparison], list[Call]]:
-    """Pair the calls of a function in their order within a step. Return the static ones left over too."""
+    """Pair the calls of each function in their order within a step.
+
+    Return the comparisons, and the static run's calls that have no eager call.
+    """
     waiting: dict[tuple[int, int, int, str], list[Call]] = defaultdict(list)
     for call in reversed(base.calls):
         waiting[call.rank, call.process, call.step, call.program.key].append(call)
@@ -129,10 +139,11 @@ def _has_gradients(call: Call) -> bool:
 def _judge_calls(
     compared_calls: list[CallComparison], base: Run, other: Run
 ) -> dict[CallComparison, CallJudgement]:
+    """Judge the calls in order of step, since a fault at one step makes all later steps differ."""
     judgements, first_wrong_step = {}, math.inf
     in_order = other.info.flags.get(IN_ORDER_FLAG) == "True"
     for compared in sorted(compared_calls, key=lambda compared: compared.eager.step):
-        # A run that was cut short lacks gradients that it would have computed.
+        # If a run died before its backward pass, its missing gradients must not count as zeros.
         sides = (base, compared.eager), (other, compared.static.call)
         backward = all(run.info.ending in _ENDED_WELL or _has_gradients(call) for run, call in sides)
         judgements[compared] = judge_call(
@@ -145,9 +156,11 @@ def _judge_calls(
 
 
 def _unblame_shared_gradients(judgements: dict[CallComparison, CallJudgement]) -> None:
-    """A parameter's gradient sums all the calls that one backward pass goes through.
+    """Withdraw the blame for a wrong gradient that another call may have caused.
 
-    So where no line shows the error, it may be that of another call that ends in the same gradient.
+    A parameter's gradient is the sum over all the calls that one backward pass goes through, and each of
+    them records that same sum. If nothing inside a call differs but the sum, and another call that adds
+    to it is at fault or drew its random numbers in another order, the first call is not to blame.
     """
     sums = {
         compared: {
@@ -175,7 +188,12 @@ def _unblame_shared_gradients(judgements: dict[CallComparison, CallJudgement]) -
 
 
 def _walk(compared: CallComparison, by_phase: CallJudgement, ledger: Ledger, is_first: bool) -> Walk:
-    """Give each line's tensor its outcome. One without a twin has none if the results vouch for it."""
+    """Give each eager tensor of a call its outcome: agrees, wrong, or inherits an error.
+
+    An unmatched tensor gets no outcome when no wrong result depends on it: ``to_static`` is free to
+    compute the same results by other steps. ``is_first`` says that this is the function's first compared
+    call.
+    """
     walk = Walk(ledger)
     for unit in ledger.alignment.units:
         judgement = by_phase[unit.phase]
@@ -196,7 +214,8 @@ def _walk(compared: CallComparison, by_phase: CallJudgement, ledger: Ledger, is_
             elif value in judgement.wrong or (
                 value in judgement.unmatched
                 and value in compared.base
-                # Once a line has been judged, its drift in later calls is no gap in the coverage.
+                # With a culprit, the tensors after it inherit its error. Without one, the difference is
+                # drift, which is listed as unchecked only if no earlier call has checked this line.
                 and (value > culprit.value if culprit else is_first)
             ):
                 outcome.status, outcome.reason, outcome.differs = "inherits", judgement.why_unblamed, True
@@ -205,6 +224,7 @@ def _walk(compared: CallComparison, by_phase: CallJudgement, ledger: Ledger, is_
 
 
 def _describe(finding: Finding, group: Group, compared: CallComparison, culprit: Culprit | None) -> None:
+    """Fill in a finding's ops, source lines and note from its culprit."""
     assert culprit is not None
     made = compared.static.made_at(finding.phase, lines_of(culprit.suspects))
     counterpart = compared.counterparts.get(culprit.value)
@@ -247,7 +267,11 @@ def _remarks(compared: CallComparison, culprit: Culprit, has_ops: bool) -> list[
 
 
 def _point_at_static(group: Group, compared_calls: list[CallComparison]) -> None:
-    """A group keeps its value only if that is the same value of the same program in every call."""
+    """Translate a group's calls and values from the stand-in to the real static run.
+
+    A group has room for one static value. It gets one only if the counterpart is the same value of the
+    same program in every call.
+    """
     value = compared_calls[group.checks[0].call].graph.nodes[group.op_nodes[0]].outputs[0]
     counterparts = [compared_calls[check.call].counterparts.get(value) for check in group.checks]
     for check, counterpart in zip(group.checks, counterparts):
@@ -277,7 +301,10 @@ def _add_notices(result: Assessment, unpaired: list[Call], stray_programs: list[
 
 
 def _why_no_match(judgements: dict[CallComparison, CallJudgement], other: Run) -> str:
-    """Say why the absence of a finding is no match, whatever the coverage."""
+    """Return a reason why the runs are no match even if nothing is blamed, or "" if there is none.
+
+    Results that differ at the first recorded step cannot be put down to training having drifted apart.
+    """
     if not judgements or other.info.ending not in _ENDED_WELL:
         return ""
     start = min(compared.eager.step for compared in judgements)
@@ -287,7 +314,8 @@ def _why_no_match(judgements: dict[CallComparison, CallJudgement], other: Run) -
                 judgement.why_unblamed and compared.eager.step == start
             ):
                 what, step = compared.node(judgement.wrong[0]).name, compared.eager.step
-                return f"{what} of {compared.eager.program.name} differs at step {step}, but {judgement.why_unblamed}"
+                function = compared.eager.program.name
+                return f"{what} of {function} differs at step {step}, but {judgement.why_unblamed}"
     if any(compared.static.programs for compared in judgements):
         return ""
     advice = ". SOT does that to graphs of fewer than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"

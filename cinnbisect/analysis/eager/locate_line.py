@@ -1,7 +1,8 @@
-"""Decide whether a call parts from its eager form, and at which line.
+"""Decide whether a call differs from its eager form, and at which line.
 
-Only what leaves the function decides whether. The lines then say where: going back from a wrong result
-through the tensors that have no twin, the earliest is the culprit.
+Only the function's results decide whether it does. The tensors in between say where: the search goes back
+from a wrong result through unmatched tensors, and stops at those that agree. The earliest tensor on the
+way that is known to differ is the culprit.
 """
 
 from __future__ import annotations
@@ -30,20 +31,22 @@ REORDERED = Reason(
 
 @dataclass
 class Culprit:
-    value: int  # the first that differs
-    result: int  # what leaves the function wrong because of it
-    suspects: list[Node]  # whose lines are to blame
+    """Where a call first goes wrong."""
+
+    value: int  # the first eager value that differs
+    result: int  # a result that is wrong because of it
+    suspects: list[Node]  # the statements to name
     note: str = ""
 
 
 @dataclass
 class PhaseJudgement:
-    """The ruling on the forward or the backward half of a call."""
+    """What was decided about the forward or the backward pass of a call."""
 
     wrong: list[int] = field(default_factory=list)  # the results that differ
-    unmatched: set[int] = field(default_factory=set)  # they, and the values without a twin behind them
+    unmatched: set[int] = field(default_factory=set)  # those, and the unmatched values behind them
     culprit: Culprit | None = None
-    why_unblamed: Reason | None = None  # why results differ and yet nothing is blamed
+    why_unblamed: Reason | None = None  # set when results differ but there is no culprit
 
 
 CallJudgement = dict[Phase, PhaseJudgement]
@@ -52,9 +55,12 @@ CallJudgement = dict[Phase, PhaseJudgement]
 def judge_call(
     compared: CallComparison, after_a_fault: bool, has_gradients: bool, in_order: bool
 ) -> CallJudgement:
-    """With ``strict``, a half is blamed only if all that goes into it is identical in both runs.
+    """Judge the forward pass of a call, and its backward pass if it ``has_gradients``.
 
-    ``in_order`` says that the static run kept to the order of its programs.
+    ``after_a_fault`` says that an earlier step already had a finding. Training has then gone different
+    ways, so a pass is blamed only if its inputs are still identical in both runs. ``in_order`` says that
+    Paddle's executor ran the static ops in program order, so that random ops drew in the same order as in
+    eager mode.
     """
     drift = compared.input_drift()
     forward = _judge_phase(compared, "forward", math.inf if after_a_fault and drift else drift)
@@ -78,6 +84,7 @@ def judge_call(
 
 
 def _judge_phase(compared: CallComparison, phase: Phase, drift: float) -> PhaseJudgement:
+    """Blame a pass if one of its results differs by more than the ``drift`` of its inputs explains."""
     locator, comparisons = _Locator(compared), compared.comparisons
     wrong = [value for value in compared.results[phase] if value not in compared.agreeing]
     judgement = PhaseJudgement(wrong, locator.unmatched_behind(wrong))
@@ -87,15 +94,18 @@ def _judge_phase(compared: CallComparison, phase: Phase, drift: float) -> PhaseJ
     if beyond_drift:
         judgement.culprit = locator.locate(beyond_drift)
     elif wrong and drift >= MAX_DRIFT:
-        judgement.why_unblamed = Reason(Code.INPUTS_DIFFER, "what goes into the function already differs")
+        judgement.why_unblamed = Reason(Code.INPUTS_DIFFER, "the function's inputs already differ")
     elif wrong:
         judgement.why_unblamed = Reason(
-            Code.ROUNDING, "it differs by no more than the runs' drift could explain"
+            Code.ROUNDING, "the small difference in the function's inputs could explain that"
         )
     return judgement
 
 
 def _extra_output(compared: CallComparison) -> Culprit | None:
+    """Blame an output that only the static run returns. It has no eager node, so the last result stands
+    in.
+    """
     theirs, graph = compared.static.call.program.ops.outputs, compared.graph
     extra = [label for label in theirs if label.startswith("output:") and label not in graph.outputs]
     last = compared.results["forward"][-1:] or [value for node in graph.nodes[:1] for value in node.outputs]
@@ -106,6 +116,8 @@ def _extra_output(compared: CallComparison) -> Culprit | None:
 
 
 class _Locator:
+    """Searches the eager graph backwards, from wrong results to the culprit."""
+
     def __init__(self, compared: CallComparison) -> None:
         self._compared, self._static, self._graph = compared, compared.static, compared.graph
         self._base, self._node = compared.base, compared.node
@@ -114,10 +126,12 @@ class _Locator:
         }
 
     def _operands(self, value: int) -> list[int]:
+        """Return the values that a value is computed from, without those that give only its shape."""
         node = self._node(value)
         return [operand for operand in node.inputs if operand not in node.shape_inputs]
 
     def unmatched_behind(self, results: Iterable[int]) -> set[int]:
+        """Return the unmatched values that lead to ``results`` by way of unmatched values only."""
         unmatched, stack = set(), list(results)
         while stack:
             value = stack.pop()
@@ -128,18 +142,24 @@ class _Locator:
             ):
                 unmatched.add(value)
                 stack += self._operands(value)
-        # A gradient that the eager run lacks matters only if one that it has could have led to it.
+        # The graph has a node for every gradient that might exist. Drop those that the eager run never
+        # computed, unless they follow from one that it did compute.
         for value in sorted(unmatched - self._base.keys()):
             if not any(operand in self._base or operand in unmatched for operand in self._operands(value)):
                 unmatched.remove(value)
         return unmatched
 
     def locate(self, results: list[int]) -> Culprit:
+        """Find the culprit behind wrong results, and the statements to name for it.
+
+        Usually that is one statement. There are more when the static run does not show every step: the
+        unmatched tensors that lead to the first one known to differ may be wrong too, so their statements
+        are named as well.
+        """
         value = next(
             v for v in sorted(self.unmatched_behind(results)) if v in results or self._is_known_to_differ(v)
         )
         result = next(result for result in sorted(results) if value in self.unmatched_behind([result]))
-        # What the static run does not show may have gone wrong before.
         chain = [v for v in sorted(self.unmatched_behind([value])) if v in self._base or v == value]
         earlier = self._inputs_that_eager_lacks(value)
         if earlier and len(chain) > 1:
@@ -158,7 +178,11 @@ class _Locator:
         return Culprit(chain[-1], result, suspects)
 
     def _statements_behind(self, value: int) -> list[Node]:
-        """A gradient comes from the lines that read the forward value."""
+        """Return the forward statements responsible for a value.
+
+        For a forward value, that is the statement that made it. The gradient of a tensor is computed by
+        the backward ops of the statements that read the tensor, so it is those that pass a gradient back.
+        """
         node, graph = self._node(value), self._graph
         if node.phase == "forward" or not node.shape_inputs:
             return [node]
@@ -178,7 +202,12 @@ class _Locator:
         return statements or [node]
 
     def _gradient_flows(self, gradient: int, reader: Node) -> bool:
-        """Say whether either run hands a gradient back through a reader, or brings one as far as that."""
+        """Say whether a gradient comes back through the statement ``reader`` in either run.
+
+        It does if the eager run recorded it, if the static run has backward ops for that line, or if the
+        static run has an unpaired tensor of the gradient's type at the line that would hand it to
+        ``reader``.
+        """
         if gradient in self._compared.eager.tensors or self._static.made_at("backward", lines_of([reader])):
             return True
         users = lines_of([self._node(gradient)])
@@ -188,15 +217,23 @@ class _Locator:
         )
 
     def _static_tensors_like(self, value: int, lines: set[Line]) -> list[StaticTensor]:
+        """Return the static run's tensors from ``lines`` that have a value's dtype and shape."""
         declared, made = self._graph.values[value], self._static.made_at(self._node(value).phase, lines)
         return [t for t in made if (t.tensor.dtype, t.tensor.shape) == (declared.dtype, declared.shape)]
 
     def _static_tensors_of(self, value: int) -> list[StaticTensor]:
-        """Return what a value's lines made in the static run."""
+        """Return all that the static run computed for the statements responsible for a value."""
         return self._static.made_at(self._node(value).phase, lines_of(self._statements_behind(value)))
 
     def _is_known_to_differ(self, value: int) -> bool:
-        """Say whether the static run would show this value, which has no twin, if it had computed it."""
+        """Say whether an unmatched value really differs, or is merely not visible in the static run.
+
+        These prove nothing: a gradient that eager mode never computes; a line in a static loop, of which
+        only the last iteration is recorded; and a plain copy of an operand, which needs no op. A missing
+        or all-zero gradient differs if the static run has a non-zero one in its place. Any other value
+        differs if its line made other tensors in the static run, or if that run recorded everything and
+        still lacks it.
+        """
         node, lines = self._node(value), lines_of(self._statements_behind(value))
         if node.attrs == STOPPED or lines & self._static.loop_lines:
             return False
@@ -211,7 +248,10 @@ class _Locator:
         return bool(self._static_tensors_of(value)) or (self._static.holds_every_value and bool(operands))
 
     def _inputs_that_eager_lacks(self, value: int) -> list[StaticTensor]:
-        """Return what a forward line reads in the static run, although the eager run has no such tensor."""
+        """Return the static run's operands of a forward line that agree with no eager tensor.
+
+        The line is then not where the error starts: an earlier line, which made such an operand, is.
+        """
         made = self._static_tensors_of(value) if self._node(value).phase == "forward" else []
         lines = lines_of([self._node(value)])
         return [
@@ -225,7 +265,12 @@ class _Locator:
         ]
 
     def _gradient_stoppers(self, value: int) -> list[Node]:
-        """The static run skips a gradient that would go nowhere: the line before may be what stops it."""
+        """Return the statement that made a tensor, if the static run has no backward op for that
+        statement.
+
+        The static run does not compute a gradient that nothing would use. So when the tensor's gradient
+        is missing, the cause may be that this earlier statement passes no gradient on.
+        """
         node = self._node(value)
         makers = [
             self._graph.producer(made) for made in node.shape_inputs if value in self._compared.eager.tensors
@@ -235,11 +280,13 @@ class _Locator:
         ]
 
     def _pair_nearest(self, value: int, made: list[StaticTensor]) -> None:
-        """Find what the static run has in place of the first wrong value, to show the difference."""
+        """Give the culprit the closest of the tensors ``made`` as its counterpart, so that a report can
+        show both.
+        """
         declared, tolerance = self._graph.values[value], self._compared.tolerance
         made = [candidate for candidate in made if candidate.tensor.digest not in self._agreeing_digests]
         candidates = [t for t in made if (t.tensor.dtype, t.tensor.shape) == (declared.dtype, declared.shape)]
-        if not candidates and self._node(value).phase == "forward":  # its type has changed
+        if not candidates and self._node(value).phase == "forward":  # to_static changed its dtype or shape
             candidates = [candidate for candidate in made if candidate.leaves_its_line][:1]
         if candidates:
             ours = self._base.setdefault(value, zeros_like(candidates[0].tensor))

@@ -1,6 +1,7 @@
-"""What the static run holds of one call of a function, and which of it is an eager tensor's twin.
+"""Index what the static run recorded of one call of a function, and find eager tensors' counterparts in
+it.
 
-Eager lines and static ops share no structure, so they are paired by their numbers.
+Eager lines and static ops share no structure, so tensors are paired by their numbers.
 """
 
 from __future__ import annotations
@@ -23,21 +24,26 @@ from cinnbisect.numerics.compare import compare, limits, rms_of
 
 Line = tuple[str, int]  # the file's name without its directory, since the two runs may be from two machines
 
-MAX_CANDIDATES = 8  # of the tensors with the nearest RMS; more than one is seldom near enough at all
+# How many static tensors are compared in full with one eager tensor, those of the nearest RMS first. Seldom
+# is more than one near enough in RMS, so this only bounds the cost where many tensors look alike.
+MAX_CANDIDATES = 8
+# No real statement is longer. The bound keeps a damaged run from making us list a billion lines.
+MAX_STATEMENT_LINES = 1000
 
 
 def is_function(call: Call) -> bool:
+    """Tell the record of a whole ``to_static`` function from the record of one of its programs."""
     return call.program.key.startswith(FUNCTION_KEY)
 
 
 def lines_of(nodes: Iterable[Node]) -> set[Line]:
-    """An eager node stands for a statement, which may span several lines."""
+    """Return the source lines of nodes. An eager node stands for a statement, which may span several."""
     lines: set[Line] = set()
     for node in nodes:
         if node.source:
             file, first = node.source.file.rpartition("/")[2], node.source.line
             span = re.fullmatch(r"last_line=(\d{1,9})", node.attrs)
-            last = min(int(span[1]), first + 1000) if span else first
+            last = min(int(span[1]), first + MAX_STATEMENT_LINES) if span else first
             lines.update((file, line) for line in range(first, last + 1))
     return lines
 
@@ -57,6 +63,7 @@ class StaticTensor:
 
     @property
     def leaves_its_line(self) -> bool:
+        """Say whether this is what its source line computes, and not an intermediate value of that line."""
         node, graph = self.node, self.graph
         readers = [graph.nodes[index] for index in graph.consumers.get(self.value, ())]
         sources = {reader.source for reader in readers if node and reader.phase == node.phase}
@@ -85,7 +92,10 @@ class StaticCall:
 
     @cached_property
     def holds_every_value(self) -> bool:
-        """Say whether its programs hold every value that the function computed."""
+        """Say whether its programs hold every value that the function computed.
+
+        They do not if a compiler fused some away, or if SOT ran a part of the function eagerly.
+        """
         return (
             bool(self.programs)
             and all(call.program.kernels is call.program.ops for call in self.programs.values())
@@ -97,7 +107,7 @@ class StaticCall:
 
     @cached_property
     def loop_lines(self) -> set[Line]:
-        """Of these, only the last iteration is recorded."""
+        """The source lines inside static loops. Only their last iteration is recorded."""
         lines = set()
         for graph in self._graphs():
             inside = None
@@ -132,7 +142,11 @@ class StaticCall:
         ]
 
     def may_reorder_draws(self, lines: set[Line]) -> bool:
-        """Paddle's executor runs an op once its inputs are ready, and all draw from one generator."""
+        """Say whether a random op of ``lines`` may draw earlier or later than it does in eager mode.
+
+        All random ops draw from one generator, and Paddle's executor runs an op as soon as its inputs are
+        ready. So the order is open between two random ops of which neither depends on the other.
+        """
         for graph in self._graphs():
             draws = {index for index, node in enumerate(graph.nodes) if node.kind == "random"}
             ours = [index for index in draws if lines_of([graph.nodes[index]]) & lines]
@@ -163,7 +177,9 @@ class StaticCall:
         )
 
     def has_constant(self, tensor: Tensor) -> bool:
-        """Constants are not recorded, but their ops tell their value."""
+        """Say whether a constant op gives this tensor. Constants are not recorded, but the op has the
+        number.
+        """
         numbers = [*self._constants(tensor)] if tensor.stored and tensor.size else []
         if not numbers:
             return False
@@ -182,9 +198,9 @@ class StaticCall:
 
 
 def static_calls(run: Run) -> tuple[list[StaticCall], list[Call]]:
-    """Return the calls of functions, and those of programs that belong to none.
+    """Return a run's calls of functions, and its calls of programs that belong to no recorded function.
 
-    A function's record follows its programs'.
+    A function's record is written when it returns, so its programs' calls are those just before it.
     """
     found = []
     waiting: dict[tuple[int, int, int], dict[int, Call]] = defaultdict(dict)
