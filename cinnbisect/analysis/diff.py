@@ -6,23 +6,23 @@ from collections import Counter
 from collections.abc import Callable
 
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
-from cinnbisect.analysis.findings import Tally
+from cinnbisect.analysis.findings import Collector
 from cinnbisect.analysis.verdict import (
     Assessment,
     conclude,
     has_crashed,
 )
-from cinnbisect.analysis.walk.blame import Search
+from cinnbisect.analysis.walk.blame import BlamingWalk
 from cinnbisect.analysis.walk.judge import Judge, Replayer
-from cinnbisect.analysis.walk.value_map import Ledger
+from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Call, Run, RunInfo
 
 
-def _search(pair: CallPair, ledger: Ledger) -> Walk:
-    search = Search(ledger)
+def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
+    search = BlamingWalk(value_map)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
         search.set_aside(
@@ -44,30 +44,30 @@ def walk_runs(
     other: Run,
     tolerance: Tolerance | None = None,
     replayer: Replayer | None = None,
-    walker: Callable[[CallPair, Ledger], Walk] = _search,
+    walker: Callable[[CallPair, ValueMap], Walk] = _blaming_walk,
 ) -> Assessment:
     """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed."""
     tolerance = tolerance or Tolerance()
     pairs, missed = pair_calls(base, other)
-    tally = Tally()
+    collector = Collector()
     fed: list[tuple[int, str]] = []
     turns: Counter[tuple[int, int, int]] = Counter()
     for pair in pairs:
         programs, call = pair.programs, pair.call
         judge = Judge(programs.base, pair.base_values, tolerance, replayer)
         walk = walker(
-            pair, Ledger(programs.alignment, programs.cutter, call.tensors, judge, programs.learned)
+            pair, ValueMap(programs.alignment, programs.cutter, call.tensors, judge, programs.learned)
         )
         turn = turns[call.rank, call.process, call.step]
         turns[call.rank, call.process, call.step] += 1
-        tally.add(pair, turn, walk)
+        collector.add(pair, turn, walk)
         if turn == 0 and not fed:
             fed = _different_data(pair, judge)
-    findings = tally.findings()
-    seen = Assessment(base.info, other.info, tolerance, tally.groups, findings, runs=(base, other))
+    findings = collector.findings()
+    seen = Assessment(base.info, other.info, tolerance, collector.groups, findings, runs=(base, other))
     seen.steps, seen.ranks = sorted({c.step for c in other.calls}), sorted({c.rank for c in other.calls})
-    seen.unchecked = tally.unchecked()
-    for text in (*_gaps(base.info, other.info, pairs, missed), *tally.doubts()):
+    seen.unchecked = collector.unchecked()
+    for text in (*_gaps(base.info, other.info, pairs, missed), *collector.doubts()):
         seen.rule_out_match(text)
     seen.notices = list(other.info.notices)
     seen.notices += [text for step, text in fed if not findings or findings[0].step >= step]
@@ -97,7 +97,7 @@ def _different_data(pair: CallPair, judge: Judge) -> list[tuple[int, str]]:
 def _unpaired(pairs: list[CallPair], missed: list[Call]) -> list[str]:
     notices = []
     if alone := [pair.call for pair in pairs if pair.base_index is None]:
-        notices.append(f"{len(alone)} calls have no twin in the base run; the first is {_place(alone[0])}")
+        notices.append(f"{len(alone)} calls were not made by the base run; the first is {_place(alone[0])}")
     if missed:
         notices.append(
             f"{len(missed)} calls were made by the base run alone; the first is {_place(missed[0])}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.calls import CallPair, ProgramPair
-from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
+from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
 from cinnbisect.model.graph import Node, Source
 from cinnbisect.model.reasons import Reason
 from cinnbisect.model.result import Check, Finding, Group, Pair
@@ -26,8 +26,8 @@ def _moment(pair: CallPair, turn: int, unit: Unit) -> Moment:
 def _sources(nodes: Iterable[Node]) -> list[Source]:
     """A sum of gradients has no line of its own, so its borrowed one is given only for want of others."""
     placed = [node for node in nodes if node.source]
-    telling = [node for node in placed if not node.origin.endswith(".sum")] or placed
-    return list(dict.fromkeys(node.source for node in telling if node.source))
+    own = [node for node in placed if not node.origin.endswith(".sum")] or placed
+    return list(dict.fromkeys(node.source for node in own if node.source))
 
 
 def _kernel_names(programs: ProgramPair, units: Iterable[Unit]) -> list[str]:
@@ -48,7 +48,7 @@ class _Dated:
     finding: Finding
 
 
-class Tally:
+class Collector:
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self._ids: dict[Unit, int] = {}
@@ -75,7 +75,7 @@ class Tally:
             moment = min(_moment(pair, turn, unit) for unit in fault.units)
             self._findings.append(_Dated(moment, self._finding(pair, fault, walk)))
 
-    def _group(self, programs: ProgramPair, unit: Unit, outcome: Outcome, walk: Walk) -> Group:
+    def _group(self, programs: ProgramPair, unit: Unit, outcome: GroupState, walk: Walk) -> Group:
         alignment = programs.alignment
         if unit not in self._ids:
             self._ids[unit] = len(self.groups)
@@ -89,8 +89,8 @@ class Tally:
                 alignment.units[index] for index in alignment.graph.predecessors(alignment.position(unit))
             )
             group.parents = sorted(self._ids[parent] for parent in parents if parent in self._ids)
-            group.inputs = _pairs(walk, (value for value in unit.inputs if value in walk.ledger.tensors))
-            group.outputs = _pairs(walk, walk.ledger.recorded(unit))
+            group.inputs = _pairs(walk, (value for value in unit.inputs if value in walk.value_map.tensors))
+            group.outputs = _pairs(walk, walk.value_map.recorded(unit))
             self.groups.append(group)
         group = self.groups[self._ids[unit]]
         if not group.ops:
@@ -115,9 +115,12 @@ class Tally:
         finding.groups = [self._ids[member] for member in ordered]
         finding.call, finding.base_call, finding.value = pair.index, pair.base_index, fault.value
         finding.op_nodes, finding.steps, finding.ranks = fault.cut.ops, [call.step], [call.rank]
-        holders = {known: value for value, reading in walk.ledger.readings.items() for known in reading}
+        holders = {known: value for value, reading in walk.value_map.readings.items() for known in reading}
         own = {
-            known: v for member in ordered for v in member.inputs for known in walk.ledger.readings.get(v, ())
+            known: v
+            for member in ordered
+            for v in member.inputs
+            for known in walk.value_map.readings.get(v, ())
         }
         finding.feeds = [
             Pair((holders | own)[known], known) for known in sorted(fault.cut.feeds) if known in holders
@@ -177,7 +180,7 @@ class Tally:
 
 
 def _pairs(walk: Walk, values: Iterable[int]) -> list[Pair]:
-    return [Pair(value, next(iter(walk.ledger.readings.get(value, ())), None)) for value in values]
+    return [Pair(value, next(iter(walk.value_map.readings.get(value, ())), None)) for value in values]
 
 
 def _describe(target: Group | Finding, ops: list[Node]) -> None:

@@ -52,7 +52,7 @@ def open_run(path: Path) -> StoredRun:
         raise damaged(path / "launch.json", "it is missing")
     info = min((launch.info for launch in launches), key=lambda info: _WORST_FIRST.index(info.ending))
     info.path = str(path.absolute())
-    reader = _Reader(path, StoredRun(info))
+    reader = _RunReader(path, StoredRun(info))
     listed = {name for launch in launches for name in launch.processes}
     present = {entry.name for entry in path.glob("processes/rank-*")}
     for name in sorted(listed | present, key=lambda name: _numbers(name, path)):
@@ -91,7 +91,7 @@ def _numbers(name: str, root: Path) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-class _Reader:
+class _RunReader:
     def __init__(self, root: Path, run: StoredRun) -> None:
         self._root, self._run = root, run
         self._tensors = TensorFiles(run_files.inside(root / "tensors", root))

@@ -74,15 +74,15 @@ def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
     if not (base.stored and other.stored):
         return _compare_summaries(base, other, tolerance)
     rtol, atol = limits(base, tolerance)
-    tally = _Tally(rtol, atol, rms_of(base) if is_inexact(dtype) else 0.0, tolerance.atol is None)
+    totals = _Totals(rtol, atol, rms_of(base) if is_inexact(dtype) else 0.0, tolerance.atol is None)
     # `strict` also runs both readers to their ends, where they check what they read.
     for number, (left, right) in enumerate(zip(base.chunks(), other.chunks(), strict=True)):
-        tally.add(number * CHUNK, left, right)
-    return tally.result(dtype, shape)
+        totals.add(number * CHUNK, left, right)
+    return totals.result(dtype, shape)
 
 
 @dataclass
-class _Tally:
+class _Totals:
     rtol: float
     atol: float
     rms: float

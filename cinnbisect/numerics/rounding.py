@@ -45,7 +45,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class Evidence:
+class Replays:
     """One output, several ways."""
 
     kernel: Tensor
@@ -71,27 +71,27 @@ def _allowance(spreads: list[Array], factor: float) -> Array:
     return np.asarray(factor * np.maximum(spread, np.quantile(spread, 0.9)))
 
 
-def weigh(evidence: Evidence, tolerance: Tolerance) -> Proof | None:
+def weigh(replays: Replays, tolerance: Tolerance) -> Proof | None:
     """Return the proof of a fault, or None if rounding explains why the kernel and the ops differ."""
-    kernel, native = evidence.kernel.array(), evidence.native.array()
-    exact = native if evidence.exact is None else evidence.exact.array()
-    others = [tensor.array() for tensor in evidence.nudged]
-    rtol, atol = limits(evidence.native, tolerance)
-    factor = NOISE_FACTOR if evidence.epsilon < 1e-4 else HALF_NOISE_FACTOR
-    if not is_inexact(evidence.kernel.dtype):
+    kernel, native = replays.kernel.array(), replays.native.array()
+    exact = native if replays.exact is None else replays.exact.array()
+    others = [tensor.array() for tensor in replays.nudged]
+    rtol, atol = limits(replays.native, tolerance)
+    factor = NOISE_FACTOR if replays.epsilon < 1e-4 else HALF_NOISE_FACTOR
+    if not is_inexact(replays.kernel.dtype):
         factor = 0  # an integer is right only if some replay gives exactly that
     sensitivity = [np.zeros(kernel.shape), *(_distance(other, exact) for other in others)]
     allowance = _allowance([*sensitivity, _distance(native, exact)], factor)
     kernel_off = off_elements(exact, kernel, rtol, atol + allowance)
     for reference in (native, *others):
         kernel_off &= off_elements(reference, kernel, rtol, atol)
-    if evidence.unsteady is not None:
-        sensitivity.append(_distance(evidence.unsteady.array(), native))
+    if replays.unsteady is not None:
+        sensitivity.append(_distance(replays.unsteady.array(), native))
     native_off = off_elements(exact, native, rtol, atol + _allowance(sensitivity, NOISE_FACTOR))
     base_is_wrong = (native_off & off_elements(native, kernel, rtol, atol)).mean() > BASE_FAULT_SHARE
     if not kernel_off.any() and not base_is_wrong:
         return None
-    if evidence.exact is None:
+    if replays.exact is None:
         return Proof(None, None, "neither")
     ops_error, kernel_error = _largest_error(exact, native), _largest_error(exact, kernel)
     if not base_is_wrong:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cinnbisect.analysis.diff import diff_runs, walk_runs
 from cinnbisect.analysis.verdict import conclude
-from cinnbisect.analysis.walk.blame import DOUBTFUL, Search
+from cinnbisect.analysis.walk.blame import DOUBTFUL, BlamingWalk
 from cinnbisect.analysis.walk.value_map import MAX_CHAIN
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.result import Tolerance
@@ -137,7 +137,7 @@ def test_runs_that_share_nothing_or_stop_short_are_no_match():
 
 def weigh(kernel, native, exact, wobble):
     kernel, native = (ArrayTensor(np.asarray(side, "float32")) for side in (kernel, native))
-    evidence = rounding.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
+    evidence = rounding.Replays(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
     return rounding.weigh(evidence, Tolerance())
 
 
@@ -152,7 +152,7 @@ def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
 def test_ops_whose_terms_cancel_inside_are_not_wrong_for_missing_float64():
     exact, jitter = np.ones(50), np.random.default_rng(0).standard_normal((3, 50)) * 4e-3
     kernel, native, again = (ArrayTensor((exact + row).astype("float32")) for row in jitter)
-    evidence = rounding.Evidence(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
+    evidence = rounding.Replays(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
     assert rounding.weigh(evidence, Tolerance()) is None
     evidence.unsteady = native  # the same error on other inputs is no rounding
     assert rounding.weigh(evidence, Tolerance()).favours == "neither"
@@ -163,9 +163,7 @@ def test_a_kernel_more_precise_than_half_precision_ops_is_no_fault():
     native, step = exact * (1 + np.linspace(-1, 1, 500) * 2**-7), 2.0**-7
     moved = [rounding.nudged(ArrayTensor(exact.astype("float32")), way * step, True) for way in (1, -1)]
     kernel, ops = (ArrayTensor(side.astype("float32")) for side in (exact, native))
-    assert (
-        rounding.weigh(rounding.Evidence(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
-    )
+    assert rounding.weigh(rounding.Replays(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
 
 
 def test_a_difference_that_cannot_be_judged_is_no_match():
@@ -189,10 +187,10 @@ def test_a_difference_that_cannot_be_judged_is_no_match():
 
 
 def test_a_doubt_with_no_finding_behind_it_is_no_match():
-    def fake_walker(_, ledger):
-        search = Search(ledger)
+    def fake_walker(_, value_map):
+        search = BlamingWalk(value_map)
         search.run()
-        search.set_aside(ledger.alignment.units[-1:], "inherits", DOUBTFUL)
+        search.set_aside(value_map.alignment.units[-1:], "inherits", DOUBTFUL)
         return search
 
     ops = fake_program(3, 12)

@@ -26,7 +26,7 @@ _FIRST_LABEL = 3 << 20  # far above any real pipeline chunk, and a multiple of l
 
 
 @dataclass
-class Site:
+class TracedOp:
     """A traced op."""
 
     description: str
@@ -34,14 +34,14 @@ class Site:
     layer: str
 
 
-_sites: list[Site] = []
+_sites: list[TracedOp] = []
 
 
 @dataclass
 class Origin:
     number: int  # the same in both runs
     role: str
-    site: Site
+    site: TracedOp
 
 
 def source_of(op: Any) -> dict[str, Any] | None:
@@ -76,7 +76,7 @@ def label(program: Any) -> None:
         if op.name().startswith("pd_op.") and not (op.has_attr("chunk_id") and op.chunk_id >= 0):
             op.chunk_id = _FIRST_LABEL + len(_ROLES) * len(_sites)
             layer = op.str_attr("struct_name") if op.has_attr("struct_name") else ""
-            _sites.append(Site(_describe(op), source_of(op), layer))
+            _sites.append(TracedOp(_describe(op), source_of(op), layer))
 
 
 class Trace:

@@ -32,7 +32,7 @@ from .handover import Handover
 from .switches import Switches
 
 
-class _Compiled:
+class _ExecutorProgram:
     """A compiled program, and the copies of it that run outside the recorded steps."""
 
     def __init__(
@@ -136,13 +136,13 @@ class StaticExecutor:
             if self._handover.compile(capture, [program], training):
                 with self._recorder.status.own_work():
                     captured = capture.finish(_labels, self._handover.compiles, place)
-                    new.cinnbisect = _Compiled(captured, place, scope, ends_step, undecomposed)
+                    new.cinnbisect = _ExecutorProgram(captured, place, scope, ends_step, undecomposed)
                     if self._watcher.will_compare(captured):
                         new.cinnbisect.gradient_taps = tap_gradients(program, place)
         original(new, place, plan, scope)
 
     def _run(self, original: Any, running: Any, feed_names: list[str], *args: Any, **kwargs: Any) -> Any:
-        compiled: _Compiled | None = getattr(running, "cinnbisect", None)
+        compiled: _ExecutorProgram | None = getattr(running, "cinnbisect", None)
         if compiled is None:
             return original(running, feed_names, *args, **kwargs)
         recorder, captured, scope = self._recorder, compiled.captured, running._scope

@@ -55,7 +55,7 @@ def _read_parameter(tensors: dict[str, Any], name: str) -> ir.Copy | None:
     return ir.read_eager(tensors[name]) if name in tensors else None
 
 
-class _Compiled:
+class _StaticProgram:
     """A compiled program, and the copies of it that the script's calls run.
 
     The tapped one is Paddle's own. Outside the recorded steps, a call that is watched runs a copy that
@@ -135,11 +135,11 @@ class Dy2Static:
         original(runnable, compile_and_tap)
         for found in captured:
             with self._recorder.status.own_work():
-                runnable.cinnbisect = _Compiled(runnable, found, self._watcher.will_compare(found))
+                runnable.cinnbisect = _StaticProgram(runnable, found, self._watcher.will_compare(found))
 
     def _call(self, in_sot: bool, original: Any, layer: Any, inputs: Any) -> Any:
         recorder, layer.cinnbisect_variant = self._recorder, None
-        compiled: _Compiled | None = getattr(layer.program, "cinnbisect", None)
+        compiled: _StaticProgram | None = getattr(layer.program, "cinnbisect", None)
         if compiled is None or os.getpid() != recorder.status.pid:
             return original(layer, inputs)
         # Paddle runs on a copy of an array, or of a tensor on another device. It is that copy that it writes.
@@ -177,7 +177,7 @@ class Dy2Static:
                 self._watcher.forward_done(call, outputs, {}, as_written)
         return result
 
-    def _variant(self, compiled: _Compiled, call: WatchedCall | None) -> Variant:
+    def _variant(self, compiled: _StaticProgram, call: WatchedCall | None) -> Variant:
         if self._recorder.tapping:
             return compiled.tapped
         # A cure needs the executor to be as old at the failing call as it was when that call failed.

@@ -58,12 +58,12 @@ def tap_gradients(backward: Any, names: Names) -> Taps[str]:
 
 def copy_of_runnable(runnable: Any, halves: Halves) -> Any:
     """Return Paddle's wrapper around other programs. Paddle gives it an executor of its own."""
-    twin = copy.copy(runnable)
-    twin.forward_program = halves["forward"]
-    twin.backward_program = halves.get("backward") or runnable.backward_program.clone()
-    twin.program_name_attr = copy.deepcopy(runnable.program_name_attr)
-    twin.cinnbisect_serial = next(_serial)
-    return twin
+    other = copy.copy(runnable)
+    other.forward_program = halves["forward"]
+    other.backward_program = halves.get("backward") or runnable.backward_program.clone()
+    other.program_name_attr = copy.deepcopy(runnable.program_name_attr)
+    other.cinnbisect_serial = next(_serial)
+    return other
 
 
 def _gradient_type(value: Any) -> Any:

@@ -47,7 +47,7 @@ class Execution:
     backward: Callable[[Results], Results]  # from the gradients of the outputs to those of the inputs
 
 
-class Loader(Protocol):
+class CopyLoader(Protocol):
     """What differs between a ``to_static`` function and an Executor's program."""
 
     def load(self, halves: Halves) -> Variant:

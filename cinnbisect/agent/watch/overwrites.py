@@ -68,7 +68,8 @@ def _lifetimes(program: WatchedProgram, copy: EditableCopy, half: str) -> list[_
     positions.update(top)
     graph, kwargs = program.graph, block.kwargs()
     skipped = {graph["inputs"].get(label) for label in program.written}
-    skipped.update(copy.builder.named.get(name) for name in program.loader.freed_after_forward())
+    returned = {number for label, number in graph["outputs"].items() if not label.startswith("saved:")}
+    skipped.update({copy.builder.named.get(name) for name in program.loader.freed_after_forward()} - returned)
     kept = {*graph["inputs"].values(), *graph["outputs"].values()}  # the script reads these afterwards
     given = {value.hash() for value in kwargs.values()}
     spans = []

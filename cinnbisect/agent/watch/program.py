@@ -14,9 +14,9 @@ from ..recording.captured import Captured
 from . import side_effects
 from .execution import (
     CannotRun,
+    CopyLoader,
     Execution,
     Halves,
-    Loader,
     Results,
     Snapshot,
     Tensors,
@@ -91,7 +91,7 @@ class Rerun:
 
 
 class WatchedProgram:
-    def __init__(self, captured: Captured, loader: Loader, undecomposed: bool) -> None:
+    def __init__(self, captured: Captured, loader: CopyLoader, undecomposed: bool) -> None:
         """With ``undecomposed``, the reference lacks the decomposition as well as the compiler."""
         self.captured, self.loader, self._undecomposed = captured, loader, undecomposed
         self.graph: Json = captured.kernels or captured.ops

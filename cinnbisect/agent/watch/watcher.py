@@ -19,7 +19,7 @@ from ..recording.recorder import Recorder
 from ..recording.writer import CallWriter
 from . import cure
 from .differences import Difference, compare, compare_all, identical
-from .execution import CannotRun, Loader, Results, Snapshot, Tensors, Variant, checksum, read_all
+from .execution import CannotRun, CopyLoader, Results, Snapshot, Tensors, Variant, checksum, read_all
 from .follow import record_again, repeat_symptom
 from .log import WatchLog
 from .overwrites import find_overwrites
@@ -69,7 +69,7 @@ class Watcher:
         self._finished = not self._settings.watch
         recorder.watcher = self
 
-    def program(self, captured: Captured, loader: Loader) -> WatchedProgram:
+    def program(self, captured: Captured, loader: CopyLoader) -> WatchedProgram:
         return WatchedProgram(captured, loader, self._settings.watch == "undecomposed")
 
     def will_compare(self, captured: Captured) -> bool:

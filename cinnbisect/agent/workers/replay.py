@@ -26,7 +26,7 @@ _NARROW_TYPE = re.compile(r'"0\.t_(f32|f16|bf16)"')
 _NARROW_ATTRIBUTE = re.compile(r'("1\.a_dtype",\s*"D":\s*)"(float32|float16|bfloat16)"')
 
 
-class ReplayError(Refusal):
+class CannotReplay(Refusal):
     pass
 
 
@@ -58,7 +58,7 @@ class RecordedProgram:
 
     def value(self, number: int) -> Any:
         if str(number) not in self._table:
-            raise ReplayError("Paddle cannot save one of its ops")
+            raise CannotReplay("Paddle cannot save one of its ops")
         position, result = self._table[str(number)]
         return self._ops[position].result(result)
 
@@ -73,7 +73,7 @@ class RecordedProgram:
             op = value.get_defining_op()
             if not _computes(op):
                 is_input = op.name() in ("pd_op.data", "builtin.parameter")
-                raise ReplayError(
+                raise CannotReplay(
                     "an input was not recorded" if is_input else f"{op.name()} is not a computing op"
                 )
             found.add(self._positions[op.id()])

@@ -14,7 +14,7 @@ from ..pir import ir
 from ..pir.patching import wrap
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
-from .replay import RecordedProgram, ReplayError
+from .replay import CannotReplay, RecordedProgram
 from .serve import Json, Say, serve
 from .to_python import spell_program
 
@@ -27,7 +27,7 @@ def _survey(request: Json, _: wire.Arrays, say: Say) -> None:
             trainable.append(number)
         try:
             recorded.ops_between(_operands(value.get_defining_op()), [value])
-        except ReplayError:
+        except CannotReplay:
             continue
         computed.append(number)
     absent = [name for name in request["passes"] if not pass_exists(name)]

@@ -24,7 +24,7 @@ from cinnbisect.model.graph import Graph
 Key = tuple[str, str]  # origin and block
 
 
-class _Side:
+class _ByOrigin:
     """One program's nodes, by origin."""
 
     def __init__(self, graph: Graph, name: str) -> None:
@@ -73,7 +73,7 @@ def _is_sum(key: Key | None) -> bool:
     return key is not None and key[0].endswith(".sum")
 
 
-def _anchor_inputs(anchors: Anchors, base: _Side, other: _Side, key: Key) -> None:
+def _anchor_inputs(anchors: Anchors, base: _ByOrigin, other: _ByOrigin, key: Key) -> None:
     """Pair what a group reads on both sides, by type and by the group that wrote it."""
     by_type: dict[object, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for which, side in enumerate((base, other)):
@@ -91,7 +91,7 @@ def _anchor_inputs(anchors: Anchors, base: _Side, other: _Side, key: Key) -> Non
                 anchors.read_as(new, old)
 
 
-def _acyclic(other: _Side) -> list[list[Key]]:
+def _acyclic(other: _ByOrigin) -> list[list[Key]]:
     """Merge the origins that feed each other, which moving or sharing ops can bring about."""
     graph: nx.DiGraph[Key] = nx.DiGraph()
     graph.add_nodes_from(other.members)
@@ -105,7 +105,7 @@ def _acyclic(other: _Side) -> list[list[Key]]:
 
 
 def align_by_origin(ops: Graph, kernels: Graph) -> Alignment:
-    base, other = _Side(ops, "base"), _Side(kernels, "other")
+    base, other = _ByOrigin(ops, "base"), _ByOrigin(kernels, "other")
     anchors = Anchors(ops, kernels, saved=False)
     shared = [key for key in other.members if key in base.members]
     alone = [
@@ -138,7 +138,7 @@ def align_by_origin(ops: Graph, kernels: Graph) -> Alignment:
 
 
 def _lone_gradients(
-    side: _Side, rest: _Side, units: dict[Key, Unit], exits: list[Unit], compiled: bool
+    side: _ByOrigin, rest: _ByOrigin, units: dict[Key, Unit], exits: list[Unit], compiled: bool
 ) -> Iterable[LoneGradient]:
     for label, value in side.graph.outputs.items():
         if not label.startswith("grad:") or label in rest.graph.outputs:
@@ -157,7 +157,7 @@ def _lone_gradients(
             yield lone
 
 
-def _way_back(side: _Side, rest: _Side, value: int) -> tuple[set[Key], list[Key]]:
+def _way_back(side: _ByOrigin, rest: _ByOrigin, value: int) -> tuple[set[Key], list[Key]]:
     """Follow a gradient back through the groups that the other side lacks, to those that it has."""
     way: set[Key] = set()
     feeders: dict[Key, None] = {}

@@ -102,7 +102,8 @@ class Anchors:
         trusted = {}
         for k, o in same.items():
             rewired = any(results.get(new, old) != old for new, old in zip(kernels[k].inputs, ops[o].inputs))
-            # With other operands and only new readers, a rewrite may have moved a factor past it.
+            # A rewrite may move a factor from before an op to behind it. The op then reads other operands
+            # and gives another result, which only new kernels read, so it anchors nothing.
             if not rewired or any(
                 value in leaving or any(reader in same for reader in self.kernels.consumers.get(value, ()))
                 for value in kernels[k].outputs

@@ -15,6 +15,7 @@ from cinnbisect.numerics.compare import compare, limits, off_elements, widen
 # Several values may agree with one output, as a variance does with itself plus epsilon. Those
 # within this factor of the closest are ties. So are all below the floor, a few float32 steps.
 TIE_FACTOR, TIE_FLOOR = 10, 1e-6
+GLANCE = 64  # elements that are compared first, which rules out most candidates at no cost
 
 
 class Meaning(NamedTuple):
@@ -47,9 +48,9 @@ def best_matches(tensor: Tensor, expected: Mapping[int, Tensor], tolerance: Tole
         if (candidate.dtype, candidate.size) != (tensor.dtype, tensor.size):
             continue
         rtol, atol = limits(candidate, tolerance)
-        start = _head(candidate)[:64] if candidate.stored and tensor.stored else None
+        start = _head(candidate)[:GLANCE] if candidate.stored and tensor.stored else None
         for meaning, view in readings(tensor, value, candidate.shape):
-            if start is not None and off_elements(start, _head(view)[:64], rtol, atol).any():
+            if start is not None and off_elements(start, _head(view)[:GLANCE], rtol, atol).any():
                 continue
             comparison = compare(candidate, view, tolerance)
             if comparison.agrees:
@@ -85,10 +86,10 @@ def likeness(expected: Tensor, tensor: Tensor, tolerance: Tolerance) -> Likeness
     left, right = _head(expected), _head(tensor)
     equal = ~off_elements(left, right, *limits(expected, tolerance))
     left, right = (np.nan_to_num(widen(side).real, nan=0.0, posinf=0.0, neginf=0.0) for side in (left, right))
-    telling = (left != 0) | (right != 0)
+    nonzero = (left != 0) | (right != 0)
     with np.errstate(all="ignore"):
         cosine = float(np.nan_to_num(left @ right / (np.linalg.norm(left) * np.linalg.norm(right))))
-    return Likeness(float(equal[telling].mean()) if telling.any() else 1.0, cosine)
+    return Likeness(float(equal[nonzero].mean()) if nonzero.any() else 1.0, cosine)
 
 
 @dataclass
@@ -96,9 +97,8 @@ class Learned:
     """What earlier calls showed of the unanchored values."""
 
     meanings: dict[int, set[Meaning]] = field(default_factory=dict)
-    weights: dict[int, int] = field(
-        default_factory=dict
-    )  # a hash of the parameters when each was last matched
-    invented: set[int] = field(default_factory=set)  # they match nothing, and yet were vouched for
-    # The digests of a loose value and of its kernel's inputs, when a reader last vouched for it.
+    # A hash of the parameters at the time when each value was last matched.
+    weights: dict[int, int] = field(default_factory=dict)
+    invented: set[int] = field(default_factory=set)  # they match nothing, yet their readers came out right
+    # The digests of an unpaired value and of its kernel's inputs, when a reader last came out right.
     cleared: dict[int, list[str | None]] = field(default_factory=dict)

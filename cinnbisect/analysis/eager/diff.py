@@ -26,8 +26,8 @@ from cinnbisect.analysis.verdict import (
     why_unusable,
 )
 from cinnbisect.analysis.walk.judge import Ruling
-from cinnbisect.analysis.walk.value_map import Ledger
-from cinnbisect.analysis.walk.walk import Fault, Outcome, Walk
+from cinnbisect.analysis.walk.value_map import ValueMap
+from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Finding, Group, Pair, Tolerance
 from cinnbisect.model.run import Call, Run
@@ -76,9 +76,9 @@ def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Assessment:
     ]
     first = {compared.eager.program: compared for compared in reversed(compared_calls)}
 
-    def walker(pair: CallPair, ledger: Ledger) -> Walk:
+    def walker(pair: CallPair, value_map: ValueMap) -> Walk:
         compared = compared_calls[pair.index]
-        return _walk(compared, judgements[compared], ledger, first[compared.eager.program] is compared)
+        return _walk(compared, judgements[compared], value_map, first[compared.eager.program] is compared)
 
     result = walk_runs(eager, Run(other.info, calls), tolerance, walker=walker)
     for finding in result.findings:
@@ -187,22 +187,22 @@ def _unblame_shared_gradients(judgements: dict[CallComparison, CallJudgement]) -
                 )
 
 
-def _walk(compared: CallComparison, by_phase: CallJudgement, ledger: Ledger, is_first: bool) -> Walk:
+def _walk(compared: CallComparison, by_phase: CallJudgement, value_map: ValueMap, is_first: bool) -> Walk:
     """Give each eager tensor of a call its outcome: agrees, wrong, or inherits an error.
 
     An unmatched tensor gets no outcome when no wrong result depends on it: ``to_static`` is free to
     compute the same results by other steps. ``is_first`` says that this is the function's first compared
     call.
     """
-    walk = Walk(ledger)
-    for unit in ledger.alignment.units:
+    walk = Walk(value_map)
+    for unit in value_map.alignment.units:
         judgement = by_phase[unit.phase]
         for value in unit.outputs[:1]:
             comparison, culprit = compared.comparisons.get(value), judgement.culprit
-            outcome = Outcome(error=comparison.needed_rtol if comparison else None, ops=list(unit.ops))
+            outcome = GroupState(error=comparison.needed_rtol if comparison else None, ops=list(unit.ops))
             outcome.summarized = bool(comparison and comparison.summarized)
-            if value in ledger.tensors:
-                ledger.settle(value, {value: ledger.tensors[value]})
+            if value in value_map.tensors:
+                value_map.settle(value, {value: value_map.tensors[value]})
             if culprit and value == culprit.value:
                 walk.outcomes[unit] = outcome
                 ruling = Ruling(

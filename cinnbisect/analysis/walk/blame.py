@@ -10,25 +10,29 @@ from cinnbisect.analysis.walk.disputes import Disputes
 from cinnbisect.analysis.walk.judge import UNEXPLAINED
 from cinnbisect.analysis.walk.masked_errors import hidden_faults
 from cinnbisect.analysis.walk.reinterpret_inputs import INTACT, Option, explain, options_for, try_options
-from cinnbisect.analysis.walk.value_map import Ledger, Trial
-from cinnbisect.analysis.walk.walk import LOOSE, Fault, Walk
+from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
+from cinnbisect.analysis.walk.walk import UNPAIRED, Fault, Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 
 DOUBTFUL = Reason(Code.READS_WRONG_VALUE, "it reads a wrong group's output, whose counterpart is unknown")
-# A value may have matched by chance while some weights were still all one. Training moves it away
-# slowly, and a fault that counts as garbage moves it by more than this, in cosine distance.
+# A value may have matched by chance at step 0, while some weights were still all ones. Training moves it
+# away from that match slowly. If it moves by more than this, in cosine distance, it has been corrupted.
 GARBAGE = 0.1
+# How many base values are tried as the meaning of an unpaired value. Zeros resemble none of them, so their
+# ranking is poor and more are tried. A value further than SIMILAR from a base value is no damaged copy of it.
+TRIED_MEANINGS, TRIED_MEANINGS_OF_ZEROS, SIMILAR = 2, 8, 0.5
 
 
-class Search(Walk):
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
+class BlamingWalk(Walk):
+    def __init__(self, value_map: ValueMap) -> None:
+        super().__init__(value_map)
         self._disputes = Disputes(self)
-        self._carried: dict[int, list[Trial]] = defaultdict(list)  # the readers that vouch for a loose value
+        # For each unpaired value, the later groups that were replayed through it and came out right.
+        self._cleared_by: dict[int, list[Attempt]] = defaultdict(list)
 
     def run(self) -> None:
-        tensors, units = self.ledger.tensors, self.alignment.units
+        tensors, units = self.value_map.tensors, self.alignment.units
         self.judge.prefetch(
             (a[0], tensors[v]) for unit in units for v, a in unit.anchors.items() if v in tensors
         )
@@ -36,14 +40,14 @@ class Search(Walk):
         for gradient in self.alignment.lone_gradients:
             lone[gradient.feeder].append(gradient)
         for unit in units:
-            trial = self.start(unit)
-            if trial is not None:
-                self._visit(trial)
+            attempt = self.start(unit)
+            if attempt is not None:
+                self._visit(attempt)
             self._note_missing(unit)
             for gradient in lone.get(unit, ()):
                 self.check_lone_gradient(gradient)
         self._disputes.decide()
-        self._review_loose_values()
+        self._review_unpaired_values()
 
     def _note_missing(self, unit: Unit) -> None:
         """Outside a branch, what the base run computed and this program uses must be there."""
@@ -52,121 +56,129 @@ class Search(Walk):
             used = (value in graph.consumers or value in graph.output_values) and graph.values[
                 value
             ].dtype != "opaque"
-            if used and value not in self.ledger.tensors and anchors[0] in base and "/" not in unit.block:
+            if used and value not in self.value_map.tensors and anchors[0] in base and "/" not in unit.block:
                 self.set_aside(
                     [unit],
                     "unchecked",
                     Reason(Code.UNEXPLAINED, f"{UNEXPLAINED}: the compiled run lacks its output"),
                 )
 
-    def _visit(self, trial: Trial) -> None:
-        unit, guessed = trial.unit, False
-        worst = self.worst_ruling(trial)
+    def _visit(self, attempt: Attempt) -> None:
+        unit, guessed = attempt.unit, False
+        worst = self.worst_ruling(attempt)
         if worst is not None and worst[0].confirmed:
-            for member in self.ledger.chain(unit, {}):
-                if not all(self._is_cleared(value) for value in self.ledger.recorded(member)):
-                    self._clear(self.ledger.attempt(member))
-            trial = self.ledger.attempt(unit)
-            cleared = self._clear(trial)
-            trial, guessed = cleared or trial, cleared is not None
-            worst = self.worst_ruling(trial)
-        self.commit(trial, guessed)
+            for member in self.value_map.chain(unit, {}):
+                if not all(self._is_cleared(value) for value in self.value_map.recorded(member)):
+                    self._clear(self.value_map.attempt(member))
+            attempt = self.value_map.attempt(unit)
+            cleared = self._clear(attempt)
+            attempt, guessed = cleared or attempt, cleared is not None
+            worst = self.worst_ruling(attempt)
+        self.commit(attempt, guessed)
         if worst is None:
-            self._carry(trial)
+            self._clear_inputs(attempt)
             for fault in hidden_faults(self, unit):
                 self.blame(fault)
             return
         ruling, cut, pair = worst
         if ruling.status != "wrong":
-            self.set_aside([*trial.chain, unit], ruling.status, ruling.reason)
+            self.set_aside([*attempt.chain, unit], ruling.status, ruling.reason)
         else:
-            self._accuse(trial, Fault([unit], ruling, cut, pair))
+            self._accuse(attempt, Fault([unit], ruling, cut, pair))
 
     def _is_cleared(self, value: int) -> bool:
-        return value in self.ledger.loose and self.ledger.is_unchanged(value)
+        return value in self.value_map.unpaired and self.value_map.is_unchanged(value)
 
-    def _carry(self, trial: Trial) -> None:
-        """A reader whose outputs are accounted for vouches for the loose values behind them."""
-        if trial.chain and (trial.matches or any(value in trial.unit.anchors for value in trial.failed)):
-            for value in {value for unit in (*trial.chain, trial.unit) for value in unit.inputs}:
-                if value in self.ledger.loose:
-                    self._carried[value].append(trial)
+    def _clear_inputs(self, attempt: Attempt) -> None:
+        """If a group's outputs are right, then so are the unpaired values from which it computed them."""
+        if attempt.chain and (
+            attempt.matches or any(value in attempt.unit.anchors for value in attempt.failed)
+        ):
+            for value in {value for unit in (*attempt.chain, attempt.unit) for value in unit.inputs}:
+                if value in self.value_map.unpaired:
+                    self._cleared_by[value].append(attempt)
 
-    def _suspects(self, trial: Trial, fault: Fault) -> list[Unit]:
-        """Return the chain behind a wrong output, less the kernels whose outputs are known to be due."""
-        computed = self._computed_for(trial, fault)
+    def _suspects(self, attempt: Attempt, fault: Fault) -> list[Unit]:
+        """Return the chain behind a wrong output, without the kernels that are known to be right."""
+        computed = self._computed_for(attempt, fault)
         found: dict[Unit, None] = {}
-        stack = [trial.unit]
+        stack = [attempt.unit]
         while stack:
             for value in stack.pop().inputs:
-                writer = self.ledger.loose.get(value)
+                writer = self.value_map.unpaired.get(value)
                 if writer is None or writer in found:
                     continue
-                if not computed.intersection(self.blanks[value]) and not self.ledger.is_unchanged(value):
+                if not computed.intersection(self.blanks[value]) and not self.value_map.is_unchanged(value):
                     found[writer] = None
                     stack.append(writer)
-        return [*sorted(found, key=self.alignment.position), trial.unit]
+        return [*sorted(found, key=self.alignment.position), attempt.unit]
 
-    def _computed_for(self, trial: Trial, fault: Fault) -> set[int]:
+    def _computed_for(self, attempt: Attempt, fault: Fault) -> set[int]:
         """Return what is computed on the way to a wrong output.
 
-        A sum with a zero term ties with its other term, so the replay may start behind it.
+        If `a` is zero, then `a + b` has the same numbers as `b`. The replay may then have started from
+        the sum, so its terms count as computed too.
         """
         ops = self.alignment.ops
         tied = (ops.producer(value) for value in fault.cut.feeds)
-        terms = {value for op in tied if op and trial.own.keys() & op.inputs for value in op.inputs}
+        terms = {value for op in tied if op and attempt.own.keys() & op.inputs for value in op.inputs}
         computed = {value for index in fault.cut.ops for value in ops.nodes[index].outputs}
-        return computed | (terms & trial.inside.keys())
+        return computed | (terms & attempt.inside.keys())
 
-    def _accuse(self, trial: Trial, fault: Fault) -> None:
-        suspects = self._suspects(trial, fault)
-        if self.reads_spoiled(trial) or any(self.outcomes[unit].status == "wrong" for unit in suspects):
+    def _accuse(self, attempt: Attempt, fault: Fault) -> None:
+        suspects = self._suspects(attempt, fault)
+        if self.reads_doubtful(attempt) or any(self.outcomes[unit].status == "wrong" for unit in suspects):
             self.set_aside(suspects, "inherits", DOUBTFUL)
-            self.spoiled.update(
+            self.in_doubt.update(
                 value for unit in suspects for value in unit.outputs if value not in unit.anchors
             )
         else:
             fault.units = suspects
             self.blame(fault)
 
-    def _clear(self, trial: Trial) -> Trial | None:
+    def _clear(self, attempt: Attempt) -> Attempt | None:
         """Try to account for a unit's failed outputs by a fault in its inputs."""
-        unit = trial.unit
-        if not trial.failed:
-            if any(value in self.ledger.loose for value in unit.outputs):
-                self.commit(trial)  # a guess further up has explained them since
+        unit = attempt.unit
+        if not attempt.failed:
+            if any(value in self.value_map.unpaired for value in unit.outputs):
+                self.commit(attempt)  # its outputs match now, thanks to a guess about an earlier value
             return None
-        explanation = explain(self.ledger, unit, trial.failed) if unit.opaque else None
+        explanation = explain(self.value_map, unit, attempt.failed) if unit.opaque else None
         if explanation is None:
-            self._adopt_evident(trial)
+            self._adopt_evident(attempt)
             return None
         for option in explanation.options:
-            self._adopt(option, trial, explanation.trial)
-        self.commit(explanation.trial, guessed=True)
-        return explanation.trial
+            self._adopt(option, attempt, explanation.attempt)
+        self.commit(explanation.attempt, guessed=True)
+        return explanation.attempt
 
-    def _adopt_evident(self, trial: Trial) -> None:
-        """A reader that is wrong too reproduces no guess. But garbage needs no reader to show it."""
-        ledger = self.ledger
-        for value in trial.unit.inputs:
-            if value in ledger.loose and ledger.loose[value].opaque:
-                for option in options_for(ledger, value)[:1]:
-                    moved = ledger.untrained_since_learned(value) or 1 - option.likeness.cosine > GARBAGE
+    def _adopt_evident(self, attempt: Attempt) -> None:
+        """Blame the writer of an input that is plainly corrupt.
+
+        If the reader is wrong as well, its replay cannot test a guess about its input. The writer is blamed
+        all the same if its output has NaNs, or is far from the value that it matched in an earlier call.
+        """
+        value_map = self.value_map
+        for value in attempt.unit.inputs:
+            if value in value_map.unpaired and value_map.unpaired[value].opaque:
+                for option in options_for(value_map, value)[:1]:
+                    moved = value_map.untrained_since_learned(value) or 1 - option.likeness.cosine > GARBAGE
                     if (option.learned and moved) or has_nan(option.tensor):
-                        self._adopt(option, trial, trial)
+                        self._adopt(option, attempt, attempt)
 
-    def _adopt(self, option: Option, before: Trial, after: Trial) -> None:
-        """A reader takes a value for something that its writer did not compute."""
-        ledger, value, meant = self.ledger, option.value, option.meaning.value
-        if value not in ledger.loose and value not in self.spoiled and self.reads_spoiled(before):
-            # The spoiled input may be the misread one: either factor's sign flips a product.
+    def _adopt(self, option: Option, before: Attempt, after: Attempt) -> None:
+        """Accept a guess about which base value an input stands for, and judge its writer against that."""
+        value_map, value, meant = self.value_map, option.value, option.meaning.value
+        if value not in value_map.unpaired and value not in self.in_doubt and self.reads_doubtful(before):
+            # The reader has another input that is in doubt, and the fault may lie with that one. A product,
+            # for instance, changes sign whichever factor does.
             self.set_aside([before.unit], "inherits", DOUBTFUL)
             return
-        writer = ledger.prepare(ledger.writers[value])
+        writer = value_map.prepare(value_map.writers[value])
         ruling, cut = self.rule(writer, value, meant, option.tensor)
         fault = Fault([writer.unit], ruling, cut, Pair(value, meant))
         right_type = ruling.status == "wrong" and not (ruling.comparison and ruling.comparison.base_type)
-        tainted = value in self.spoiled or self.reads_spoiled(writer)
+        tainted = value in self.in_doubt or self.reads_doubtful(writer)
         fresh = not tainted and self.outcomes[writer.unit].status != "wrong"
         if right_type and fresh and self._disputes.arises(option, before, writer):
             fault.units = self._suspects(writer, fault)
@@ -174,76 +186,86 @@ class Search(Walk):
                 match.meaning.value for failed in before.failed for match in after.matches.get(failed, [])[:1]
             ]
             self._disputes.add(
-                option, fault, Fault([before.unit], ruling, ledger.cut(before, wanted), fault.value)
+                option, fault, Fault([before.unit], ruling, value_map.cut(before, wanted), fault.value)
             )
             return
         if ruling.status == "wrong":
             self._accuse(writer, fault)
         if ruling.status != "agrees":
-            self.spoiled.add(value)
+            self.in_doubt.add(value)
             if not option.evident:
-                self.misread.add(value)
-        ledger.readings.pop(value, None)
-        ledger.settle(value, {meant: option.tensor})
+                self.guessed_at.add(value)
+        value_map.readings.pop(value, None)
+        value_map.settle(value, {meant: option.tensor})
 
-    def _review_loose_values(self) -> None:
-        for value, writer in list(self.ledger.loose.items()):
+    def _review_unpaired_values(self) -> None:
+        """After the walk, settle each kernel whose output still matches no base value."""
+        for value, writer in list(self.value_map.unpaired.items()):
             outcome = self.outcomes[writer]
             if (
                 outcome.status != "agrees"
-                or value not in self.ledger.loose
-                or self.ledger.is_unchanged(value)
+                or value not in self.value_map.unpaired
+                or self.value_map.is_unchanged(value)
             ):
                 continue
             if self.blanks[value]:
-                if value in self._carried and value not in self.spoiled:
-                    self.ledger.note_cleared(value)
-            elif value in self.spoiled:
+                if value in self._cleared_by and value not in self.in_doubt:
+                    self.value_map.note_cleared(value)
+            elif value in self.in_doubt:
                 self.set_aside([writer], "inherits", DOUBTFUL)
-            elif value not in self._carried:
+            elif value not in self._cleared_by:
                 if self._was_read(value):
-                    self.set_aside([writer], "unchecked", LOOSE)
+                    self.set_aside([writer], "unchecked", UNPAIRED)
             elif writer.opaque:
-                self._review_faded(value)
-                if outcome.status == "agrees" and value not in self.ledger.learned:
-                    self.ledger.invented.add(value)
-                    self.ledger.note_cleared(value)
+                self._look_for_absorbed_error(value)
+                if outcome.status == "agrees" and value not in self.value_map.learned:
+                    self.value_map.invented.add(value)
+                    self.value_map.note_cleared(value)
 
     def _was_read(self, value: int) -> bool:
         """What is saved for a backward pass that never ran has no effect."""
-        graph, tensors = self.alignment.kernels, self.ledger.tensors
-        writer = self.ledger.loose[value]
+        graph, tensors = self.alignment.kernels, self.value_map.tensors
+        writer = self.value_map.unpaired[value]
         readers = (graph.nodes[index] for index in graph.consumers.get(value, ()))
-        alone = all(output in self.ledger.loose for output in self.ledger.recorded(writer))
+        alone = all(output in self.value_map.unpaired for output in self.value_map.recorded(writer))
         return alone or any(output in tensors for node in readers for output in node.outputs)
 
     def _is_wrong_as(self, option: Option) -> bool:
-        writer = self.ledger.prepare(self.ledger.writers[option.value])
+        writer = self.value_map.prepare(self.value_map.writers[option.value])
         return self.rule(writer, option.value, option.meaning.value, option.tensor)[0].status == "wrong"
 
-    def _review_faded(self, value: int) -> None:
-        """An error can fade below the tolerance, or cancel as softmax's maximum does, before an anchor."""
-        ledger, tensor = self.ledger, self.ledger.tensors[value]
-        readers = [trial for trial in self._carried[value] if value in trial.unit.inputs]
+    def _look_for_absorbed_error(self, value: int) -> None:
+        """Check an unpaired value whose readers came out right.
+
+        It may be wrong all the same: later ops can shrink an error below the tolerance, or cancel it, as
+        softmax cancels any error in the maximum that it subtracts. So if the value resembles a base value,
+        see whether the reader's replay fits better with it in that role.
+        """
+        value_map, tensor = self.value_map, self.value_map.tensors[value]
+        readers = [attempt for attempt in self._cleared_by[value] if value in attempt.unit.inputs]
         blank = is_blank(tensor)
-        for option in options_for(ledger, value)[: 8 if blank else 2] if readers else ():
-            if not (option.learned or blank or option.likeness.distance < 0.5):
+        for option in (
+            options_for(value_map, value)[: TRIED_MEANINGS_OF_ZEROS if blank else TRIED_MEANINGS]
+            if readers
+            else ()
+        ):
+            if not (option.learned or blank or option.likeness.distance < SIMILAR):
                 continue
-            before, after = readers[0], try_options(ledger, readers[0].unit, [option])
+            before, after = readers[0], try_options(value_map, readers[0].unit, [option])
             wanted = [matches[0].meaning.value for matches in after.matches.values()]
             if (
                 set(after.failed) - set(before.failed)
-                or option.meaning.value not in ledger.cut(after, wanted).feeds
+                or option.meaning.value not in value_map.cut(after, wanted).feeds
             ):
                 continue
             damaged = option.learned or blank or option.likeness.equal_share >= INTACT
-            if damaged or TIE_FACTOR * _error(after) < _error(ledger.attempt(before.unit, {-1: {}})):
+            if damaged or TIE_FACTOR * _error(after) < _error(value_map.attempt(before.unit, {-1: {}})):
                 self._adopt(option, before, after)
             elif self._is_wrong_as(option):
                 reason = Reason(Code.NO_COUNTERPART, "its output is close to an op's, yet not equal")
-                self.set_aside([ledger.writers[value]], "unchecked", reason)
+                self.set_aside([value_map.writers[value]], "unchecked", reason)
             return
 
 
-def _error(trial: Trial) -> float:
-    return max((min(match.error for match in matches) for matches in trial.matches.values()), default=0.0)
+def _error(attempt: Attempt) -> float:
+    return max((min(match.error for match in matches) for matches in attempt.matches.values()), default=0.0)

@@ -1,4 +1,8 @@
-"""Decide between two kernels when the value that passes between them is right for another op."""
+"""Decide between two kernels when an op is missing where they join.
+
+Say the ops are `c = exp(b)` and `b = a + 1`, and one kernel hands `b` to the next, which uses it as `c`.
+Either the writer dropped the `exp` at its end, or the reader dropped it at its start.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.walk.reinterpret_inputs import Option
-from cinnbisect.analysis.walk.value_map import Trial
+from cinnbisect.analysis.walk.value_map import Attempt
 from cinnbisect.analysis.walk.walk import Fault, Walk
 
 
@@ -21,22 +25,24 @@ class _Dispute:
 
 class Disputes:
     def __init__(self, walk: Walk) -> None:
-        self._walk, self._ledger, self._alignment = walk, walk.ledger, walk.alignment
+        self._walk, self._value_map, self._alignment = walk, walk.value_map, walk.alignment
         self._open: dict[int, _Dispute] = {}
 
-    def arises(self, option: Option, reader: Trial, writer: Trial) -> bool:
+    def arises(self, option: Option, reader: Attempt, writer: Attempt) -> bool:
         """The value is right for an earlier op, and the reader has all it needs to go on from there."""
-        if option.value in self._ledger.loose or option.learned:
+        if option.value in self._value_map.unpaired or option.learned:
             return False
         meant = option.meaning.value
         if meant not in reader.inside and meant not in reader.own:
             return False
-        if all(known in writer.own for known in self._ledger.readings[option.value]):
+        if all(known in writer.own for known in self._value_map.readings[option.value]):
             return False  # no compiler builds a kernel that only copies its input
         if self._leaves_an_input_unused(writer):
             return False
         said = self._said(writer.unit, option.value).removeprefix("reduce_")
-        return said not in self._names([meant]) or said in self._names([*self._ledger.readings[option.value]])
+        return said not in self._names([meant]) or said in self._names(
+            [*self._value_map.readings[option.value]]
+        )
 
     def add(self, option: Option, writers_fault: Fault, readers_fault: Fault) -> None:
         dispute = self._open.setdefault(option.value, _Dispute(option, writers_fault))
@@ -49,33 +55,39 @@ class Disputes:
     def _loser(self, value: int, dispute: _Dispute) -> Fault:
         """A value's other readers settle a dispute. Without any, both kernels are named."""
         fault, (reader, readers_fault) = dispute.writers_fault, next(iter(dispute.readers.items()))
-        writer, readings, vouched = fault.units[-1], self._ledger.readings[value], value in self._walk.vouched
-        if value in self._ledger.negated and dispute.option.meaning.value in readings:
-            # A linear reader fits with either sign, so it vouches for neither.
+        writer, readings, is_right = (
+            fault.units[-1],
+            self._value_map.readings[value],
+            value in self._walk.read_correctly,
+        )
+        if value in self._value_map.negated and dispute.option.meaning.value in readings:
+            # A linear reader fits with either sign, so its output shows neither to be right.
             fault.units = [*dispute.readers, *self._negating(writer), *fault.units]
             fault.note = "a value changes sign on its way through these kernels"
-        elif vouched or (len(dispute.readers) == 1 and self._said(writer, value) in self._names([*readings])):
+        elif is_right or (
+            len(dispute.readers) == 1 and self._said(writer, value) in self._names([*readings])
+        ):
             readers_fault.note = "it skips an op at its start"
             return readers_fault
         elif len(dispute.readers) == 1:
-            fault.note = "an op is missing where these two kernels meet" if fault.units == [writer] else ""
+            fault.note = "an op is missing between these two kernels" if fault.units == [writer] else ""
             fault.units = [reader, *fault.units]
         return fault
 
     def _negating(self, writer: Unit) -> set[Unit]:
         """Return the kernels from which a wrong sign may have come, passing for the compiler's own choice."""
-        ledger, stack = self._ledger, [writer]
+        value_map, stack = self._value_map, [writer]
         found: set[Unit] = set()
         while stack:
-            sources = {ledger.writers[value] for value in stack.pop().inputs if value in ledger.negated}
+            sources = {value_map.writers[value] for value in stack.pop().inputs if value in value_map.negated}
             stack += sources - found
             found |= sources
         return found
 
-    def _leaves_an_input_unused(self, writer: Trial) -> bool:
-        readings = self._ledger.readings
+    def _leaves_an_input_unused(self, writer: Attempt) -> bool:
+        readings = self._value_map.readings
         wanted = [known for value in writer.unit.outputs for known in readings.get(value, ())]
-        feeds = self._ledger.cut(writer, wanted).feeds
+        feeds = self._value_map.cut(writer, wanted).feeds
         return any(
             value in readings and not feeds.keys() & readings[value].keys() for value in writer.unit.inputs
         )

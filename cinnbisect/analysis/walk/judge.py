@@ -1,4 +1,4 @@
-"""Judge one output: against the base run first, and by replay where the two runs have parted."""
+"""Judge one output: against the base run first, and by replay where the two runs differ."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from cinnbisect.numerics.compare import compare, limits, rms_of, widen
 # Without replay, a group is blamed only if it multiplies its inputs' error by this much. Healthy
 # normalizations and softmaxes reach about 30.
 AMPLIFICATION = 100
-# An output this many steps of its precision below its inputs is what is left of a cancellation.
-CANCELLATION_STEPS = 100
+# An output no larger than this many rounding steps of its inputs is what is left when terms cancel. In half
+# precision that would be a tenth of the inputs and more, so the share has a limit of its own.
+CANCELLATION_STEPS, MAX_CANCELLATION_SHARE = 100, 1e-2
 THREADED_ELEMENTS = 1 << 16  # below this, two threads mostly wait for the interpreter lock
 MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
 
@@ -148,7 +149,7 @@ class Judge:
                     return True
         return False
 
-    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> rounding.Evidence:
+    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> rounding.Replays:
         def rerun(feeds: dict[int, Tensor], wide: bool) -> Tensor | None:
             found = (self.replay(Cut(cut.ops, feeds), [value], wide) or {}).get(value)
             return found if found is not None and found.shape == tensor.shape else None
@@ -164,7 +165,7 @@ class Judge:
             )
 
         moved = [found for step in (epsilon, -epsilon) if (found := nudge(step, wide))]
-        return rounding.Evidence(
+        return rounding.Replays(
             tensor, native, exact, moved, epsilon, nudge(epsilon, False) if wide else None
         )
 
@@ -227,7 +228,7 @@ class Judge:
         if not is_inexact(tensor.dtype) or (base.dtype, base.shape) != (tensor.dtype, tensor.shape):
             return False
         smallest = min(filter(None, scales), default=0.0)
-        limit = min(CANCELLATION_STEPS * rounding.epsilon([tensor.dtype]), 1e-2) * smallest
+        limit = min(CANCELLATION_STEPS * rounding.epsilon([tensor.dtype]), MAX_CANCELLATION_SHARE) * smallest
         seen = self.against_base(value, tensor)
         return (
             seen is not None

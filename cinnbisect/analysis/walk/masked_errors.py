@@ -20,7 +20,7 @@ JUMP = 30
 
 def _compared(walk: Walk, values: tuple[int, ...]) -> Iterator[tuple[Pair, Tensor, Comparison]]:
     for value in values:
-        for base_value, tensor in list(walk.ledger.readings.get(value, {}).items())[:1]:
+        for base_value, tensor in list(walk.value_map.readings.get(value, {}).items())[:1]:
             seen = walk.judge.against_base(base_value, tensor)
             if seen is not None:
                 yield Pair(value, base_value), tensor, seen
@@ -42,7 +42,7 @@ def hidden_faults(walk: Walk, unit: Unit) -> Iterator[Fault]:
         if writer is None or pair.base_value is None or not _is_hidden(seen) or asked == MAX_WRITERS:
             continue
         asked += 1
-        cut = walk.ledger.cut(walk.ledger.prepare(writer), [pair.base_value])
+        cut = walk.value_map.cut(walk.value_map.prepare(writer), [pair.base_value])
         ruling = strict.rule(cut, pair.base_value, tensor)
         if ruling.confirmed and walk.outcomes[writer].status != "wrong":
             yield Fault(

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.by_values import Likeness, Meaning, is_blank, likeness, readings
-from cinnbisect.analysis.walk.value_map import Ledger, Trial
+from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second
-MAX_MISSHAPEN = 4
+MAX_MISSHAPEN = 4  # a kernel's outputs are among its last values, so only these are tried in another shape
 INTACT = 0.25  # with this share of equal elements, a tensor is a damaged copy of another
 
 
@@ -33,29 +33,33 @@ class Option:
 
     @property
     def evident(self) -> bool:
-        """Otherwise the reader's ops may fit just as well with the other sign, or where they are repeated."""
+        """Say whether more than the reader's replay supports this guess.
+
+        Replay alone can mislead: the reader's ops may fit just as well with the other sign, or at another
+        place where the same ops recur.
+        """
         return self.learned or self.likeness.equal_share >= INTACT
 
 
 @dataclass
 class Explanation:
     options: list[Option]
-    trial: Trial
+    attempt: Attempt
 
 
-def options_for(ledger: Ledger, value: int) -> list[Option]:
+def options_for(value_map: ValueMap, value: int) -> list[Option]:
     """Return what a value's producer could have meant it to be, likeliest first."""
-    if value in ledger.invented:
+    if value in value_map.invented:
         return []
-    trial, tensor = ledger.prepare(ledger.writers[value]), ledger.tensors[value]
+    attempt, tensor = value_map.prepare(value_map.writers[value]), value_map.tensors[value]
     # No kernel is built to hand on a parameter, and a reader that only reshapes would confirm any such guess.
     candidates = [
-        known for known in ledger.candidates(trial, value) if known in ledger.alignment.ops.producers
+        known for known in value_map.candidates(attempt, value) if known in value_map.alignment.ops.producers
     ]
-    expected = (ledger.expected(trial, candidates) if tensor.stored else None) or {}
-    learned, current = ledger.learned.get(value, set()), ledger.readings.get(value, {})
+    expected = (value_map.expected(attempt, candidates) if tensor.stored else None) or {}
+    learned, current = value_map.learned.get(value, set()), value_map.readings.get(value, {})
     options = [
-        Option(value, meaning, view, likeness(found, view, ledger.judge.tolerance), meaning in learned)
+        Option(value, meaning, view, likeness(found, view, value_map.judge.tolerance), meaning in learned)
         for candidate, found in expected.items()
         if found.size == tensor.size and found.stored
         for meaning, view in readings(tensor, candidate, found.shape)
@@ -69,7 +73,7 @@ def options_for(ledger: Ledger, value: int) -> list[Option]:
         return (
             not option.learned,
             round(option.likeness.distance, 6),
-            known in trial.own,
+            known in attempt.own,
             negated,
             direction * known,
         )
@@ -82,10 +86,14 @@ def options_for(ledger: Ledger, value: int) -> list[Option]:
     ]
 
 
-def misshapen(ledger: Ledger, value: int) -> list[Option]:
+def misshapen(value_map: ValueMap, value: int) -> list[Option]:
     """Return the readings under which a value's shape is the fault, and its reader took it as it came."""
-    trial, tensor, graph = ledger.prepare(ledger.writers[value]), ledger.tensors[value], ledger.alignment.ops
-    declared = ((known, graph.values[known]) for known in reversed(trial.inside))
+    attempt, tensor, graph = (
+        value_map.prepare(value_map.writers[value]),
+        value_map.tensors[value],
+        value_map.alignment.ops,
+    )
+    declared = ((known, graph.values[known]) for known in reversed(attempt.inside))
     return [
         Option(value, Meaning(known), tensor, Likeness(0.0, 0.0), learned=False)
         for known, kind in declared
@@ -107,60 +115,71 @@ def _combinations(lists: list[list[Option | None]]) -> Iterator[list[Option]]:
                 heapq.heappush(queue, (total + 1, following))
 
 
-def _guesses(ledger: Ledger, unit: Unit) -> Iterator[list[Option]]:
-    doubtful = [value for value in unit.inputs if value in ledger.writers and ledger.writers[value].opaque]
-    loose = [
-        options for value in doubtful if value in ledger.loose and (options := options_for(ledger, value))
+def _guesses(value_map: ValueMap, unit: Unit) -> Iterator[list[Option]]:
+    doubtful = [
+        value for value in unit.inputs if value in value_map.writers and value_map.writers[value].opaque
+    ]
+    unpaired = [
+        options
+        for value in doubtful
+        if value in value_map.unpaired and (options := options_for(value_map, value))
     ]
     # None leaves a value alone, for it may have no counterpart at all.
-    joint = _combinations([[*options[:3], None, *options[3:]] for options in loose])
+    joint = _combinations([[*options[:3], None, *options[3:]] for options in unpaired])
     yield from (guess for guess, _ in zip(joint, range(MAX_GUESSES // 2)))
     yield from (
-        [option] for value in doubtful if value not in ledger.invented for option in misshapen(ledger, value)
+        [option]
+        for value in doubtful
+        if value not in value_map.invented
+        for option in misshapen(value_map, value)
     )
     # An op dropped at a kernel's end leaves an output that matches an earlier value.
-    matched = [options_for(ledger, value) for value in doubtful if value not in ledger.loose]
+    matched = [options_for(value_map, value) for value in doubtful if value not in value_map.unpaired]
     ranked = sorted((rank, at) for at, options in enumerate(matched) for rank in range(len(options)))
     # What passed for the compiler's choice of sign may be the fault.
     unsigned = [
         option
         for options in matched
         for option in options
-        if option.value in ledger.negated and option.meaning.value in ledger.readings[option.value]
+        if option.value in value_map.negated and option.meaning.value in value_map.readings[option.value]
     ]
     yield from ([option] for option in unsigned)
     yield unsigned if len(unsigned) > 1 else []
     for rank, at in ranked:
         yield [matched[at][rank]]
-        if loose:
-            yield [matched[at][rank], *(options[0] for options in loose)]
+        if unpaired:
+            yield [matched[at][rank], *(options[0] for options in unpaired)]
     yield from joint
 
 
-def try_options(ledger: Ledger, unit: Unit, options: list[Option]) -> Trial:
-    return ledger.attempt(unit, {option.value: {option.meaning.value: option.tensor} for option in options})
+def try_options(value_map: ValueMap, unit: Unit, options: list[Option]) -> Attempt:
+    return value_map.attempt(
+        unit, {option.value: {option.meaning.value: option.tensor} for option in options}
+    )
 
 
-def _only_moves(ledger: Ledger, unit: Unit, output: int) -> bool:
+def _only_moves(value_map: ValueMap, unit: Unit, output: int) -> bool:
     """An unanchored copy of an input agrees with whatever that input is taken for."""
-    digests = {ledger.tensors[value].digest for value in unit.inputs if value in ledger.tensors} - {None}
-    tensor = ledger.tensors[output]
+    digests = {value_map.tensors[value].digest for value in unit.inputs if value in value_map.tensors} - {
+        None
+    }
+    tensor = value_map.tensors[output]
     return output not in unit.anchors and tensor.digest in digests and not is_blank(tensor)
 
 
-def explain(ledger: Ledger, unit: Unit, failed: list[int]) -> Explanation | None:
+def explain(value_map: ValueMap, unit: Unit, failed: list[int]) -> Explanation | None:
     """Find the reading of a unit's inputs that accounts for most of its ``failed`` outputs."""
     best, fewest = None, len(failed)
-    for options, _ in zip(filter(None, _guesses(ledger, unit)), range(MAX_GUESSES)):
-        trial = try_options(ledger, unit, options)
-        if len(trial.failed) < fewest and set(trial.failed) <= set(failed):
-            cured = [match.meaning.value for value in failed for match in trial.matches.get(value, ())]
-            feeds = ledger.cut(trial, cured).feeds
+    for options, _ in zip(filter(None, _guesses(value_map, unit)), range(MAX_GUESSES)):
+        attempt = try_options(value_map, unit, options)
+        if len(attempt.failed) < fewest and set(attempt.failed) <= set(failed):
+            cured = [match.meaning.value for value in failed for match in attempt.matches.get(value, ())]
+            feeds = value_map.cut(attempt, cured).feeds
             used = [option for option in options if option.meaning.value in feeds]
-            if all(_only_moves(ledger, unit, value) for value in failed if value in trial.matches):
+            if all(_only_moves(value_map, unit, value) for value in failed if value in attempt.matches):
                 continue
             if used:
-                best, fewest = Explanation(used, trial), len(trial.failed)
+                best, fewest = Explanation(used, attempt), len(attempt.failed)
             if not fewest:
                 break
     return best

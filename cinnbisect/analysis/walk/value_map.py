@@ -1,4 +1,4 @@
-"""What is known, partway through a call, of the compiled run's values; and how to try a unit on that."""
+"""Which base value each compiled value of a call stands for, as far as the walk has got."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from cinnbisect.numerics.compare import compare
 Reading = dict[int, Tensor]  # the base values that one compiled value stands for
 Guess = Mapping[int, Reading]  # other readings of some compiled values, to be tried
 
-MAX_CHAIN = 64  # kernels that are checked as one because their boundaries match nothing
+# The most kernels that are checked as one, because the values between them match nothing. The limit keeps
+# the walk linear.
+MAX_CHAIN = 64
 
 
 @dataclass
-class Trial:
+class Attempt:
     """A unit's outputs, held against what its ops give on its inputs."""
 
     unit: Unit
@@ -31,7 +33,7 @@ class Trial:
     failed: list[int] = field(default_factory=list)
 
 
-class Ledger:
+class ValueMap:
     def __init__(
         self,
         alignment: Alignment,
@@ -44,7 +46,7 @@ class Ledger:
         self.learned, self.invented, self._cleared = learned.meanings, learned.invented, learned.cleared
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
-        self.loose: dict[int, Unit] = {}  # values that match nothing, with their producers
+        self.unpaired: dict[int, Unit] = {}  # values that match nothing, with their producers
         self.writers: dict[int, Unit] = {}  # of the values that only numbers have paired
         self.negated: set[int] = set()  # of those, the ones that match only with the other sign
         # The parameters behind each unanchored value that depends on nothing else. While weights are
@@ -62,12 +64,12 @@ class Ledger:
                 self.settle(value, {base_value: tensors[value]})
 
     def settle(self, value: int, reading: Reading) -> None:
-        self.loose.pop(value, None)
+        self.unpaired.pop(value, None)
         self.readings[value] = self.readings.get(value, {}) | reading
         self.known.update(reading)
 
     def learn(self, value: int, found: set[Meaning]) -> None:
-        """Ties narrow from call to call, and a contradiction changes nothing."""
+        """Keep the meanings that fit in every call. If none does, this call may be wrong, so keep the old."""
         earlier = self.learned.get(value, found)
         self.learned[value] = earlier & found or earlier
         if self._weights is not None:
@@ -91,7 +93,7 @@ class Ledger:
         self._cleared[value] = self._digests(value)
 
     def is_unchanged(self, value: int) -> bool:
-        """Return whether a loose value and its inputs are, bit for bit, what an earlier call vouched for."""
+        """Say whether an unpaired value and its inputs are, bit for bit, those cleared in an earlier call."""
         digests = self._digests(value)
         return None not in digests and self._cleared.get(value) == digests
 
@@ -99,17 +101,17 @@ class Ledger:
         return [value for value in unit.outputs if value in self.tensors]
 
     def chain(self, unit: Unit, guess: Guess, limit: float = math.inf) -> list[Unit]:
-        """Return the writers of a unit's loose inputs, recursively, in order."""
+        """Return the writers of a unit's unpaired inputs, recursively, in order."""
         found: dict[Unit, None] = {}
         stack = [unit]
         while stack and len(found) < limit:
             for value in stack.pop().inputs:
-                if value in self.loose and value not in guess and self.loose[value] not in found:
-                    found[self.loose[value]] = None
-                    stack.append(self.loose[value])
+                if value in self.unpaired and value not in guess and self.unpaired[value] not in found:
+                    found[self.unpaired[value]] = None
+                    stack.append(self.unpaired[value])
         return sorted(found, key=self.alignment.position)
 
-    def prepare(self, unit: Unit, guess: Guess | None = None) -> Trial:
+    def prepare(self, unit: Unit, guess: Guess | None = None) -> Attempt:
         guess = guess or {}
         chain = self.chain(unit, guess, MAX_CHAIN)
         own: Reading = {}
@@ -124,42 +126,42 @@ class Ledger:
             own.update({unit.anchors[value][0]: self.tensors[value] for value in self.recorded(unit)[1:]})
         for block in dict.fromkeys(member.block for member in (*chain, unit) if member.opaque):
             inside += self.cutter.reach({*own, *inside}, block)
-        return Trial(unit, chain, own, dict.fromkeys(inside))
+        return Attempt(unit, chain, own, dict.fromkeys(inside))
 
-    def cut(self, trial: Trial, wanted: Iterable[int]) -> Cut:
-        return self.cutter.cut(wanted, trial.own, trial.inside, self.known)
+    def cut(self, attempt: Attempt, wanted: Iterable[int]) -> Cut:
+        return self.cutter.cut(wanted, attempt.own, attempt.inside, self.known)
 
-    def candidates(self, trial: Trial, value: int) -> list[int]:
+    def candidates(self, attempt: Attempt, value: int) -> list[int]:
         tensor = self.tensors[value]
-        pool = [*trial.inside]
-        if trial.unit.opaque:
-            pool += [*trial.own, *self.cutter.constants_like(tensor, max(trial.own, default=0))]
+        pool = [*attempt.inside]
+        if attempt.unit.opaque:
+            pool += [*attempt.own, *self.cutter.constants_like(tensor, max(attempt.own, default=0))]
         return [candidate for candidate in dict.fromkeys(pool) if self.cutter.could_be(candidate, tensor)]
 
-    def expected(self, trial: Trial, wanted: list[int]) -> Reading | None:
-        return self.judge.expected(self.cut(trial, wanted), wanted)
+    def expected(self, attempt: Attempt, wanted: list[int]) -> Reading | None:
+        return self.judge.expected(self.cut(attempt, wanted), wanted)
 
-    def attempt(self, unit: Unit, guess: Guess | None = None) -> Trial:
+    def attempt(self, unit: Unit, guess: Guess | None = None) -> Attempt:
         """Try to account for each of a unit's outputs. A guess is tested by replay alone."""
-        trial = self.prepare(unit, guess)
+        attempt = self.prepare(unit, guess)
         remaining = self.recorded(unit)
         if not guess:
-            remaining = [value for value in remaining if not self._agrees_with_base(trial, value)]
+            remaining = [value for value in remaining if not self._agrees_with_base(attempt, value)]
         usual = {v: unit.anchors.get(v) or [m.value for m in self.learned.get(v, ())] for v in remaining}
-        self._match(trial, {value: list(wanted) for value, wanted in usual.items() if wanted}, bool(guess))
+        self._match(attempt, {value: list(wanted) for value, wanted in usual.items() if wanted}, bool(guess))
         open_values = [
-            value for value in remaining if value not in trial.matches and value not in unit.anchors
+            value for value in remaining if value not in attempt.matches and value not in unit.anchors
         ]
-        self._match(trial, {value: self.candidates(trial, value) for value in open_values}, bool(guess))
-        trial.failed = [value for value in remaining if value not in trial.matches]
-        return trial
+        self._match(attempt, {value: self.candidates(attempt, value) for value in open_values}, bool(guess))
+        attempt.failed = [value for value in remaining if value not in attempt.matches]
+        return attempt
 
-    def _agrees_with_base(self, trial: Trial, value: int) -> bool:
+    def _agrees_with_base(self, attempt: Attempt, value: int) -> bool:
         """The usual case, which needs no replay: the value is paired, and both runs have it alike."""
         tensor, base = self.tensors[value], self.judge.base
-        if value in trial.unit.anchors:
+        if value in attempt.unit.anchors:
             compared = (
-                (anchor, self.judge.against_base(anchor, tensor)) for anchor in trial.unit.anchors[value]
+                (anchor, self.judge.against_base(anchor, tensor)) for anchor in attempt.unit.anchors[value]
             )
             matches = [
                 Match(Meaning(anchor), tensor, seen.error)
@@ -168,7 +170,8 @@ class Ledger:
             ]
         else:
             learned = [meaning.value for meaning in self.learned.get(value, ())]
-            # Drift between the runs is too coarse to decide between near ties.
+            # If the value could stand for several base values that differ, only replay is precise enough
+            # to choose, because the two runs have drifted apart.
             if (
                 not all(known in base for known in learned)
                 or len({base[known].digest for known in learned}) != 1
@@ -176,23 +179,23 @@ class Ledger:
                 return False
             matches = best_matches(tensor, {known: base[known] for known in learned}, self.judge.tolerance)
         if matches:
-            trial.matches[value] = matches
+            attempt.matches[value] = matches
         return bool(matches)
 
-    def _match(self, trial: Trial, wanted: dict[int, list[int]], guessing: bool) -> None:
+    def _match(self, attempt: Attempt, wanted: dict[int, list[int]], guessing: bool) -> None:
         everything = list(
             dict.fromkeys(candidate for candidates in wanted.values() for candidate in candidates)
         )
-        expected = self.expected(trial, everything) if everything else {}
+        expected = self.expected(attempt, everything) if everything else {}
         if expected is None:
             expected = {} if guessing else self.judge.base  # type: ignore[assignment]
         assert expected is not None
         for value, candidates in wanted.items():
             tensor, pool = self.tensors[value], {c: expected[c] for c in candidates if c in expected}
-            if value in trial.unit.anchors:
+            if value in attempt.unit.anchors:
                 compared = ((c, compare(found, tensor, self.judge.tolerance)) for c, found in pool.items())
                 matches = [Match(Meaning(c), tensor, seen.error) for c, seen in compared if seen.agrees]
             else:
                 matches = best_matches(tensor, pool, self.judge.tolerance)
             if matches:
-                trial.matches[value] = matches
+                attempt.matches[value] = matches

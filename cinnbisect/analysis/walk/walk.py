@@ -1,9 +1,13 @@
 """Walk one call's groups in topological order, and separate those that make an error from the rest.
 
-Each group is tried on the compiled run's own inputs, so drift neither raises an alarm nor hides a
-fault. An output that matches nothing is no evidence yet, since a compiler may invent values: its
-kernel is checked together with the readers. Only when an anchored output is wrong does the search
-turn back, to narrow that chain down.
+Each group's ops are replayed on the compiled run's own inputs. So the drift between two training runs
+neither raises an alarm nor hides a fault.
+
+Structure pairs some compiled values with base values; those are *anchored*. The others are paired by
+their numbers. A value whose numbers match no base value is *unpaired*. That is no evidence of a fault
+yet, since a compiler may invent values, so its kernel is checked together with the kernels that read it.
+Only when an anchored output turns out wrong does the search turn back, to find which kernel of that
+chain made the error. ``docs/architecture.md`` works through an example.
 """
 
 from __future__ import annotations
@@ -14,18 +18,19 @@ from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
 from cinnbisect.analysis.align.by_values import TIE_FLOOR, has_nan, is_blank
 from cinnbisect.analysis.align.subgraphs import CONTROL_FLOW, Cut
 from cinnbisect.analysis.walk.judge import Ruling
-from cinnbisect.analysis.walk.value_map import Ledger, Trial
+from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair, Status
 from cinnbisect.model.tensor import Tensor
 
-LOOSE = Reason(
-    Code.NO_COUNTERPART, "its output has no counterpart in the base program, and no reader vouched for it"
+UNPAIRED = Reason(
+    Code.NO_COUNTERPART,
+    "its output has no counterpart in the base program, and no reader's output shows it to be right",
 )
 
 
 @dataclass
-class Outcome:
+class GroupState:
     status: Status = "agrees"
     reason: Reason | None = None
     differs: bool = False  # from the base run
@@ -43,29 +48,33 @@ class Fault:
     note: str = ""
 
 
-def _is_telling(tensor: Tensor) -> bool:
+def _is_informative(tensor: Tensor) -> bool:
+    """Zeros and NaNs equal too many unrelated values for a match with them to prove anything."""
     return not is_blank(tensor) and not has_nan(tensor)
 
 
 class Walk:
-    """The walk's state, and the steps that need no guessing. ``Search`` adds the rest."""
+    """The walk's state, and the steps that need no guessing. ``BlamingWalk`` adds the rest."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.judge, self.alignment = ledger, ledger.judge, ledger.alignment
-        self.outcomes: dict[Unit, Outcome] = {}
+    def __init__(self, value_map: ValueMap) -> None:
+        self.value_map, self.judge, self.alignment = value_map, value_map.judge, value_map.alignment
+        self.outcomes: dict[Unit, GroupState] = {}
         self.faults: list[Fault] = []
-        self.spoiled: set[int] = set()  # values whose reading is in doubt because of a wrong group
-        self.misread: set[int] = set()  # of those, the ones that rest on a mere guess, up to the next anchor
-        self.vouched: set[int] = set()  # values that a reader was shown to read as they are paired
-        self.blanks: dict[int, list[int]] = {}  # what each all-zero loose value could be
-        self._lone_units: dict[
-            Unit, bool
-        ] = {}  # on the way of a one-sided gradient, and whether that is a fault
+        # Outputs of a wrong group, and values computed from them, whose base counterpart is not known.
+        # A group that reads one cannot be blamed, since we do not know what it should have computed.
+        self.in_doubt: set[int] = set()
+        # Of those, the ones whose counterpart was only guessed. They stay in doubt up to the next anchor.
+        self.guessed_at: set[int] = set()
+        # Values whose pairing is confirmed, because a reader's replay on them gave that reader's output.
+        self.read_correctly: set[int] = set()
+        self.blanks: dict[int, list[int]] = {}  # the base values that each all-zero unpaired value could be
+        # The groups that carry a gradient which only one run computes, and whether that gradient is a fault.
+        self._lone_units: dict[Unit, bool] = {}
         self._lone_ops: set[int] = set()
 
-    def start(self, unit: Unit) -> Trial | None:
-        """Return a unit's trial, or None if it needs none."""
-        recorded = self.ledger.recorded(unit)
+    def start(self, unit: Unit) -> Attempt | None:
+        """Hold a unit's outputs against its ops'. Return None for a unit that computes nothing to check."""
+        recorded = self.value_map.recorded(unit)
         if unit in self._lone_units:
             self._follow_lone_gradient(unit, recorded)
         elif not recorded:
@@ -73,61 +82,66 @@ class Walk:
         elif unit.kind in ("arguments", "branch", "loop"):
             self._pass_through(unit, recorded)
         else:
-            return self.ledger.attempt(unit)
+            return self.value_map.attempt(unit)
         return None
 
-    def commit(self, trial: Trial, guessed: bool = False) -> Outcome:
-        """Record what a trial showed. Anchored outputs that failed are left for the caller to rule on."""
-        ledger, unit = self.ledger, trial.unit
-        outcome = self.outcomes.setdefault(unit, Outcome())
-        wanted = [unit.anchors[value][0] for value in trial.failed if value in unit.anchors]
-        wanted += [matches[0].meaning.value for matches in trial.matches.values()]
-        cut = ledger.cut(trial, wanted)
+    def commit(self, attempt: Attempt, guessed: bool = False) -> GroupState:
+        """Record what an attempt showed. Anchored outputs that failed are left for the caller to rule on."""
+        value_map, unit = self.value_map, attempt.unit
+        outcome = self.outcomes.setdefault(unit, GroupState())
+        wanted = [unit.anchors[value][0] for value in attempt.failed if value in unit.anchors]
+        wanted += [matches[0].meaning.value for matches in attempt.matches.values()]
+        cut = value_map.cut(attempt, wanted)
         outcome.ops = cut.ops
-        doubtful = guessed or self.reads_spoiled(trial)
-        for value in ledger.recorded(unit):
-            self._settle(trial, value, doubtful)
+        doubtful = guessed or self.reads_doubtful(attempt)
+        for value in value_map.recorded(unit):
+            self._settle(attempt, value, doubtful)
             self._note_difference(outcome, value)
-        if any(value in self.misread for member in (*trial.chain, unit) for value in member.inputs):
-            self.misread.update(value for value in unit.outputs if value not in unit.anchors)
-        # Noise around zero differs between the runs without anything being inherited.
+        if any(value in self.guessed_at for member in (*attempt.chain, unit) for value in member.inputs):
+            self.guessed_at.update(value for value in unit.outputs if value not in unit.anchors)
+        # A value that is only rounding noise around zero differs between any two runs. So a difference
+        # counts as inherited only if one of the group's inputs differs too.
         outcome.differs = outcome.differs and (doubtful or self._reads_difference(cut))
-        if not trial.failed:
-            used = {v for v in unit.inputs if any(known in cut.feeds for known in ledger.readings.get(v, ()))}
+        if not attempt.failed:
+            used = {
+                v for v in unit.inputs if any(known in cut.feeds for known in value_map.readings.get(v, ()))
+            }
             if not doubtful:
-                self.vouched |= used
-            elif all(_is_telling(ledger.tensors[value]) for value in (*used, *trial.matches)):
-                self.spoiled -= used  # real numbers went in and came out right, so the reading holds
-        self.spoiled |= self.misread
+                self.read_correctly |= used
+            elif all(_is_informative(value_map.tensors[value]) for value in (*used, *attempt.matches)):
+                self.in_doubt -= used  # the group's outputs came out right, so these are paired rightly
+        self.in_doubt |= self.guessed_at
         return outcome
 
-    def _settle(self, trial: Trial, value: int, doubtful: bool) -> None:
-        ledger, unit = self.ledger, trial.unit
-        matches, tensor = trial.matches.get(value, []), ledger.tensors[value]
+    def _settle(self, attempt: Attempt, value: int, doubtful: bool) -> None:
+        value_map, unit = self.value_map, attempt.unit
+        matches, tensor = attempt.matches.get(value, []), value_map.tensors[value]
         if value in unit.anchors:
-            ledger.settle(
+            value_map.settle(
                 value, dict.fromkeys([m.meaning.value for m in matches] or unit.anchors[value], tensor)
             )
             return
-        ledger.writers[value] = unit
-        if ledger.note_parameters(unit, value) and any(match.error > TIE_FLOOR for match in matches):
-            matches = []  # a filter with a factor near one folded in is not that filter
-        telling = bool(matches) and not is_blank(tensor)
-        if doubtful and not telling:
-            self.spoiled.add(value)
-        if telling or (matches and (doubtful or not unit.opaque)):
-            ledger.settle(value, {match.meaning.value: match.tensor for match in matches})
+        value_map.writers[value] = unit
+        if value_map.note_parameters(unit, value) and any(match.error > TIE_FLOOR for match in matches):
+            # A rewrite may fold a factor near one into a weight. The product then passes the tolerance
+            # for the weight itself, but is another value.
+            matches = []
+        informative = bool(matches) and not is_blank(tensor)
+        if doubtful and not informative:
+            self.in_doubt.add(value)
+        if informative or (matches and (doubtful or not unit.opaque)):
+            value_map.settle(value, {match.meaning.value: match.tensor for match in matches})
             found = {match.meaning for match in matches}
             if all(meaning.negated for meaning in found):
-                ledger.negated.add(value)
+                value_map.negated.add(value)
             if not doubtful:
-                ledger.learn(value, found)
+                value_map.learn(value, found)
         else:
-            ledger.loose[value] = unit
+            value_map.unpaired[value] = unit
             self.blanks[value] = [match.meaning.value for match in matches]
 
-    def _note_difference(self, outcome: Outcome, value: int) -> None:
-        for base_value, tensor in list(self.ledger.readings.get(value, {}).items())[:1]:
+    def _note_difference(self, outcome: GroupState, value: int) -> None:
+        for base_value, tensor in list(self.value_map.readings.get(value, {}).items())[:1]:
             seen = self.judge.against_base(base_value, tensor)
             if seen is not None:
                 outcome.differs |= not seen.agrees
@@ -139,12 +153,12 @@ class Walk:
         compared = (self.judge.against_base(value, tensor) for value, tensor in cut.feeds.items())
         return not all(seen is None or seen.agrees for seen in compared)
 
-    def reads_spoiled(self, trial: Trial) -> bool:
-        return any(value in self.spoiled for unit in (*trial.chain, trial.unit) for value in unit.inputs)
+    def reads_doubtful(self, attempt: Attempt) -> bool:
+        return any(value in self.in_doubt for unit in (*attempt.chain, attempt.unit) for value in unit.inputs)
 
-    def rule(self, trial: Trial, value: int, base_value: int, tensor: Tensor) -> tuple[Ruling, Cut]:
-        cut = self.ledger.cut(trial, [base_value])
-        if cut.draws and trial.unit.survivor and trial.unit.kind == "compute":
+    def rule(self, attempt: Attempt, value: int, base_value: int, tensor: Tensor) -> tuple[Ruling, Cut]:
+        cut = self.value_map.cut(attempt, [base_value])
+        if cut.draws and attempt.unit.survivor and attempt.unit.kind == "compute":
             cut.draws = False  # this kernel cannot draw, so the op that did has been deleted
         ruling = self.judge.rule(cut, base_value, tensor)
         if ruling.status == "wrong" and self._lone_ops.intersection(cut.ops):
@@ -153,13 +167,13 @@ class Walk:
             ), cut
         return ruling, cut
 
-    def worst_ruling(self, trial: Trial) -> tuple[Ruling, Cut, Pair] | None:
+    def worst_ruling(self, attempt: Attempt) -> tuple[Ruling, Cut, Pair] | None:
         """Rule on the anchored outputs that failed. Return None if rounding explains them all."""
         worst = None
-        for value in (value for value in trial.failed if value in trial.unit.anchors):
-            tensor = self.ledger.tensors[value]
+        for value in (value for value in attempt.failed if value in attempt.unit.anchors):
+            tensor = self.value_map.tensors[value]
             rulings = [
-                (*self.rule(trial, value, b, tensor), Pair(value, b)) for b in trial.unit.anchors[value]
+                (*self.rule(attempt, value, b, tensor), Pair(value, b)) for b in attempt.unit.anchors[value]
             ]
             if not any(ruling.status == "agrees" for ruling, _, _ in rulings):
                 if rulings[0][0].status == "wrong":
@@ -170,14 +184,14 @@ class Walk:
     def blame(self, fault: Fault) -> None:
         self.faults.append(fault)
         for unit in fault.units:
-            outcome = self.outcomes.setdefault(unit, Outcome())
+            outcome = self.outcomes.setdefault(unit, GroupState())
             outcome.status, outcome.reason = "wrong", None
             outcome.ops = sorted({*outcome.ops, *fault.cut.ops})
-            self.spoiled.update(value for value in unit.outputs if value not in unit.anchors)
+            self.in_doubt.update(value for value in unit.outputs if value not in unit.anchors)
 
     def set_aside(self, units: list[Unit], status: Status, reason: Reason | None) -> None:
         for unit in units:
-            outcome = self.outcomes.setdefault(unit, Outcome())
+            outcome = self.outcomes.setdefault(unit, GroupState())
             if outcome.status == "agrees":
                 outcome.status, outcome.reason = status, reason
 
@@ -188,18 +202,18 @@ class Walk:
         made = [
             value for value in unit.inputs if (node := graph.producer(value)) and node.block == unit.block
         ]
-        ran = unit.block == "forward" or any(value in self.ledger.tensors for value in made)
+        ran = unit.block == "forward" or any(value in self.value_map.tensors for value in made)
         if ran and unit.kind == "compute" and any(graph.values[value].dtype == "opaque" for value in used):
-            self.outcomes[unit] = Outcome(
+            self.outcomes[unit] = GroupState(
                 "unchecked", Reason(Code.NOT_RECORDED, "its output is not a dense tensor"), ops=list(unit.ops)
             )
 
     def _pass_through(self, unit: Unit, recorded: list[int]) -> None:
         """Control flow computes nothing. The groups inside its blocks answer for the values."""
-        ledger = self.ledger
-        outcome = Outcome(ops=list(unit.ops))
+        value_map = self.value_map
+        outcome = GroupState(ops=list(unit.ops))
         for value in recorded:
-            ledger.settle(value, dict.fromkeys(unit.anchors.get(value, ()), ledger.tensors[value]))
+            value_map.settle(value, dict.fromkeys(unit.anchors.get(value, ()), value_map.tensors[value]))
             self._note_difference(outcome, value)
         if unit.kind == "arguments":
             return
@@ -214,21 +228,21 @@ class Walk:
 
     def _suspect_region(self, unit: Unit, recorded: list[int]) -> None:
         """A region's result differs although all that it read agrees, and nothing inside was blamed."""
-        ledger, graph = self.ledger, self.alignment.kernels
+        value_map, graph = self.value_map, self.alignment.kernels
         first = max((i for i in range(unit.kernels[0]) if graph.nodes[i].block == unit.block), default=-1)
         inner = graph.nodes[first + 1 : unit.kernels[0] + 1]
         made = {value for node in inner for value in node.outputs}
         if any(value in made for fault in self.faults for blamed in fault.units for value in blamed.outputs):
             return
-        yielded = {ledger.tensors[value].digest for value in unit.inputs if value in ledger.tensors}
+        yielded = {value_map.tensors[value].digest for value in unit.inputs if value in value_map.tensors}
         outside = [value for node in inner for value in node.inputs if value not in made]
         feeds = {
-            known: tensor for value in outside for known, tensor in ledger.readings.get(value, {}).items()
+            known: tensor for value in outside for known, tensor in value_map.readings.get(value, {}).items()
         }
         draws = any(node.kind in ("random", "collective") for node in inner)
         cut = Cut(list(unit.ops), feeds, CONTROL_FLOW, draws)
         for value in recorded:
-            tensor = ledger.tensors[value]
+            tensor = value_map.tensors[value]
             if value in unit.anchors and (unit.kind == "loop" or tensor.digest not in yielded):
                 ruling = self.judge.rule(cut, unit.anchors[value][0], tensor)
                 if ruling.status == "wrong":
@@ -242,7 +256,7 @@ class Walk:
 
     def check_lone_gradient(self, lone: LoneGradient) -> None:
         """A missing gradient equals a zero one, so only one that is not zero is a fault."""
-        tensor = (self.ledger.tensors if lone.compiled else self.judge.base).get(lone.value)
+        tensor = (self.value_map.tensors if lone.compiled else self.judge.base).get(lone.value)
         if tensor is None:
             return
         wrong = not is_blank(tensor)
@@ -257,12 +271,12 @@ class Walk:
 
     def _follow_lone_gradient(self, unit: Unit, recorded: list[int]) -> None:
         if recorded and self._lone_units[unit]:
-            self.outcomes[unit] = Outcome(
+            self.outcomes[unit] = GroupState(
                 "inherits",
                 Reason(Code.INPUTS_DIFFER, "it carries a gradient that only one run computes"),
                 True,
                 None,
             )
-            self.spoiled.update(recorded)
+            self.in_doubt.update(recorded)
         elif recorded:
-            self.outcomes[unit] = Outcome()
+            self.outcomes[unit] = GroupState()
