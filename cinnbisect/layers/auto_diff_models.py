@@ -24,6 +24,7 @@ from cinnbisect.layers.compare.judge_step import Steps, judge_step, unpairable
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
 from cinnbisect.layers.dumps.padiff import drop_lone_statistics
 from cinnbisect.layers.match_layers import Twins, pair_layers
+from cinnbisect.layers.older_calls import apply_layer_map, current_options
 from cinnbisect.layers.options import (
     BACKWARD,
     FORWARD,
@@ -43,7 +44,7 @@ from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.pipeline.publish import publish
 from cinnbisect.report.terminal import Screen, print_result
 
-_OPTIONS = ("auto_init", "diff_phase", "single_step", "steps", "api", "out")
+_OPTIONS = ("auto_init", "diff_phase", "single_step", "steps", "api", "out", "layer_map")
 
 
 class Side:
@@ -143,7 +144,7 @@ def _copy(base: Side, other: Side) -> str:
     return copy_weights(source, base.inventory.objects, other.blank(), other.inventory)
 
 
-def assign_weight(base_model: Any, raw_model: Any) -> bool:
+def assign_weight(base_model: Any, raw_model: Any, layer_map: Any = None) -> bool:
     """Copy the base's weights into the other model. The base may be a dump, which gives its first step's.
 
     If the two cannot be paired, this says why, copies nothing and returns False.
@@ -151,6 +152,7 @@ def assign_weight(base_model: Any, raw_model: Any) -> bool:
     raw = create_model(raw_model)
     if isinstance(base_model, (str, os.PathLike)):
         places = require_dumps(Path(base_model))
+        apply_layer_map(layer_map, [raw])
         mine = [place for place in places if place[1] in (-1, raw._framework.rank())]
         trace, other = read_trace(places[min(mine or places)]), Side(raw)
         trace.before, trace.calls, target = trace.before or trace.after, [], other.blank()
@@ -160,6 +162,7 @@ def assign_weight(base_model: Any, raw_model: Any) -> bool:
         problem = copy_weights(trace, {}, target, other.inventory)
     else:
         base = create_model(base_model)
+        apply_layer_map(layer_map, [base, raw])
         _map_special_layers(base, raw)
         problem = _copy(Side(base), Side(raw))
     if problem:
@@ -180,6 +183,8 @@ def auto_diff(
 
     ``inputs`` is a pair of keyword dictionaries. ``docs/layers.md`` lists the options.
     """
+    options = current_options(loss_fns, optimizers, options)
+    loss_fns, optimizers = options.pop("loss_fns", None), options.pop("optimizers", None)
     rules_of(options, _OPTIONS)
     if (out := options.pop("out", None)) is None:
         outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
@@ -209,6 +214,7 @@ def compare_models(
             "each loss function must be callable, and each optimizer an optimizer or a callable."
         )
     proxies = create_model(base_model), create_model(raw_model)
+    apply_layer_map(options.get("layer_map"), proxies)
     _map_special_layers(*proxies)
     steppers = steppers if BACKWARD in parts else (None, None)
     base, other = map(Side, proxies, _two("inputs", inputs), losses, steppers)

@@ -12,6 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import msgspec
+
+from cinnbisect.layers import identity_weights
 from cinnbisect.layers.trace import Layer, LayerCall, Trace, ancestors, descend, plain_kind
 from cinnbisect.report import wording
 
@@ -25,6 +28,8 @@ class Twins:
     lone_base: list[Layer] = field(default_factory=list)  # with weights that nothing pairs with
     lone_other: list[Layer] = field(default_factory=list)
     map_problem: str = ""
+    # The ones and zeros of norms that only the base has, and those that only the other model has.
+    set_aside: tuple[identity_weights.SetAside, identity_weights.SetAside] = ({}, {})
 
 
 def pair_layers(base: Trace, other: Trace) -> Twins:
@@ -33,9 +38,14 @@ def pair_layers(base: Trace, other: Trace) -> Twins:
     if entries[0].keys() != entries[1].keys():
         twins.map_problem = f"the layer maps have {len(entries[0])} and {len(entries[1])} entries"
     buckets: dict[object, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
-    for side, trace in enumerate((base, other)):
-        for layer in _in_running_order(trace):
-            buckets[layer.mapped, tuple(sorted(layer.shapes.values()))][side].append(layer)
+    ordered = _in_running_order(base), _in_running_order(other)
+    twins.set_aside = identity_weights.one_sided(*ordered)
+    for side, (layers, set_aside) in enumerate(zip(ordered, twins.set_aside)):
+        for layer in layers:
+            shapes = {n: shape for n, shape in layer.shapes.items() if n not in set_aside.get(layer.path, ())}
+            if shapes:
+                bucket = buckets[layer.mapped, tuple(sorted(shapes.values()))]
+                bucket[side].append(msgspec.structs.replace(layer, shapes=shapes))
     for left, right in buckets.values():
         pairs = _pair_alike(left, right)
         twins.weighted.update(pairs)
@@ -53,11 +63,13 @@ def map_entries(trace: Trace) -> dict[int, str]:
 
 
 def _in_running_order(trace: Trace) -> list[Layer]:
-    """Return the layers with weights: those that ran in that order, and the rest where they were defined."""
-    weighted = [layer for layer in trace.layers.values() if layer.shapes]
-    ran = dict.fromkeys(call.path for call in descend(trace.calls) if trace.layers[call.path].shapes)
+    """Return the norms and the layers with weights. Those that did not run stay where they were defined."""
+    wanted = {
+        p: layer for p, layer in trace.layers.items() if layer.shapes or identity_weights.norm_kind(layer)
+    }
+    ran = dict.fromkeys(call.path for call in descend(trace.calls) if call.path in wanted)
     queue = iter(ran)
-    return [trace.layers[next(queue)] if layer.path in ran else layer for layer in weighted]
+    return [wanted[next(queue)] if path in ran else layer for path, layer in wanted.items()]
 
 
 def _pair_alike(base: list[Layer], other: list[Layer]) -> dict[str, str]:
@@ -114,6 +126,8 @@ def likeness(base: Layer, other: Layer) -> int:
 def pair_weights(base: Layer, other: Layer) -> dict[str, str]:
     """Lead from the names of the other layer's weights to the base's. Their shapes are known to fit."""
     pairs = {name: name for name, shape in other.shapes.items() if base.shapes.get(name) == shape}
+    if len(base.shapes) != len(other.shapes):  # the rest are a norm's ones and zeros, which were set aside
+        return pairs
     for name, shape in other.shapes.items():
         if name not in pairs:
             pairs[name] = next(n for n, s in base.shapes.items() if s == shape and n not in pairs.values())

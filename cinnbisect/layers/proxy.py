@@ -28,6 +28,7 @@ from cinnbisect.layers.options import Rules, choice, count
 from cinnbisect.layers.trace import Trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
+from cinnbisect.report.terminal import Screen
 
 PathLike = str | os.PathLike[str]
 
@@ -134,10 +135,13 @@ class ProxyModel:
         """Pair these layers, in order, with those given to the other model. Each is compared as a whole."""
         self._selection.mapped = self._own(layers)
 
-    def auto_layer_map(self, place: str) -> bool:
+    def auto_layer_map(self, place: str, show_log: bool = False) -> bool:
         """Map the layers for which ``add_special_init`` was called, as the ``base`` or the ``raw`` model."""
         side = slice(0, 2) if choice("place", place, ("base", "raw")) == "base" else slice(2, 4)
         self._map_classes({key[side][1] for key in SPECIAL_INITS if key[side][0] == self.framework})
+        if show_log:
+            mapped = ", ".join(type(layer).__name__ for layer in self._selection.mapped)
+            Screen().labelled(f"Mapped layers of {self.name}: ", mapped or "none")
         return True
 
     def clear_report(self) -> None:
@@ -193,6 +197,7 @@ class ProxyModel:
         return Inventory(self._framework, self.model, self._selection)
 
     def _blank_trace(self, inventory: Inventory) -> Trace:
+        inventory.find_identity_weights()
         facts = str(self._framework.lib.__version__), self.step, self._framework.rank()
         return Trace(self.name, self.framework, inventory.layers, *facts)
 

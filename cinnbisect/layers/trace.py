@@ -30,6 +30,7 @@ class Layer(Struct, omit_defaults=True):
     assigned: bool = True  # whether `assign_weight` touches it
     mapped: int | None = None  # the entry of the layer map that it is, or lies in
     compiled: bool = False
+    identity: tuple[str, ...] = ()  # for a norm: its scale if all ones, and its shift if all zeros
 
     @property
     def name(self) -> str:

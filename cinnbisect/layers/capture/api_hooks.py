@@ -49,7 +49,8 @@ def _is_wanted(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def watching_apis(framework: Framework, record: Record) -> Iterator[None]:
+def watching_apis(framework: Framework, layers: Sequence[Any], record: Record) -> Iterator[None]:
+    """``layers`` are those that the user wrote."""
     lib = framework.lib
 
     def wrapped(name: str, function: Any) -> Any:
@@ -68,8 +69,13 @@ def watching_apis(framework: Framework, record: Record) -> Iterator[None]:
         if framework.name == "torch":
             stack.enter_context(_torch_mode(lib, record))
         else:
+            wrappers: dict[int, Any] = {}
             for owner, name in _paddle_functions(lib):
-                stack.enter_context(patched(owner, name, wrapped(_shown(name), getattr(owner, name))))
+                function = getattr(owner, name)
+                wrapper = wrapped(_shown(name), function)
+                wrappers.setdefault(id(function), wrapper)
+                stack.enter_context(patched(owner, name, wrapper))
+            _wrap_references(layers, wrappers, stack)
             run = lib._C_ops._run_custom_op
 
             def run_custom(op: str, *args: Any) -> Any:
@@ -77,6 +83,22 @@ def watching_apis(framework: Framework, record: Record) -> Iterator[None]:
 
             stack.enter_context(patched(lib._C_ops, "_run_custom_op", run_custom))
         yield
+
+
+def _wrap_references(layers: Sequence[Any], wrappers: dict[int, Any], stack: contextlib.ExitStack) -> None:
+    """Reach functions that were taken earlier, by ``self.act = F.gelu`` or ``from paddle import tanh``."""
+    namespaces = [vars(layer) for layer in layers]
+    namespaces += [getattr(inspect.unwrap(type(layer).forward), "__globals__", {}) for layer in layers]
+    for names in {id(names): names for names in namespaces}.values():
+        for name, function in list(names.items()):
+            if id(function) in wrappers:
+                names[name] = wrappers[id(function)]
+                stack.callback(_restore, names, name, function, names[name])
+
+
+def _restore(names: dict[str, Any], name: str, function: Any, wrapper: Any) -> None:
+    if names.get(name) is wrapper:  # else the model has assigned something else meanwhile
+        names[name] = function
 
 
 def _paddle_functions(paddle: Any) -> Iterator[tuple[Any, str]]:

@@ -96,7 +96,10 @@ class Recorder:
         for kind, name in self._framework.compiled_entries():
             enter(patched(kind, name, self._unwatched(getattr(kind, name))))
         if self._apis:
-            enter(watching_apis(self._framework, self._api_call))
+            own = [
+                live for path, live in self.inventory.objects.items() if self.inventory.layers[path].source
+            ]
+            enter(watching_apis(self._framework, own, self._api_call))
 
     def _watching(self, path: str, forward: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers import layouts
+from cinnbisect.layers import identity_weights, layouts
 from cinnbisect.layers.capture.frameworks import Framework
 from cinnbisect.layers.capture.patches import patched
 from cinnbisect.layers.trace import STATISTICS, Layer, Weights
@@ -142,6 +142,12 @@ class Inventory:
 
     def in_common_layout(self, path: str, arrays: dict[str, Array]) -> dict[str, Array]:
         return layouts.common_layout(self.framework.name, self.layers[path].family, arrays)
+
+    def find_identity_weights(self) -> None:
+        for path, layer in self.layers.items():
+            if layer.shapes and identity_weights.norm_kind(layer):
+                arrays = {name: self.framework.host(tensor) for name, tensor in self.tensors[path].items()}
+                layer.identity = identity_weights.identity_names(self.in_common_layout(path, arrays))
 
     def all_weights(self) -> list[Any]:
         return [tensor for own in self.tensors.values() for tensor in own.values()]

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from cinnbisect.layers.capture.api_hooks import plain_name
+from cinnbisect.layers.compare.api_calls import differing_calls
 from cinnbisect.layers.compare.step_graph import Site, StepGraph
-from cinnbisect.layers.options import Rules
-from cinnbisect.layers.trace import Layer, LayerCall, Slot
+from cinnbisect.layers.trace import Layer, LayerCall, Trace, descend
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding
-from cinnbisect.model.tensor import Tensor
 from cinnbisect.report import wording
 
 _OPENINGS = {
@@ -35,10 +31,12 @@ def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]
     sources, notes = _sources(step, site), [_opening(site, tensor, backward)]
     finding.layer = site.path or step.other.name
     finding.ops = [name.replace(layers[1].kind, layers[0].kind) for name in finding.kernels]
-    if site.call and (apis := _parting_apis(step.rules, site, backward)):
-        notes.append(f"the calls part at {apis[0].path} against {apis[1].path}")
-        sources = apis[0].source, apis[1].source
-        finding.ops, finding.kernels = [apis[0].path], [apis[1].path]
+    calls = differing_calls(step.rules, site.call, backward) if site.call else (None, None)
+    if any(calls):
+        left, right = (_function_name(trace, call) for trace, call in zip((step.base, step.other), calls))
+        notes.append(_functions_note(left, right, backward))
+        sources = calls[0].source if calls[0] else sources[0], calls[1].source if calls[1] else sources[1]
+        finding.ops, finding.kernels = [left] if left else finding.ops, [right] if right else finding.kernels
     finding.sources = list(dict.fromkeys(source for source in sources if source))
     notes += setting_differences(*layers)
     notes += _hints(step, site)
@@ -49,6 +47,23 @@ def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]
     finding.note, finding.evidence = "\n".join(notes), _evidence(finding, site)
     facts = {"role": site.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
     return {**facts, "base_source": sources[0], "other_source": sources[1]}
+
+
+def _function_name(trace: Trace, call: LayerCall | None) -> str:
+    if call is None:
+        return ""
+    is_layer = any(call is found for found in descend(trace.calls))
+    return trace.layers[call.path].kind if is_layer else call.path
+
+
+def _functions_note(base: str, other: str, backward: bool) -> str:
+    if not (base and other):
+        return f"only the {'base' if base else 'other'} calls {base or other}"
+    if backward:
+        return f"the base's {base} and the other's {other} give the same result, but different gradients"
+    if base == other:
+        return f"both call {base} on the same tensor, and get different results; compare its arguments"
+    return f"the base calls {base} where the other calls {other}"
 
 
 def _evidence(finding: Finding, site: Site) -> str:
@@ -103,43 +118,3 @@ def _hints(step: StepGraph, site: Site) -> list[str]:
     if step.base.from_padiff or step.other.from_padiff:
         hints.append("PaDiff saves no inputs, so the error may lie in the code just before this layer")
     return hints
-
-
-def _parting_apis(rules: Rules, site: Site, backward: bool) -> tuple[LayerCall, LayerCall] | None:
-    """API calls decide nothing, since one formula can be spelled in many ways. They narrow a finding down."""
-    assert site.call is not None
-    base, other = ([api for call in site.call.own_calls(n) for api in call.apis] for n in (0, 1))
-
-    def alike(left: Sequence[Slot], right: Sequence[Slot], grads: bool = False) -> bool:
-        pairs = [(a.grad, b.grad) if grads else (a.value, b.value) for a, b in zip(left, right)]
-        return all(a is b or (a and b and rules.agree(a, b)) for a, b in pairs)
-
-    if backward:
-        found = [
-            (a, b)
-            for b in reversed(other)
-            for a in reversed(base)
-            if len(a.inputs) == len(b.inputs) and all(slot.tracked for slot in (*a.inputs[:1], *b.inputs[:1]))
-            if alike(a.outputs, b.outputs) and alike(a.inputs, b.inputs) and alike(a.outputs, b.outputs, True)
-            if not alike(a.inputs, b.inputs, True)
-        ]
-        return found[0] if found else None
-    lone_base = [a for a in base if not any(alike(a.outputs, b.outputs) for b in other)]
-    lone_other = [b for b in other if not any(alike(a.outputs, b.outputs) for a in base)]
-    # A result that only one side has is harmless if the sides meet again after it.
-    lone_base, lone_other = _never_rejoining(base, lone_base), _never_rejoining(other, lone_other)
-    found = [
-        (a, b) for b in lone_other for a in lone_base if a.inputs and b.inputs and alike(a.inputs, b.inputs)
-    ]
-    named = [(a, b) for a, b in found if plain_name(a.path) == plain_name(b.path)]
-    return next(iter(named + found), None)
-
-
-def _never_rejoining(calls: list[LayerCall], lone: list[LayerCall]) -> list[LayerCall]:
-    harmless, kept = set[Tensor](), []
-    for call in reversed(calls):
-        if call not in lone or any(slot.value in harmless for slot in call.outputs):
-            harmless.update(slot.value for slot in call.inputs)
-        else:
-            kept.append(call)
-    return kept[::-1]

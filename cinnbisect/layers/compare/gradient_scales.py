@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from cinnbisect.layers.trace import Slot
+from cinnbisect.layers.trace import Layer, Slot
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import rms_of
 
@@ -27,6 +27,11 @@ def at_least(tensor: Tensor, scale: float) -> Tensor:
 
 def _norm(tensors: Iterable[Tensor | None]) -> float:
     return math.hypot(*(rms_of(t) * math.sqrt(t.size) for t in tensors if t and is_inexact(t.dtype)))
+
+
+def of_output(layer: Layer, inputs: Sequence[Slot]) -> float:
+    """Average pooling adds up its input, and behind a norm those terms cancel."""
+    return ROUGH * rms_of(inputs[0].value) if "AvgPool" in layer.family and inputs else 0.0
 
 
 def of_loss(outputs: Sequence[Slot]) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -12,6 +12,7 @@ from cinnbisect.analysis.verdict import (
     conclude,
     not_compared,
 )
+from cinnbisect.layers import identity_weights
 from cinnbisect.layers.compare import explain
 from cinnbisect.layers.compare.step_graph import Site, StepGraph
 from cinnbisect.layers.match_layers import unpaired_weights
@@ -127,6 +128,7 @@ def _problems(step: StepGraph) -> list[str]:
             [x for x in side if not _is_excused(x)] for side in (step.twins.lone_base, step.twins.lone_other)
         )
         found.append(unpaired_weights(("the base", "the other"), *lone))
+        found += _trained_extra_weights(step)
     if parts & {FORWARD, BACKWARD}:
         if len(base.calls) != len(other.calls):
             found.append(f"the base was called {len(base.calls)} times, and the other {len(other.calls)}")
@@ -148,6 +150,18 @@ def _problems(step: StepGraph) -> list[str]:
     return [problem for problem in found if problem]
 
 
+def _trained_extra_weights(step: StepGraph) -> Iterator[str]:
+    """Once an optimizer has moved a norm's extra ones and zeros, the models no longer compute the same."""
+    for name, trace, set_aside in zip(("base", "other"), (step.base, step.other), step.twins.set_aside):
+        for path, names in set_aside.items():
+            after = {n: w.array() for n, w in (trace.after or {}).get(path, {}).items() if n in names}
+            if len(identity_weights.identity_names(after)) < len(after):
+                yield (
+                    f"only the {name}'s {trace.layers[path].title} has {' and '.join(names)}, which its "
+                    "optimizer trains. Build both norms with weights, or both without"
+                )
+
+
 def _notices(step: StepGraph, result: Assessment) -> list[str]:
     base, other, twins, parts, found = step.base, step.other, step.twins, set(step.rules.parts), []
     left_out = [layer.path for layer in (*twins.lone_base, *twins.lone_other) if _is_excused(layer)]
@@ -155,6 +169,12 @@ def _notices(step: StepGraph, result: Assessment) -> list[str]:
         found.append(
             f"the weights of these mapped or listed layers were not compared: {wording.listed(left_out)}"
         )
+    for name, set_aside in zip(("base", "other"), twins.set_aside):
+        if set_aside:
+            found.append(
+                f"only the {name} has weights of ones and zeros in {wording.listed(list(set_aside))}. "
+                "They change no output, but an optimizer would train them"
+            )
     if parts & {BACKWARD, GRADS} and not (base.has_backward or other.has_backward) and not result.findings:
         found.append("neither model has a backward pass, so no gradient was compared")
     elif BACKWARD in parts and len({any(slot.grad for slot in t.slots()) for t in (base, other)}) > 1:

@@ -193,7 +193,8 @@ class StepGraph:
             latest = [*latest, *self._forward(child, read + latest)][-RECENT:]
         new, outputs = [], outputs_of(pair)
         for a, b in outputs:
-            self._value(a.value, b.value, f"output {b.label}".strip(), new)
+            scale = partial(gradient_scales.of_output, self.base.layers[pair.base.path], pair.base.inputs)
+            self._value(a.value, b.value, f"output {b.label}".strip(), new, scale)
         self._emit(Site("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
         results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
         self._read[pair] = read + latest + results
