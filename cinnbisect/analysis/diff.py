@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
+from cinnbisect.analysis.cure import plan_cure
 from cinnbisect.analysis.findings import Collector
 from cinnbisect.analysis.verdict import (
     Assessment,
@@ -13,16 +14,20 @@ from cinnbisect.analysis.verdict import (
     has_crashed,
 )
 from cinnbisect.analysis.walk.blame import BlamingWalk
+from cinnbisect.analysis.walk.follow_symptom import follow_symptom
 from cinnbisect.analysis.walk.judge import Judge, Replayer
+from cinnbisect.analysis.walk.overwrites import account_for_overwrites
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Walk
+from cinnbisect.analysis.watch import first_symptom, merged_watch
+from cinnbisect.model.graph import describe_label
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Call, Run, RunInfo
 
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
-    search = BlamingWalk(value_map)
+    search = BlamingWalk(value_map, pair.call.watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
         search.set_aside(
@@ -52,12 +57,18 @@ def walk_runs(
     collector = Collector()
     fed: list[tuple[int, str]] = []
     turns: Counter[tuple[int, int, int]] = Counter()
+    symptom, cure = first_symptom(other.symptoms, tolerance), None
     for pair in pairs:
         programs, call = pair.programs, pair.call
         judge = Judge(programs.base, pair.base_values, tolerance, replayer)
         walk = walker(
             pair, ValueMap(programs.alignment, programs.cutter, call.tensors, judge, programs.learned)
         )
+        _account_for_overwrites(walk, pair, base)
+        if symptom is not None and call.symptom is symptom:
+            follow_symptom(walk, call.cure)
+            # Under `prim` the groups stand for ops of another program, which the agent cannot put in.
+            cure = plan_cure(walk, symptom) if programs.alignment.ops is programs.other.ops else None
         turn = turns[call.rank, call.process, call.step]
         turns[call.rank, call.process, call.step] += 1
         collector.add(pair, turn, walk)
@@ -66,14 +77,35 @@ def walk_runs(
     findings = collector.findings()
     seen = Assessment(base.info, other.info, tolerance, collector.groups, findings, runs=(base, other))
     seen.steps, seen.ranks = sorted({c.step for c in other.calls}), sorted({c.rank for c in other.calls})
-    seen.unchecked = collector.unchecked()
+    seen.unchecked, seen.changed = collector.unchecked(), collector.changed
+    seen.symptom, seen.cure, seen.watch = symptom, cure, merged_watch(other.watches)
+    if seen.watch and seen.watch.undecided:
+        seen.rule_out_match(seen.watch.undecided)
     for text in (*_gaps(base.info, other.info, pairs, missed), *collector.doubts()):
         seen.rule_out_match(text)
     seen.notices = list(other.info.notices)
     seen.notices += [text for step, text in fed if not findings or findings[0].step >= step]
     if not has_crashed(other.info):
-        seen.notices += _unpaired(pairs, missed)
+        seen.notices += _unpaired(pairs, missed, base.info)
+    if any(call.overwrites for call in base.calls):
+        seen.notices.append(
+            "a kernel overwrites a live value in the base run too, which is a fault of to_static and not of "
+            "the compiler. --profile static compares with eager mode (untried)"
+        )
     return seen
+
+
+def _account_for_overwrites(walk: Walk, pair: CallPair, base: Run) -> None:
+    """A value that gets overwritten without the compiler too is not the compiler's fault."""
+    if overwrites := pair.call.overwrites:
+        in_base = {e.value for c in base.calls if c.program is pair.programs.base for e in c.overwrites}
+        own = [
+            entry
+            for entry in overwrites
+            if entry.step == pair.call.step
+            and in_base.isdisjoint(walk.value_map.readings.get(entry.value, ()))
+        ]
+        account_for_overwrites(walk, overwrites, own)
 
 
 def _different_data(pair: CallPair, judge: Judge) -> list[tuple[int, str]]:
@@ -84,8 +116,7 @@ def _different_data(pair: CallPair, judge: Judge) -> list[tuple[int, str]]:
         if label.startswith(watched) and value in call.tensors and value in alignment.inputs:
             seen = judge.against_base(alignment.inputs[value], call.tensors[value])
             if seen is not None and not seen.agrees:
-                what = label.replace("param:", "parameter ").replace(":", " ")
-                text = f"the runs were fed different data ({what} at step {call.step})"
+                text = f"the runs were fed different data ({describe_label(label)} at step {call.step})"
                 if judge.can_replay:
                     text += ", so each group was judged by replay"
                 elif judge.program.replay is not None:
@@ -94,9 +125,14 @@ def _different_data(pair: CallPair, judge: Judge) -> list[tuple[int, str]]:
     return []
 
 
-def _unpaired(pairs: list[CallPair], missed: list[Call]) -> list[str]:
-    notices = []
-    if alone := [pair.call for pair in pairs if pair.base_index is None]:
+def _was_asked_for(info: RunInfo, step: int) -> bool:
+    return not info.steps or any(first <= step <= last for first, last in info.steps)
+
+
+def _unpaired(pairs: list[CallPair], missed: list[Call], base: RunInfo) -> list[str]:
+    """A call that was recorded for its symptom is expected to be alone."""
+    notices, usual = [], (pair for pair in pairs if not (pair.call.rerun or pair.call.symptom))
+    if alone := [p.call for p in usual if p.base_index is None and _was_asked_for(base, p.call.step)]:
         notices.append(f"{len(alone)} calls were not made by the base run; the first is {_place(alone[0])}")
     if missed:
         notices.append(
@@ -116,9 +152,10 @@ def _gaps(base: RunInfo, other: RunInfo, pairs: list[CallPair], missed: list[Cal
     if all(pair.base_index is None for pair in pairs):
         return [base.detail or "the runs have no program in common; were they made by the same script?"]
     # Other data may lead a step through other programs, and a run may have been asked for other steps.
-    detours = {(p.call.rank, p.call.process, p.call.step) for p in pairs if p.base_index is None}
+    detours = {
+        (p.call.rank, p.call.process, p.call.step) for p in pairs if p.base_index is None and not p.call.rerun
+    }
     for call in missed:
-        asked = not other.steps or any(first <= call.step <= last for first, last in other.steps)
-        if asked and (call.rank, call.process, call.step) not in detours:
+        if _was_asked_for(other, call.step) and (call.rank, call.process, call.step) not in detours:
             return [f"the compiled run lacks the call of {_place(call)}"]
     return []

@@ -51,6 +51,7 @@ class _Dated:
 class Collector:
     def __init__(self) -> None:
         self.groups: list[Group] = []
+        self.changed: int | None = None  # see `Coverage`
         self._ids: dict[Unit, int] = {}
         self._findings: list[_Dated] = []
         self._reasons: list[tuple[Group, Check, Reason]] = []
@@ -92,6 +93,8 @@ class Collector:
             group.inputs = _pairs(walk, (value for value in unit.inputs if value in walk.value_map.tensors))
             group.outputs = _pairs(walk, walk.value_map.recorded(unit))
             self.groups.append(group)
+            if alignment.kernels is not alignment.ops:
+                self.changed = (self.changed or 0) + (not unit.survivor and not unit.name)
         group = self.groups[self._ids[unit]]
         if not group.ops:
             group.op_nodes = _shown_ops(programs, unit, (*unit.ops, *outcome.ops))
@@ -112,6 +115,7 @@ class Collector:
         )
         _describe(finding, [ops.nodes[index] for index in indices])
         finding.output, finding.proof, finding.note = ruling.comparison, ruling.proof, fault.note
+        finding.kind, finding.evidence = fault.kind, fault.evidence
         finding.groups = [self._ids[member] for member in ordered]
         finding.call, finding.base_call, finding.value = pair.index, pair.base_index, fault.value
         finding.op_nodes, finding.steps, finding.ranks = fault.cut.ops, [call.step], [call.rank]

@@ -13,6 +13,7 @@ from typing import Any
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Coverage, Finding, Group, Result, Tolerance, Unchecked, Verdict
 from cinnbisect.model.run import Run, RunInfo
+from cinnbisect.model.watch import CureRequest, Symptom, Watch
 
 # With most of a program unjudged, the absence of a finding says little.
 MIN_COVERAGE = 0.5
@@ -27,6 +28,10 @@ class Assessment:
     findings: list[Finding] = field(default_factory=list)
     obstacles: list[Reason] = field(default_factory=list)  # the most important first
     unchecked: dict[int, Reason] = field(default_factory=dict)  # by group: why it was first left unjudged
+    changed: int | None = None  # see `Coverage`
+    symptom: Symptom | None = None
+    watch: Watch | None = None
+    cure: CureRequest | None = None  # how the symptom's call could be run again with kernels replaced
     min_coverage: float = MIN_COVERAGE
     # For a source that is too long to keep a group for each row: its rows, and those that were judged.
     rows: tuple[int, int] | None = None
@@ -59,6 +64,8 @@ def conclude(seen: Assessment) -> Result:
         profile=seen.other.profile,
         reason=reason,
         coverage=coverage,
+        symptom=seen.symptom,
+        watch=seen.watch,
         findings=seen.findings,
         base=seen.base,
         other=seen.other,
@@ -80,7 +87,7 @@ def _coverage(seen: Assessment) -> Coverage:
     summarized = sum(
         not group.reason and any(check.summarized for check in group.checks) for group in seen.groups
     )
-    return Coverage(len(seen.groups), len(seen.groups) - len(unchecked), summarized, unchecked)
+    return Coverage(len(seen.groups), len(seen.groups) - len(unchecked), summarized, unchecked, seen.changed)
 
 
 def why_unusable(base: RunInfo) -> str:
@@ -103,8 +110,24 @@ def _verdict(seen: Assessment, coverage: Coverage) -> tuple[Verdict, str]:
         return "crash", seen.other.detail
     if seen.findings:
         return "mismatch", ""
+    if seen.symptom is not None:
+        return _unexplained(seen, seen.symptom)
     reason = _why_no_match(seen, coverage)
     return ("inconclusive", reason) if reason else ("match", "")
+
+
+def _unexplained(seen: Assessment, symptom: Symptom) -> tuple[Verdict, str]:
+    """Rule on a symptom that no finding explains. It is never a match."""
+    if symptom.call is None:
+        return "mismatch", "no group can be named, because the call came out right when it was recorded"
+    checks = [check for group in seen.groups for check in group.checks if check.call == symptom.call]
+    if open_checks := [check for check in checks if check.reason]:
+        why = Counter(check.reason for check in open_checks).most_common(1)[0][0]
+        return "mismatch", f"no group can be named; {len(open_checks)} could not be judged, because {why}"
+    return "inconclusive", (
+        "a result differs, yet no group of that call is less accurate than its ops. "
+        "The program may amplify rounding more than the watch could show"
+    )
 
 
 def _why_no_match(seen: Assessment, coverage: Coverage) -> str:

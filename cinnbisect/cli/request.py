@@ -129,7 +129,11 @@ class Request:
         """Suggest the searches that can follow a result of ``run`` or ``probe``."""
         lines = []
         if result.verdict in ("mismatch", "crash"):
-            lines.append(self.replace(profile=self.profile or chosen_profile).command_line("bisect"))
+            late = result.other.late_step  # a failure there is seen only if both runs go that far
+            steps = self.steps if late is None else str(late)
+            lines.append(
+                self.replace(profile=self.profile or chosen_profile, steps=steps).command_line("bisect")
+            )
         if result.findings and result.findings[0].confirmed and result.findings[0].kind == "value":
             lines.append(self.reduce_line(result, out))
         return lines

@@ -34,7 +34,7 @@ class Comparison(Struct, frozen=True, omit_defaults=True):
     worst: Element | None = None  # set when they disagree
     max_abs: float = 0.0  # this and the next two are over the finite elements
     mean_abs: float = 0.0
-    base_rms: float = 0.0
+    base_rms: float = 0.0  # without an attention mask's entries
     base_nan: int = 0
     other_nan: int = 0
     base_inf: int = 0

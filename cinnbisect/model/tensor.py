@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cinnbisect.agent.common.agreement import NARROW_EPSILON
+from cinnbisect.agent.common.agreement import is_inexact as is_inexact
+
 Array = NDArray[Any]
 
 # Elements per chunk: a few buffers of this size stay in the processor's cache.
 CHUNK = 1 << 18
 
 _PLAIN = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-NARROW_EPSILON = {"bfloat16": 2.0**-7, "float8_e4m3fn": 2.0**-3, "float8_e5m2": 2.0**-2}  # NumPy lacks these
 
 
 class _Dtypes(Mapping[str, "np.dtype[Any]"]):
@@ -42,10 +44,6 @@ class _Dtypes(Mapping[str, "np.dtype[Any]"]):
 DTYPES = _Dtypes()
 
 
-def is_inexact(dtype: str) -> bool:
-    return "float" in dtype or "complex" in dtype
-
-
 class Tensor(ABC):
     """A value as it was at run time."""
 
@@ -53,6 +51,7 @@ class Tensor(ABC):
     shape: tuple[int, ...]
     digest: str | None = None  # equal digests mean equal bytes
     rms: float | None = None  # over finite elements, where the source knows it already
+    scale: float | None = None  # like `rms`, without an attention mask's entries
     summary: Tensor | None = None  # stands in for elements that did not fit the disk budget
     stored = True  # false when only the digest and the summary were kept
 
@@ -92,11 +91,11 @@ class View(Tensor):
     """Another tensor's elements in a new shape, and possibly negated."""
 
     def __init__(self, tensor: Tensor, shape: tuple[int, ...], negated: bool = False) -> None:
-        self._tensor, self._negated = tensor, negated
+        self._tensor, self.negated = tensor, negated
         self.dtype, self.shape, self.rms, self.stored = tensor.dtype, shape, tensor.rms, tensor.stored
         if not negated:
             self.digest, self.summary = tensor.digest, tensor.summary
 
     def chunks(self) -> Iterator[Array]:
         for chunk in self._tensor.chunks():
-            yield -chunk if self._negated else chunk
+            yield -chunk if self.negated else chunk

@@ -1,4 +1,7 @@
-"""The one comparator. It streams both tensors, so its memory does not grow with their size."""
+"""The one comparator. It streams both tensors, so its memory does not grow with their size.
+
+The rule for single elements is in ``agent.common.agreement``, since the agent's watch applies it too.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cinnbisect.agent.common import summary
+from cinnbisect.agent.common import agreement, summary
+from cinnbisect.agent.common.agreement import DEFAULT_RTOL as DEFAULT_RTOL
+from cinnbisect.agent.common.agreement import off_elements as off_elements
+from cinnbisect.agent.common.agreement import type_name as type_name
+from cinnbisect.agent.common.agreement import widen as widen
 from cinnbisect.model.result import Comparison, Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor, is_inexact
 
-DEFAULT_RTOL = {
-    # A reordered float32 sum of thousands of terms moves by about 1e-5, and real miscompiles
-    # start near 1e-2. This lies between them.
-    "float32": 1e-3,
-    "complex64": 1e-3,
-    # Far above float64 rounding, and below float32's 6e-8, so a kernel that narrows is caught.
-    "float64": 1e-8,
-    "complex128": 1e-8,
-    # Ten steps of 2**-10: a fused kernel rounds once where the ops round after each.
-    "float16": 1e-2,
-    # Four steps of 2**-7; ten would hide an error of several percent.
-    "bfloat16": 3.2e-2,
-    # One step each, of 2**-3 and 2**-2: a value near a tie may round either way.
-    "float8_e4m3fn": 0.125,
-    "float8_e5m2": 0.25,
-}
-HALF_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-
-
-def type_name(dtype: str, shape: tuple[int, ...]) -> str:
-    return f"{dtype}[{','.join(map(str, shape))}]"
+# The sum of a block's rounding errors stays within this many standard deviations.
+SUMMARY_DEVIATIONS = 6
 
 
 def rms_of(tensor: Tensor) -> float:
@@ -41,27 +29,19 @@ def rms_of(tensor: Tensor) -> float:
     return tensor.rms
 
 
+def scale_of(tensor: Tensor) -> float:
+    """Return the size of a typical element: the RMS, leaving out an attention mask's huge entries."""
+    if not is_inexact(tensor.dtype):
+        return 0.0
+    if tensor.scale is None:
+        rms = rms_of(tensor)
+        tensor.scale = agreement.unmasked_rms(tensor.chunks, rms) if tensor.stored else rms
+    return tensor.scale
+
+
 def limits(base: Tensor, tolerance: Tolerance) -> tuple[float, float]:
     """Return the ``rtol`` and ``atol`` that apply to a tensor."""
-    if not is_inexact(base.dtype):
-        return 0.0, 0.0
-    rtol = DEFAULT_RTOL[base.dtype] if tolerance.rtol is None else tolerance.rtol
-    return rtol, rtol * rms_of(base) if tolerance.atol is None else tolerance.atol
-
-
-def off_elements(base: Array, other: Array, rtol: float, atol: float | Array) -> Array:
-    """Return where two arrays disagree. NaN agrees with NaN, and an infinity with the same one."""
-    if not is_inexact(base.dtype.name):
-        return np.asarray(base != other)
-    base, other = widen(base), widen(other)
-    with np.errstate(all="ignore"):
-        near = np.isfinite(base) & np.isfinite(other) & (np.abs(other - base) <= atol + rtol * np.abs(base))
-    return np.asarray(~(near | (base == other) | (np.isnan(base) & np.isnan(other))))
-
-
-def widen(array: Array) -> Array:
-    with np.errstate(invalid="ignore"):  # a signalling NaN
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+    return agreement.limits(base.dtype, scale_of(base), tolerance.rtol, tolerance.atol)
 
 
 def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
@@ -74,7 +54,7 @@ def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
     if not (base.stored and other.stored):
         return _compare_summaries(base, other, tolerance)
     rtol, atol = limits(base, tolerance)
-    totals = _Totals(rtol, atol, rms_of(base) if is_inexact(dtype) else 0.0, tolerance.atol is None)
+    totals = _Totals(rtol, atol, scale_of(base), tolerance.atol is None)
     # `strict` also runs both readers to their ends, where they check what they read.
     for number, (left, right) in enumerate(zip(base.chunks(), other.chunks(), strict=True)):
         totals.add(number * CHUNK, left, right)
@@ -85,7 +65,7 @@ def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
 class _Totals:
     rtol: float
     atol: float
-    rms: float
+    scale: float
     atol_follows_rtol: bool
     off: int = 0
     needed: float = 0.0
@@ -102,7 +82,7 @@ class _Totals:
 
     def _add_quickly(self, base: Array, other: Array) -> bool:
         """Take the usual chunk, which is finite and agrees, in its own precision."""
-        if base.dtype.name not in ("float32", "float64") or not 1e-30 < self.rms < 1e30:
+        if base.dtype.name not in ("float32", "float64") or not 1e-30 < self.scale < 1e30:
             return False
         gap = np.subtract(other, base)
         np.abs(gap, out=gap)
@@ -119,7 +99,7 @@ class _Totals:
     def _ratios(self, gap: Array, sizes: Array) -> Array:
         """Return the ``rtol`` that each element needs, overwriting ``sizes``. Zero over zero is NaN."""
         if self.atol_follows_rtol:
-            sizes += self.rms
+            sizes += self.scale
             np.divide(gap, sizes, out=sizes)
         else:
             np.divide(gap - self.atol, sizes, out=sizes)
@@ -164,7 +144,7 @@ class _Totals:
             worst=Element(index, base, other) if self.off else None,
             max_abs=min(self.max_abs, 1e308),
             mean_abs=min(self.sum_abs / max(self.finite, 1), 1e308),
-            base_rms=self.rms,
+            base_rms=self.scale,
             base_nan=base_nan,
             other_nan=other_nan,
             base_inf=base_inf,
@@ -191,7 +171,8 @@ def _compare_summaries(base: Tensor, other: Tensor, tolerance: Tolerance) -> Com
     rms, largest = rms_of(base), float(gap.max())
     off = int(np.count_nonzero(~(gap <= limits(base, tolerance)[1])))
     # Half-precision rounding, summed over a block, passes `atol` by itself. Such a gap says nothing.
-    rounding = 6 * math.sqrt(summary.BLOCK) * HALF_EPSILON.get(base.dtype, 0.0) * rms
+    step = agreement.rounding_step([base.dtype])
+    rounding = SUMMARY_DEVIATIONS * math.sqrt(summary.BLOCK) * step * rms * (step > agreement.HALF_PRECISION)
     if off and largest <= rounding:
         return Comparison(False, other.dtype, other.shape, None, summarized=True)
     needed = largest / rms if rms and math.isfinite(largest) else (None if off else 0.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from cinnbisect.analysis.cure import note_cure
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_programs, diff_with_eager, is_eager
 from cinnbisect.analysis.verdict import (
@@ -57,6 +58,8 @@ def assess_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python:
                 f"replay used Paddle {replayer.paddle}, and the base run {base.info.paddle}"
             )
     verify_runs(base, other)
+    if result.symptom and (call := result.symptom.call) is not None and (trials := other.calls[call].cure):
+        note_cure(result.findings, result.groups, call, trials)
     if other.info.compiler == base.info.compiler == "none":
         result.notices.append("neither run was compiled")
     if other.info.settings.get("compiler") == "cinn" and not is_eager(base):

@@ -5,9 +5,11 @@ The base run is not needed again: replay on the suspect's own inputs takes its p
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from cinnbisect.agent.common.settings import WATCH_FILE
 from cinnbisect.analysis.verdict import (
     Assessment,
 )
@@ -16,6 +18,7 @@ from cinnbisect.model.tensor import DTYPES
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.launch import record
+from cinnbisect.runner.options import WatchLimit
 
 SPARE = 0.05  # of the budget, for the reports
 
@@ -81,6 +84,8 @@ def refetch(env: Env, out: OutDir, result: Assessment, run: StoredRun) -> bool:
     launch = env.other_launch()
     launch.directory = out.own(f"{env.other_path.name}.suspects")
     launch.sibling, launch.keep, launch.budget = env.other_path, wanted, room
+    late = 0 if result.symptom is None else result.symptom.step - launch.steps[-1][1]
+    launch.watch_limit, launch.timeout = WatchLimit(steps=max(late, 0)), env.time_limit_to_repeat()
     if record(launch).info.ending not in ("finished", "stopped") or not _repeats(
         result, run, launch.directory
     ):
@@ -89,6 +94,8 @@ def refetch(env: Env, out: OutDir, result: Assessment, run: StoredRun) -> bool:
         )
         out.remove(launch.directory)
         return False
+    for file in env.other_path.glob(f"processes/*/{WATCH_FILE}"):  # the first recording watched for longer
+        shutil.copy(file, launch.directory / file.relative_to(env.other_path))
     out.remove(env.other_path)
     launch.directory.rename(env.other_path)
     return True

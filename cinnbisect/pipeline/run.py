@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cinnbisect.analysis.cure import note_cure
 from cinnbisect.analysis.verdict import (
     Assessment,
     conclude,
@@ -9,10 +10,11 @@ from cinnbisect.analysis.verdict import (
     not_compared,
     why_unusable,
 )
-from cinnbisect.formats.run_dir import open_run
+from cinnbisect.formats.run_dir import StoredRun, open_run
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.diff import assess_runs
+from cinnbisect.pipeline.follow import record_symptom, settle_late_failure, try_cure
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.refetch import refetch
 from cinnbisect.runner.env import Env
@@ -32,11 +34,38 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
         result = not_compared(base.info, unrun, why_unusable(base.info) or base.info.detail)
     else:
         out.own(env.other_path.name)
-        env.run_other()
-        env.progress("comparing")
-        other = open_run(env.other_path)
-        result = assess_runs(open_run(env.base_path), other, tolerance, base.python)
-        if not has_crashed(other.info) and refetch(env, out, result, other):
-            result = assess_runs(open_run(env.base_path), open_run(env.other_path), tolerance, base.python)
+        if (step := env.run_other().info.late_step) is not None:
+            settle_late_failure(env, out, step)
+        result = _assess_and_follow(env, out, tolerance, base.python)
     result.remark = env.remark
     return result
+
+
+def _assess_and_follow(env: Env, out: OutDir, tolerance: Tolerance, python: str | None) -> Assessment:
+    """Compare the runs, and launch the script again for whatever the answer still lacks."""
+
+    def assess() -> tuple[Assessment, StoredRun]:
+        env.progress("comparing")
+        other = open_run(env.other_path)
+        return assess_runs(open_run(env.base_path), other, tolerance, python), other
+
+    result, other = assess()
+    if has_crashed(other.info):
+        return result
+    symptom = result.symptom
+    if (
+        symptom is not None
+        and symptom.call is None
+        and not result.findings
+        and record_symptom(env, out, symptom)
+    ):
+        result, other = assess()
+    if refetch(env, out, result, other):
+        result, other = assess()
+    trials = try_cure(env, out, result, other)
+    if trials is None or result.symptom is None or result.symptom.call is None:
+        return result
+    note_cure(result.findings, result.groups, result.symptom.call, trials)
+    # Unless the trials only bear out what was found, they change who is blamed.
+    settled = all(finding.confirmed for finding in result.findings) and any(f.cured for f in result.findings)
+    return result if settled and result.cure and trials.minimal in result.cure.suspects else assess()[0]

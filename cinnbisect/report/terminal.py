@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cinnbisect.model.result import Result
-from cinnbisect.report import wording
+from cinnbisect.report import watch_text, wording
 
 MORE_FINDINGS = 5
 MIN_ROOM = 20  # columns beside a label; with fewer, the text goes below it
@@ -98,9 +98,15 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
     print_verdict(screen, result)
     if result.other.compiler:
         screen.labelled("Compiler: ", result.other.compiler, "dim")
+    if result.symptom is not None:
+        screen.line()
+        screen.labelled("Symptom: ", watch_text.symptom_line(result.symptom, result), "bold")
+        screen.rows(watch_text.symptom_rows(result.symptom))
     if sentence := wording.explanation(result):
         screen.line()
         screen.labelled("", sentence)
+    if result.verdict == "match":
+        screen.rows(watch_text.coverage_rows(result))
     _print_log(screen, result)
     _print_findings(screen, result)
     if rows := list(rows):

@@ -98,6 +98,8 @@ def difference(comparison: Comparison) -> str:
     if worst := comparison.worst:
         before, after = _number(worst.base), _number(worst.other)
         before, after = (worst.base, worst.other) if before == after else (before, after)
+        if not comparison.shape:
+            return f"{before} became {after}"
         text += f"; worst at [{','.join(map(str, worst.index))}], {before} became {after}"
     for name, before_count, count in (
         ("NaN", comparison.base_nan, comparison.other_nan),
@@ -142,16 +144,22 @@ def finding_rows(finding: Finding) -> list[tuple[str, str]]:
         ("output", difference(finding.output) if finding.output else ""),
         (
             "limit",
-            tolerance_needed(finding.output) if finding.output and not finding.output.base_type else "",
+            tolerance_needed(finding.output) if _has_limit(finding) and finding.output else "",
         ),
         ("proof", finding.evidence or _grounds(finding)),
         ("note", finding.note),
+        ("cure", finding.cure),
         ("seen at", counted("step", finding.steps) if len(finding.steps) > 1 else ""),
         ("seen on", counted("rank", finding.ranks) if len(finding.ranks) > 1 else ""),
         ("then", _heirs(finding.inherited_by)),
         ("avoid", finding.workaround),
     ]
     return [(label, text) for label, text in rows if text]
+
+
+def _has_limit(finding: Finding) -> bool:
+    """Only a finding that the tolerance made can be passed by a looser one."""
+    return finding.kind == "value" and finding.output is not None and not finding.output.base_type
 
 
 def _grounds(finding: Finding) -> str:
@@ -178,7 +186,9 @@ def explanation(result: Result) -> str:
         return f"Only the {result.profile} run fails: {result.reason}"
     if result.verdict == "inconclusive":
         return f"Cannot tell: {result.reason}"
-    return "No group makes an error." if result.verdict == "match" else result.reason
+    if result.verdict == "match":
+        return "No group makes an error."
+    return result.reason[:1].upper() + result.reason[1:] if result.symptom else result.reason
 
 
 def notices(result: Result) -> list[str]:
@@ -195,6 +205,8 @@ def notices(result: Result) -> list[str]:
         lines.append(
             f"{plural(coverage.summarized, 'group')} judged from summaries alone, to fit the disk budget"
         )
+    for reason, count in (result.watch.unwatched if result.watch else {}).items():
+        lines.append(f"the results of {plural(count, 'call')} were not watched: {reason}")
     return [*lines, *result.notices]
 
 

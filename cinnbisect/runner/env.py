@@ -110,6 +110,11 @@ class Env:
         limit = SLOWDOWN * base_seconds + COMPILE_SECONDS + (seconds if steps else 0)
         return self.timeout or (round(limit) if math.isfinite(limit) else None)
 
+    def time_limit_to_repeat(self) -> float | None:
+        """Return the limit for a launch that goes no further than the compiled run went."""
+        seconds = self.other_recording.info.seconds if self.other_recording else 0.0
+        return self.timeout or round(SLOWDOWN * seconds + COMPILE_SECONDS)
+
     def other_launch(self) -> Launch:
         base = self.given_base.reference if self.given_base else self.profile.base
         return self.launch(
@@ -118,14 +123,12 @@ class Env:
             self.base_profile,
         )
 
-    def run_base(self) -> Recording:
-        def launch() -> Launch:
-            return self.launch(
-                self.base_profile.replace(env=self.base_profile.env | self._base_env, base=None),
-                self.base_path,
-            )
+    def base_launch(self) -> Launch:
+        profile = self.base_profile.replace(env=self.base_profile.env | self._base_env, base=None)
+        return self.launch(profile, self.base_path)
 
-        self.base_recording = self.record(launch)
+    def run_base(self) -> Recording:
+        self.base_recording = self.record(self.base_launch)
         return self.base_recording
 
     def run_other(self) -> Recording:

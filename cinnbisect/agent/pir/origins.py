@@ -88,6 +88,7 @@ class Trace:
         indices = sorted({found // len(_ROLES) for found in labels if found is not None})
         self._numbers = {index: number for number, index in enumerate(indices)}
         content = "\n".join([mode, *(_sites[index].description for index in indices)])
+        self.names = [op.name() for op in ir.all_ops(program.global_block())]
         self.key = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
 
     def take_origins(self, program: Any) -> dict[int, Origin]:

@@ -83,6 +83,7 @@ class Capture:
             self._uncompiled,
             untapped,
             changed,
+            self._trace.names,
         )
 
     def _was_changed(self) -> bool:

@@ -28,3 +28,4 @@ class Captured:
     uncompiled: dict[str, Any]
     compiled: dict[str, Any]
     changed: bool  # by the compiler
+    traced: list[str]  # the names of the ops as they were traced, before any decomposition

@@ -98,6 +98,9 @@ class WatchedProgram:
         states = (label for label in captured.ops["outputs"] if label.startswith("state:"))
         self.written = {label.removeprefix("state:") for label in states}
         self.why_unsafe = side_effects.why_not_twice(captured.ops)
+        self.why_incomparable = f"{self.why_unsafe}, which cannot be done twice" if self.why_unsafe else ""
+        if undecomposed and side_effects.decomposes_a_draw(captured.ops, captured.traced):
+            self.why_incomparable = "the decomposed ops draw other random numbers than the whole ones"
         self.draws_alike = side_effects.draws_alike(captured.ops, self.graph)
         self.draws_race = side_effects.draws_may_race(captured.ops)
         self.epsilon = agreement.rounding_step(dtype for dtype, _ in captured.ops["values"])

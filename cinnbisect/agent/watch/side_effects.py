@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from ..common.op_kinds import why_unsafe
 from ..pir.graph import Json
 
@@ -36,6 +38,12 @@ def draws_alike(ops: Json, kernels: Json) -> bool:
         return [(node["name"], [graph["values"][v] for v in node.get("outputs", ())]) for node in nodes]
 
     return draws(ops) == draws(kernels)
+
+
+def decomposes_a_draw(graph: Json, traced: list[str]) -> bool:
+    """Say whether decomposition has replaced a random op, such as dropout, of those ``traced``."""
+    drawn = Counter(node["name"] for node in graph["nodes"] if _is_draw(node))
+    return bool(drawn - Counter(traced))
 
 
 def draws_may_race(graph: Json) -> bool:

@@ -84,8 +84,8 @@ class Watcher:
         self._log.calls += 1
         if not self.will_compare(program.captured):
             self._log.unchanged += 1
-        elif program.why_unsafe:
-            self._skip(f"{program.captured.name} cannot run twice, since {program.why_unsafe}")
+        elif program.why_incomparable:
+            self._skip(f"in {program.captured.name}, {program.why_incomparable}")
         comparable = self._is_comparable(program, step)
         # Without a reference, a recorded call can still be searched for a value that gets overwritten.
         if program.why_unsafe or not (comparable or recorder.recording):
@@ -105,7 +105,7 @@ class Watcher:
         return call
 
     def _is_comparable(self, program: WatchedProgram, step: int) -> bool:
-        if self._finished or program.why_unsafe or not self.will_compare(program.captured):
+        if self._finished or program.why_incomparable or not self.will_compare(program.captured):
             return False
         if (request := self._settings.cure) is not None:
             here = self._recorder.rank, step, self._recorder.turn, program.captured.key

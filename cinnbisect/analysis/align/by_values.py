@@ -102,3 +102,4 @@ class Learned:
     invented: set[int] = field(default_factory=set)  # they match nothing, yet their readers came out right
     # The digests of an unpaired value and of its kernel's inputs, when a reader last came out right.
     cleared: dict[int, list[str | None]] = field(default_factory=dict)
+    draws_tested: set[int] = field(default_factory=set)  # random values whose distribution was tested

@@ -60,7 +60,7 @@ def _pair_programs(base: Program, other: Program) -> ProgramPair:
 def _identities(run: Run) -> Iterator[tuple[object, ...]]:
     seen: Counter[tuple[object, ...]] = Counter()
     for call in run.calls:
-        identity = call.rank, call.process, call.step, call.program.key
+        identity = call.rank, call.process, call.step, call.program.key, call.rerun
         seen[identity] += 1
         yield *identity, seen[identity]
 

@@ -19,6 +19,7 @@ from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.compare_call import CallComparison
 from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG, REORDERED, CallJudgement, Culprit, judge_call
 from cinnbisect.analysis.eager.match_tensors import StaticCall, is_function, lines_of, static_calls
+from cinnbisect.analysis.eager.overwrites import blame_overwriter
 from cinnbisect.analysis.verdict import (
     Assessment,
     has_crashed,
@@ -48,7 +49,8 @@ def diff_programs(base: Run, other: Run, diff: Callable[[Run, Run], Assessment])
     """
     left, right = ([i for i, call in enumerate(run.calls) if not is_function(call)] for run in (base, other))
     result = diff(
-        Run(base.info, [base.calls[i] for i in left]), Run(other.info, [other.calls[i] for i in right])
+        Run(base.info, [base.calls[i] for i in left]),
+        Run(other.info, [other.calls[i] for i in right], other.watches, other.symptoms),
     )
     for check in (check for group in result.groups for check in group.checks):
         check.call, check.base_call = right[check.call], _at(left, check.base_call)
@@ -86,6 +88,7 @@ def diff_with_eager(base: Run, other: Run, tolerance: Tolerance) -> Assessment:
         _describe(
             finding, result.groups[finding.group], compared, judgements[compared][finding.phase].culprit
         )
+        blame_overwriter(finding, result.groups[finding.group], compared.static, compared.base, tolerance)
     for group in result.groups:
         _point_at_static(group, compared_calls)
     _add_notices(result, unpaired, stray_programs)

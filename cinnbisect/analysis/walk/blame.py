@@ -8,7 +8,7 @@ from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
 from cinnbisect.analysis.align.by_values import TIE_FACTOR, has_nan, is_blank
 from cinnbisect.analysis.walk.disputes import Disputes
 from cinnbisect.analysis.walk.judge import UNEXPLAINED
-from cinnbisect.analysis.walk.masked_errors import hidden_faults
+from cinnbisect.analysis.walk.random_draws import wrong_draws
 from cinnbisect.analysis.walk.reinterpret_inputs import INTACT, Option, explain, options_for, try_options
 from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.analysis.walk.walk import UNPAIRED, Fault, Walk
@@ -25,8 +25,8 @@ TRIED_MEANINGS, TRIED_MEANINGS_OF_ZEROS, SIMILAR = 2, 8, 0.5
 
 
 class BlamingWalk(Walk):
-    def __init__(self, value_map: ValueMap) -> None:
-        super().__init__(value_map)
+    def __init__(self, value_map: ValueMap, watched: bool = False) -> None:
+        super().__init__(value_map, watched)
         self._disputes = Disputes(self)
         # For each unpaired value, the later groups that were replayed through it and came out right.
         self._cleared_by: dict[int, list[Attempt]] = defaultdict(list)
@@ -77,11 +77,11 @@ class BlamingWalk(Walk):
         self.commit(attempt, guessed)
         if worst is None:
             self._clear_inputs(attempt)
-            for fault in hidden_faults(self, unit):
-                self.blame(fault)
             return
         ruling, cut, pair = worst
-        if ruling.status != "wrong":
+        if cut.draws and ruling.status == "unchecked" and (fault := wrong_draws(self, unit, cut, pair)):
+            self._accuse(attempt, fault)
+        elif ruling.status != "wrong":
             self.set_aside([*attempt.chain, unit], ruling.status, ruling.reason)
         else:
             self._accuse(attempt, Fault([unit], ruling, cut, pair))

@@ -50,8 +50,15 @@ class Judge:
     """Holds the base run's side of one call."""
 
     def __init__(
-        self, program: Program, base: Mapping[int, Tensor], tolerance: Tolerance, replayer: Replayer | None
+        self,
+        program: Program,
+        base: Mapping[int, Tensor],
+        tolerance: Tolerance,
+        replayer: Replayer | None,
+        replay_tolerance: Tolerance | None = None,
     ) -> None:
+        """``replay_tolerance`` is how closely a replay must reproduce the base run, if not ``tolerance``."""
+        self._replay_tolerance = replay_tolerance or tolerance
         self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
         self._compared: dict[tuple[int, Tensor], Comparison] = {}
 
@@ -59,9 +66,9 @@ class Judge:
     def can_replay(self) -> bool:
         return self._replayer is not None and self.program.replay is not None
 
-    def without_atol(self) -> Judge:
-        """Return a judge that excuses only what rounding explains, however large the other elements."""
-        return Judge(self.program, self.base, Tolerance(self.tolerance.rtol, 0.0), self._replayer)
+    def strict(self) -> Judge:
+        """Return a judge without any tolerance. It excuses only what rounding does to the ops themselves."""
+        return Judge(self.program, self.base, Tolerance(0.0, 0.0), self._replayer, self.tolerance)
 
     def against_base(self, value: int, tensor: Tensor) -> Comparison | None:
         if (value, tensor) not in self._compared and value in self.base:
@@ -174,7 +181,7 @@ class Judge:
         if not all(number in self.base and self.base[number].stored for number in (value, *cut.feeds)):
             return True
         again = self.replay(Cut(cut.ops, {number: self.base[number] for number in cut.feeds}), [value])
-        return again is not None and compare(self.base[value], again[value], self.tolerance).agrees
+        return again is not None and compare(self.base[value], again[value], self._replay_tolerance).agrees
 
     def _rule_without_replay(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
         obstacle = cut.obstacle or Reason(Code.REPLAY_FAILED, "replay gave no output")

@@ -44,6 +44,7 @@ class ValueMap:
     ) -> None:
         self.alignment, self.cutter, self.tensors, self.judge = alignment, cutter, tensors, judge
         self.learned, self.invented, self._cleared = learned.meanings, learned.invented, learned.cleared
+        self.draws_tested = learned.draws_tested
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
         self.unpaired: dict[int, Unit] = {}  # values that match nothing, with their producers

@@ -20,13 +20,16 @@ from cinnbisect.analysis.align.subgraphs import CONTROL_FLOW, Cut
 from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Pair, Status
+from cinnbisect.model.result import FindingKind, Pair, Status
 from cinnbisect.model.tensor import Tensor
 
 UNPAIRED = Reason(
     Code.NO_COUNTERPART,
     "its output has no counterpart in the base program, and no reader's output shows it to be right",
 )
+
+# Many iterations can amplify one rounding error without limit. Only the watch can tell that from a fault.
+LOOP_DIFFERS = Reason(Code.UNEXPLAINED, "the loop's result differs, and only its last iteration is recorded")
 
 
 @dataclass
@@ -39,13 +42,15 @@ class GroupState:
     ops: list[int] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class Fault:
     units: list[Unit]  # the one whose output is wrong comes last
     ruling: Ruling
     cut: Cut
     value: Pair | None
     note: str = ""
+    kind: FindingKind = "value"
+    evidence: str = ""  # why it is blamed, where the ruling's proof does not say
 
 
 def _is_informative(tensor: Tensor) -> bool:
@@ -56,7 +61,9 @@ def _is_informative(tensor: Tensor) -> bool:
 class Walk:
     """The walk's state, and the steps that need no guessing. ``BlamingWalk`` adds the rest."""
 
-    def __init__(self, value_map: ValueMap) -> None:
+    def __init__(self, value_map: ValueMap, watched: bool = False) -> None:
+        """``watched`` says that the call's results were checked against the uncompiled program's."""
+        self.watched = watched
         self.value_map, self.judge, self.alignment = value_map, value_map.judge, value_map.alignment
         self.outcomes: dict[Unit, GroupState] = {}
         self.faults: list[Fault] = []
@@ -189,6 +196,12 @@ class Walk:
             outcome.ops = sorted({*outcome.ops, *fault.cut.ops})
             self.in_doubt.update(value for value in unit.outputs if value not in unit.anchors)
 
+    def withdraw(self, fault: Fault, reason: Reason) -> None:
+        """Take a blame back, because an experiment has shown that the error comes from elsewhere."""
+        self.faults.remove(fault)
+        for unit in fault.units:
+            self.outcomes[unit].status, self.outcomes[unit].reason = "inherits", reason
+
     def set_aside(self, units: list[Unit], status: Status, reason: Reason | None) -> None:
         for unit in units:
             outcome = self.outcomes.setdefault(unit, GroupState())
@@ -245,14 +258,13 @@ class Walk:
             tensor = value_map.tensors[value]
             if value in unit.anchors and (unit.kind == "loop" or tensor.digest not in yielded):
                 ruling = self.judge.rule(cut, unit.anchors[value][0], tensor)
-                if ruling.status == "wrong":
-                    note = (
-                        "the error arises in an iteration that was not recorded"
-                        if unit.kind == "loop"
-                        else ""
-                    )
-                    self.blame(Fault([unit], ruling, cut, Pair(value, unit.anchors[value][0]), note))
-                    return
+                if ruling.status != "wrong":
+                    continue
+                if unit.kind == "branch":
+                    self.blame(Fault([unit], ruling, cut, Pair(value, unit.anchors[value][0])))
+                elif not self.watched:
+                    self.outcomes[unit].reason = LOOP_DIFFERS
+                return
 
     def check_lone_gradient(self, lone: LoneGradient) -> None:
         """A missing gradient equals a zero one, so only one that is not zero is a fault."""

@@ -26,16 +26,29 @@ def judge_trial(sought: Result, found: Result) -> Outcome:
     if sought.verdict == "crash":
         if found.verdict == "crash" and crash_cause(found.reason) == crash_cause(sought.reason):
             return Outcome("bad", text=found.reason)
+    elif _same_symptom(sought, found) and not (sought.findings and found.findings):
+        return Outcome("bad")
+    elif not sought.findings:
+        if found.verdict == "mismatch":
+            return Outcome("cannot tell", text="another result or group is wrong")
     elif any(_same_place(sought, found, finding) for finding in found.findings):
         return Outcome("bad")
     if found.verdict == "crash":
         return Outcome("cannot tell", text=f"it fails in another way: {found.reason}")
     if found.verdict == "inconclusive":
         return Outcome("cannot tell", text=found.reason)
-    for group in found.groups if sought.verdict != "crash" else ():
+    for group in found.groups if sought.verdict != "crash" and sought.findings else ():
         if group.reason and _same_place(sought, found, group):
             return Outcome("cannot tell", text=f"the suspect ops were not checked: {group.reason}")
     return Outcome("good", text="another group is wrong" if found.findings else "")
+
+
+def _same_symptom(sought: Result, found: Result) -> bool:
+    """A trial tries no cure, so it may show a symptom without naming the group that only a cure finds."""
+    ours, theirs = sought.symptom, found.symptom
+    return bool(
+        ours and theirs and (ours.key, ours.step, ours.result) == (theirs.key, theirs.step, theirs.result)
+    )
 
 
 def _same_place(sought: Result, found: Result, other: Finding | Group) -> bool:
@@ -43,8 +56,11 @@ def _same_place(sought: Result, found: Result, other: Finding | Group) -> bool:
     first = sought.findings[0]
     group = other if isinstance(other, Group) else found.groups[other.group]
     own = sought.groups[first.group]
+    # A call that was recorded for its symptom has no base call, and counts by its program's name.
     calls = {check.base_call for check in own.checks}
     if other.phase != first.phase or calls.isdisjoint(check.base_call for check in group.checks):
+        return False
+    if calls == {None} and own.program != group.program:
         return False
     if not (own.op_nodes and group.op_nodes):
         return (other.ops, other.sources) == (first.ops, first.sources)

@@ -1,0 +1,88 @@
+"""Plan the cure of a symptom, and say what its trials mean for each finding.
+
+To cure is to run the failing call again with a kernel's ops in its place. Only the walk knows which ops
+those are, and only the agent has the compiled program. So the command plans, and the agent runs the trials.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.walk.value_map import Reading
+from cinnbisect.analysis.walk.walk import Walk
+from cinnbisect.model.result import Finding, Group
+from cinnbisect.model.tensor import Tensor, View
+from cinnbisect.model.watch import CureRequest, CureTrials, Link, Replacement, Symptom
+
+
+def plan_cure(walk: Walk, symptom: Symptom) -> CureRequest | None:
+    replacements = list(_replacements(walk))
+    possible = {entry.kernels[-1] for entry in replacements}
+    blamed = ([unit.kernels[-1] for unit in fault.units if not unit.name] for fault in walk.faults)
+    suspects = [found for kernels in blamed if (found := sorted(possible.intersection(kernels)))]
+    if not replacements:
+        return None
+    return CureRequest(symptom.rank, symptom.step, symptom.turn, symptom.key, suspects, replacements)
+
+
+def _replacements(walk: Walk) -> Iterator[Replacement]:
+    value_map, graph = walk.value_map, walk.alignment.kernels
+    # The compiled value that holds each base value, among those that exist before the unit in hand.
+    holders: dict[int, int] = {}
+    known: Reading = {}
+
+    def offer(value: int) -> None:
+        for base_value, tensor in value_map.readings.get(value, {}).items():
+            holders[base_value], known[base_value] = value, tensor
+
+    for value in graph.inputs.values():
+        offer(value)
+    for unit in sorted((u for u in walk.alignment.units if not u.name), key=lambda unit: unit.kernels):
+        writes_in_place = any(graph.nodes[index].name.endswith("_") for index in unit.kernels)
+        if unit.kind == "compute" and unit in walk.outcomes and not writes_in_place:
+            yield from _replacement(walk, unit, holders, known)
+        for value in unit.outputs:
+            offer(value)
+
+
+def _replacement(walk: Walk, unit: Unit, holders: dict[int, int], known: Reading) -> Iterator[Replacement]:
+    value_map = walk.value_map
+    attempt, readings = value_map.prepare(unit), value_map.readings
+    members = [*attempt.chain, unit]
+    outputs = [
+        _link(value, *next(iter(readings[value].items()))) for value in unit.outputs if readings.get(value)
+    ]
+    cut = value_map.cutter.cut([link.base_value for link in outputs], attempt.own, attempt.inside, known)
+    own = {base: value for member in members for value in member.inputs for base in readings.get(value, ())}
+    draws = any(walk.alignment.ops.nodes[index].kind == "random" for index in cut.ops)
+    if outputs and not (cut.obstacle or draws) and all(base in own or base in holders for base in cut.feeds):
+        feeds = [_link(own[b] if b in own else holders[b], b, tensor) for b, tensor in cut.feeds.items()]
+        yield Replacement([index for member in members for index in member.kernels], feeds, outputs)
+
+
+def _link(value: int, base_value: int, tensor: Tensor) -> Link:
+    return Link(value, base_value, isinstance(tensor, View) and tensor.negated)
+
+
+def note_cure(findings: Sequence[Finding], groups: Sequence[Group], call: int, trials: CureTrials) -> None:
+    """Say of each finding in the failing call whether replacing it made the symptom go."""
+    for finding in findings:
+        members = [groups[n] for n in finding.groups if any(c.call == call for c in groups[n].checks)]
+        if members:
+            kernels = {index for group in members for index in group.kernel_nodes}
+            finding.cured, finding.cure = _outcome(kernels, trials)
+
+
+def _outcome(kernels: set[int], trials: CureTrials) -> tuple[bool | None, str]:
+    if not trials.repeats:
+        return None, "could not be tried: the symptom did not come back when the call was run again"
+    alone = [trial.cures for trial in trials.trials if kernels.issuperset(trial.kernels)]
+    if any(alone):
+        return True, "the symptom goes when its ops take its place"
+    if trials.minimal and kernels.intersection(trials.minimal):
+        others = len(set(trials.minimal) - kernels)
+        return True, f"the symptom goes only when this and {others} more are replaced by their ops"
+    if alone:
+        return False, "the symptom stays when its ops take its place"
+    return None, "could not be tried: its ops cannot be put into the compiled program"

@@ -1,0 +1,91 @@
+"""Find the kernel behind a symptom when no group's output is outside the tolerance.
+
+A kernel can be within ``rtol`` and still ruin the loss, if what follows amplifies its error: the variance
+`mean(x * x) - mean(x) ** 2` does that to a mean that went through float16. So each kernel is judged again
+without any tolerance, against nothing but the rounding error of its own ops. A cure then shows whether
+such a kernel matters. It also finds the kernels whose fault the recording does not hold, such as one in
+a loop's first iteration.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.align.subgraphs import Cut
+from cinnbisect.analysis.walk.judge import Ruling
+from cinnbisect.analysis.walk.walk import Fault, Walk
+from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Pair
+from cinnbisect.model.watch import CureTrials
+
+_INEXACT = "it is within the tolerance, but far less accurate than its ops"
+_CURE_ALONE = "the cure below; the recorded tensors do not show the error"
+_NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and replacing other kernels cures")
+
+
+def follow_symptom(walk: Walk, cure: CureTrials | None) -> None:
+    if cure is not None and cure.minimal:
+        _blame_what_cures(walk, set(cure.minimal))
+    elif not walk.faults and not (cure and cure.repeats):
+        _suspect_least_accurate(walk)
+
+
+def _suspect_least_accurate(walk: Walk) -> None:
+    """Without a cure, nothing shows that the kernel explains the symptom, so it stays unconfirmed."""
+    changed = (unit for unit in walk.outcomes if not unit.survivor and unit.kernels)
+    faults = [fault for unit in changed if (fault := _judge_strictly(walk, unit)[0])]
+    if faults:
+        worst = max(faults, key=_error_ratio)
+        worst.ruling.confirmed = False
+        walk.blame(worst)
+
+
+def _error_ratio(fault: Fault) -> float:
+    proof = fault.ruling.proof
+    if proof is None or proof.ops_error is None:
+        return 0.0
+    return proof.kernel_error / proof.ops_error if proof.kernel_error and proof.ops_error else math.inf
+
+
+def _blame_what_cures(walk: Walk, kernels: set[int]) -> None:
+    curing = [unit for unit in walk.outcomes if not unit.name and unit.kernels[-1] in kernels]
+    blamed = {unit for fault in walk.faults for unit in fault.units}
+    for unit in curing:
+        members = [*walk.value_map.chain(unit, {}), unit]
+        if blamed.intersection(members):
+            continue
+        fault, cleared = _judge_strictly(walk, unit)
+        # A kernel that is as accurate as its ops cures only because other rounding errors take its place.
+        # But inside a loop, the recording holds only the last iteration.
+        if fault is None and (not cleared or "/" in unit.block):
+            cut = Cut(walk.outcomes[unit].ops)
+            fault = Fault(members, Ruling("wrong", confirmed=True), cut, None, "", "cure", _CURE_ALONE)
+        if fault is not None:
+            walk.blame(fault)
+    if any(unit in curing for fault in walk.faults for unit in fault.units):
+        for fault in list(walk.faults):
+            if fault.kind == "value" and all(unit.survivor and unit not in curing for unit in fault.units):
+                walk.withdraw(fault, _NOT_THE_CAUSE)
+
+
+def _judge_strictly(walk: Walk, unit: Unit) -> tuple[Fault | None, bool]:
+    """Return the fault if there is one, and whether every output was shown to be as good as its ops'."""
+    value_map, strict = walk.value_map, walk.judge.strict()
+    attempt, cleared = value_map.prepare(unit), bool(value_map.recorded(unit))
+    for value in value_map.recorded(unit):
+        rulings = []
+        for base_value, tensor in value_map.readings.get(value, {}).items():
+            cut = value_map.cut(attempt, [base_value])
+            rulings.append((strict.rule(cut, base_value, tensor), cut, Pair(value, base_value)))
+            if rulings[-1][0].status == "agrees" and not cut.obstacle:
+                break
+        else:
+            cleared = False
+            if rulings and all(_is_less_accurate(ruling) for ruling, _, _ in rulings):
+                return Fault([*attempt.chain, unit], *rulings[0], _INEXACT, "cure"), False
+    return None, cleared
+
+
+def _is_less_accurate(ruling: Ruling) -> bool:
+    return ruling.confirmed and ruling.proof is not None and ruling.proof.favours != "compiled"
