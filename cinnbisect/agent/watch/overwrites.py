@@ -4,6 +4,9 @@ A tap copies a value as it is written, so it shows the right numbers, while a la
 ones and would take the blame. Here the call runs again in the program's own order, and each value is
 copied a second time just before its last use. Where the two copies differ, further copies in between
 narrow the change down to one kernel.
+
+A second copy is one more reader, and that can stop Paddle from reusing the buffer of a returned value.
+So for those there is another test: whose output does the value hold when the script gets it?
 """
 
 from __future__ import annotations
@@ -48,7 +51,39 @@ def find_overwrites(program: WatchedProgram, snapshot: Snapshot) -> list[Json]:
         writer = copy.builder.positions.get(copy.halves[span.half].global_block().ops[span.bad].id())
         if writer is not None and not _is_meant(program.graph["nodes"][writer], program):
             found.append({"writer": writer, "value": span.value, "change": span.change})
+    return found or _overwritten_outputs(program, snapshot)
+
+
+def _overwritten_outputs(program: WatchedProgram, snapshot: Snapshot) -> list[Json]:
+    graph, copy = program.graph, program.editable()
+    outputs = {label: value for label, value in graph["outputs"].items() if label.startswith("output:")}
+    dtypes = {graph["values"][value][0] for value in outputs.values()}
+    points = {
+        value: point
+        for value, point in copy.builder.points.items()
+        if point.half == "forward" and graph["values"][value][0] in dtypes and not point.value.use_empty()
+    }
+    taps = Taps(copy.halves["forward"], points, ir.current_place())
+    variant = program.load(copy.halves)
+    variant.taps = {"forward": taps}
+    rerun, found = program.rerun(variant, snapshot), []
+    for label, value in outputs.items():
+        written, returned = rerun.tapped.get(value), rerun.results.get(label)
+        if written and returned and (difference := compare(written, returned, (0.0, 0.0))[1]):
+            writer = _writer_of(returned, graph, rerun.tapped, after=value)
+            if writer is not None and not _is_meant(graph["nodes"][writer], program):
+                found.append({"writer": writer, "value": value, "change": difference.describe()})
     return found
+
+
+def _writer_of(content: ir.Copy, graph: Json, tapped: dict[int, ir.Copy], after: int) -> int | None:
+    """Return the first kernel that computed these elements, in any shape. Values are numbered in order."""
+    flat = content[0].reshape(-1), content[1]
+    for index, node in enumerate(graph["nodes"]):
+        copies = (tapped[value] for value in node.get("outputs", ()) if value > after and value in tapped)
+        if any(identical(flat, (array.reshape(-1), dtype)) for array, dtype in copies):
+            return index
+    return None
 
 
 def _is_meant(node: Json, program: WatchedProgram) -> bool:

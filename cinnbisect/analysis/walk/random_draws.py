@@ -51,7 +51,7 @@ def wrong_draws(walk: Walk, unit: Unit, cut: Cut, pair: Pair) -> Fault | None:
     if not count or distance <= max(_limit(count), MARGIN * usual):
         return None
     evidence = (
-        f"its output has {_statistics(own)}, and that of the unfused ops {_statistics(np.concatenate(samples))}. "
+        f"its output has {_statistics(own)}, and the ops' {_statistics(np.concatenate(samples))}. "
         f"The Kolmogorov-Smirnov distance is {distance:.2g}, where chance gave at most {usual:.2g}"
     )
     note = "its random numbers have another distribution"
