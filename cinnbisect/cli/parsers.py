@@ -140,7 +140,9 @@ cinnbisect show dumps/fusion_op_programs.py"""
 def _show(subparsers: Any) -> None:
     summary = "list the groups of a result, a run or a CINN dump, or look at one"
     parser = _add_command(subparsers, "show", summary, _SHOW, "show:run")
-    parser.add_argument("path", type=Path, metavar="PATH", help="an --out directory, a run, or a CINN dump")
+    parser.add_argument(
+        "path", type=Path, metavar="PATH", help="an --out directory, a run, a CINN dump, or a NaN/Inf log"
+    )
     parser.add_argument("group", type=int, nargs="?", metavar="GROUP", help="the group to show in full")
     parser.add_argument(
         "--status",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from cinnbisect.analysis.verdict import (
@@ -11,6 +12,7 @@ from cinnbisect.analysis.verdict import (
     conclude,
 )
 from cinnbisect.formats.foreign import nan_log
+from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.reasons import Code, Reason
@@ -78,20 +80,22 @@ def compare_logs(
         raise InputError(
             f"the loss scale is {loss_scale}. Give the number above zero that the loss was multiplied by."
         )
-    pairs = _pair_workers(base, other)
-    if table_path.resolve() in {path.resolve() for pair in pairs for path in pair}:
+    files = nan_log.workers(base), nan_log.workers(other)
+    if table_path.resolve() in {path.resolve() for side in files for path in side}:
         raise InputError(f"the table would replace the log {table_path}. Choose another file.")
-    numbers = [nan_log.worker_number(path) for _, path in pairs]
-    ranks = numbers if len(set(numbers)) == len(numbers) else range(len(numbers))
-    tallies = [Tally(*pair, rank) for pair, rank in zip(pairs, ranks)]
-    with open_table(table_path) as table:
-        for tally in tallies:
-            tally.compare(tolerance, float(loss_scale), table)
+    with open_ranks(files[0]) as left, open_ranks(files[1]) as right:
+        tallies = [Tally(*pair) for pair in _pair_ranks(base, other, left, right)]
+        if len({tally.rank for tally in tallies}) < len(tallies):  # as with worker_cpu beside worker_gpu.0
+            for rank, tally in enumerate(tallies):
+                tally.rank = rank
+        with open_table(table_path) as table:
+            for tally in tallies:
+                tally.compare(tolerance, float(loss_scale), table)
     result = _result(base, other, tallies, tolerance)
     workers = [
         {
-            "base": str(t.base.path),
-            "other": str(t.other.path),
+            "base": str(t.base.path if t.base else base),
+            "other": str(t.other.path if t.other else other),
             "rank": t.rank,
             "rtol": t.rtol,
             "rows": dict(t.counts),
@@ -106,39 +110,47 @@ def compare_logs(
     return result
 
 
-def _pair_workers(base: Path, other: Path) -> list[tuple[Path, Path]]:
-    """Pair by name, or else by number, so that a CPU run can be the base of a GPU run."""
-    left, right = nan_log.workers(base), nan_log.workers(other)
+def _pair_ranks(
+    base: Path, other: Path, left: list[RankLog], right: list[RankLog]
+) -> Sequence[tuple[RankLog | None, RankLog | None]]:
+    """Pair by number, so that a CPU run can be the base of a GPU run, or else by the files' names."""
     if len(left) == len(right) == 1:
         return [(left[0], right[0])]
-    numbers = [nan_log.worker_number(path) for path in left]
-    if numbers == [nan_log.worker_number(path) for path in right] and len(set(numbers)) == len(numbers):
+    by_rank = [{log.rank: log for log in side} for side in (left, right)]
+    distinct = len(by_rank[0]) == len(left) and len(by_rank[1]) == len(right)
+    if distinct and by_rank[0].keys() == by_rank[1].keys():
         return list(zip(left, right))
-    for files, side, opposite in ((left, other, right), (right, base, left)):
-        if missing := [path for path in files if path.name not in {found.name for found in opposite}]:
+    if distinct and any(log.merged for log in (*left, *right)):
+        if len(left) == len(right) and any(log.origin for log in (*left, *right)):
+            return list(zip(left, right))  # the two runs had other GPUs
+        # Below level 3, a healthy rank prints nothing.
+        return [(by_rank[0].get(rank), by_rank[1].get(rank)) for rank in sorted(by_rank[0] | by_rank[1])]
+    for logs, side, opposite in ((left, other, right), (right, base, left)):
+        if missing := [log for log in logs if log.name not in {found.name for found in opposite}]:
             raise InputError(
-                f"{side} has no log to go with {missing[0]}. Add it, or compare two single files."
+                f"{side} has no log to go with {missing[0].log.path}. Add it, or compare two single files."
             )
     return list(zip(left, right))
 
 
 def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance) -> Result:
-    # Each worker's first case comes before any worker's second.
+    # Each worker's first case comes before any worker's second. Among those, the place in the
+    # worker's own rows decides, since a launcher may print one rank's lines long after another's.
     cases = [
-        (case.step, order, case.row.line, tally, case)
+        (order, case.step, case.row.position, case.row.line, tally, case)
         for tally in tallies
         for order, case in enumerate(tally.wrong())
     ]
-    cases.sort(key=lambda entry: (entry[1], entry[0], entry[2]))
+    cases.sort(key=lambda entry: entry[:4])
     found = [_finding(number, tally, case) for number, (*_, tally, case) in enumerate(cases)]
     doubts = [doubt for tally in tallies if (doubt := tally.doubt())]
     notices = [
-        f"{tally.other.path.name}: {text}" if len(tallies) > 1 else text
-        for tally in tallies
-        for text in tally.notices()
+        f"{tally.name}: {text}" if len(tallies) > 1 else text for tally in tallies for text in tally.notices()
     ]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
+    if len(tallies) == 1 and tallies[0].rank:
+        notices.append(f"the rows are those of rank {tallies[0].rank}")
     judged = (row_rules.AGREES, *row_rules.WRONG)
     base_name, other_name = side_names(base, other)
     seen = Assessment(
@@ -159,6 +171,7 @@ def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance)
 
 def _finding(number: int, tally: Tally, case: Case) -> tuple[Group, Finding]:
     site, log = case.row.site, tally.base if case.other is None else tally.other
+    assert log is not None
     phase: Phase = (
         "backward" if site.gradient or case.factor != 1 or "grad" in site.name.lower() else "forward"
     )
@@ -168,5 +181,7 @@ def _finding(number: int, tally: Tally, case: Case) -> tuple[Group, Finding]:
     finding = Finding(
         number, False, tally.rank, case.step, phase, names, names, sources, note=case.describe()
     )
+    if tally.origin:
+        finding.note += f"\nthe log gives no ranks; rank {tally.rank} stands for {tally.origin}"
     finding.groups, finding.steps, finding.ranks = [number], [case.step], [tally.rank]
     return group, finding

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from cinnbisect.formats.foreign.nan_log import Log, Row
+from cinnbisect.formats.foreign.nan_log import Row
+from cinnbisect.formats.foreign.nan_log_ranks import RankLog
 from cinnbisect.model.result import Tolerance
 from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.match_rows import Pairing
 from cinnbisect.nan_logs.row_rules import Rules
+from cinnbisect.nan_logs.steps import StepCounter
 from cinnbisect.nan_logs.table import Table
 from cinnbisect.report.wording import plural
 
@@ -56,8 +57,12 @@ def specials(row: Row) -> str:
 
 
 class Tally:
-    def __init__(self, base: Path, other: Path, rank: int) -> None:
-        self.base, self.other, self.rank = Log(base), Log(other), rank
+    def __init__(self, base: RankLog | None, other: RankLog | None) -> None:
+        """One side is None for a rank that the other side's merged log has no rows of."""
+        shown = other or base
+        assert shown is not None
+        self.base, self.other = base.log if base else None, other.log if other else None
+        self.name, self.rank, self.origin = shown.name, shown.rank, shown.origin
         self.counts: Counter[str] = Counter()
         self.firsts: dict[str, Case] = {}  # by status, in the order in which they came
         self.base_special: Row | None = None  # the base's own first NaN or infinity
@@ -67,29 +72,18 @@ class Tally:
 
     def compare(self, tolerance: Tolerance, loss_scale: float, table: Table) -> None:
         rules, counts = Rules(tolerance, loss_scale), self.counts
-        table.start(self.other.path.name)
-        step, in_backward, updating = 0, False, False
-        for base, other, status in Pairing(self.base, self.other, rules):
+        table.start(self.name)
+        steps = StepCounter()
+        for base, other, status in Pairing(self.base or (), self.other or (), rules):
             row = other or base
             assert row is not None
             table.add(base, other, status, row)
             if other is not None:
-                if updating and not row.site.optimizer:
-                    step, updating = step + 1, False
-                if in_backward and row.site.optimizer:
-                    in_backward, updating = False, True
-                in_backward = in_backward or row.site.gradient
+                steps.advance(other)
             counts[status] += 1
             if status not in self.firsts:
                 factor = rules.factor(base, other) if base and other else 1.0
-                self.firsts[status] = Case(
-                    status,
-                    base,
-                    other,
-                    row,
-                    step - (row.site.optimizer and not updating and step > 0),
-                    factor,
-                )
+                self.firsts[status] = Case(status, base, other, row, steps.step_of(row), factor)
             self._count(base, other, row)
         self.rtol = rules.rtol
 
@@ -110,12 +104,11 @@ class Tally:
 
     def doubt(self) -> str:
         """Say why agreeing rows do not make a match, if they do not."""
+        if self.base is None or self.other is None:
+            return f"only the {'base' if self.base else 'other log'} has rows of rank {self.rank}"
         for log in (self.base, self.other):
             if log.damaged:
-                return (
-                    f"{log.path} has {plural(log.damaged, 'unreadable row')}, "
-                    f"the first at line {log.first_damaged}"
-                )
+                return log.describe_damage()
         if self.counts[row_rules.AGREES] < max([1, *self.unpaired.values()]):
             return (
                 f"most rows of {self.base.path} and {self.other.path} have no partner. "

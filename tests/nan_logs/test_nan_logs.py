@@ -1,4 +1,5 @@
 import csv
+import json
 import random
 import sys
 
@@ -8,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES, TESTS, cinnbisect, report, run
 
+from cinnbisect.formats.foreign import nan_log
 from cinnbisect.formats.foreign.nan_log import Log
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs import match_rows
 from cinnbisect.nan_logs import table as log_table
+from cinnbisect.nan_logs.show import show_log
 from cinnbisect.ops import compare_accuracy
 
 
@@ -237,3 +240,120 @@ def test_the_command_refuses_what_does_not_apply(tmp_path):
         done = cinnbisect("diff", log, log, *words, cwd=tmp_path)
         assert done.returncode == 2 and message in done.stderr
     assert table.read_text() == "mine"
+
+
+MERGED = TESTS / "data/reports/merged_rank_logs"
+
+
+def test_the_reported_merged_log_names_its_bad_rank(tmp_path):
+    done = cinnbisect("diff", MERGED / "mpi2_good.log", MERGED / "mpi2_bad.log", "--out", tmp_path / "out")
+    findings = report(tmp_path / "out")["findings"]
+    assert done.returncode == 1 and "(rank 1, step 2, forward" in done.stdout
+    assert [(f["rank"], f["ops"], f["sources"][0]["line"]) for f in findings] == [
+        (1, ["multiply"], 68),
+        (1, ["divide"], 74),
+        (1, ["divide_grad"], 76),
+    ]
+
+
+def test_show_names_the_first_nan_of_the_reported_logs(capsys):
+    truth = json.loads((MERGED / "truth.json").read_text())
+    done = cinnbisect("show", MERGED / "bad.log")
+    assert done.returncode == 0 and f"First NaN: {truth['ops'][0]} (step 2, forward)" in done.stdout
+    assert f"bad.log:{truth['lines'][0]}" in done.stdout and "line 36: sum, min 0, max 0" in done.stdout
+    show_log(MERGED / "mpi2_bad.log")
+    assert (
+        "First NaN: divide (rank 1, step 2, forward)\n  source   mpi2_bad.log:74" in capsys.readouterr().out
+    )
+    show_log(MERGED / "mpi2_good.log")
+    assert "No row has a NaN or an Inf." in capsys.readouterr().out
+
+
+def rank_rows(rank, bad=False):
+    return [line("add", rank + 1), line("log", 2 * rank + 1, nan=int(bad)), line("exp", 3 * rank + 1)]
+
+
+def merged(prefix, bad=None, order=(0, 1, 2), gpus=None):
+    """Each rank's rows come in one piece, as from a buffer."""
+    return [
+        prefix.format(rank=rank, second=7 * n + rank)
+        + text.replace("cpu", "cpu" if gpus is None else f"gpu:{gpus + rank}")
+        for rank in order
+        for n, text in enumerate(rank_rows(rank, rank == bad))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "gpus"),
+    [
+        ("Tue Mar  3 09:00:{second:02} 2026[1,{rank}]<stdout>:", None),
+        ("[prterun-node-77@1,{rank}]<stderr>: ", None),
+        ("[{rank}]<stdout>:", None),
+        ("[{rank}] ", None),
+        (" {rank}: ", None),
+        ("[default{rank}]:", None),
+        ("node7: [rank{rank}]: ", None),
+        ("09:00:{second:02} INFO local_rank=0 rank={rank} ", None),
+        ("log/workerlog.{rank}:", None),
+        ("node{rank}: ", None),
+        ("\x1b[36mworker-{rank}  | \x1b[0m", None),
+        ("[pod/job-worker-{rank}/paddle] ", None),
+        ("", 0),
+        ("INFO: 09:00:{second:02} ", 0),
+    ],
+)
+def test_each_launchers_prefix_gives_the_rank(tmp_path, prefix, gpus):
+    base = merged(prefix, gpus=gpus)
+    assert compared(tmp_path, base, merged(prefix, order=(2, 0, 1), gpus=gpus)).verdict == "match"
+    result = compared(tmp_path, base, merged(prefix, 1, (1, 2, 0), gpus))
+    assert (found(result), result.findings[0].rank, result.ranks) == ([("log", 2, "turns NaN")], 1, [0, 1, 2])
+
+
+def test_a_merged_log_against_other_layouts(tmp_path):
+    for rank in range(3):
+        write(tmp_path / f"base/worker_gpu.{rank}", rank_rows(rank))
+    other = write(tmp_path / "other.log", merged("{rank}: ", 2))
+    assert [f.rank for f in compare_accuracy(tmp_path / "base", other, tmp_path / "t.csv").findings] == [2]
+    (finding,) = compared(tmp_path, merged("", gpus=0), merged("", 1, gpus=4)).findings
+    assert finding.note.endswith("rank 5 stands for gpu:5")
+    assert [
+        f.rank for f in compared(tmp_path, merged("{rank}: "), ["2: " + line("log", nan=1)]).findings
+    ] == [2]
+    lacking = compared(tmp_path, merged("{rank}: "), merged("{rank}: ", order=(0, 1)))
+    assert (lacking.verdict, lacking.reason) == ("inconclusive", "only the base has rows of rank 2")
+
+
+def test_one_process_on_the_cpu_and_a_gpu_is_one_rank(tmp_path):
+    base = [f"[{1700000000 + n}] {line('add', n + 1)}" for n in range(3)]
+    result = compared(tmp_path, base, [base[0], *(text.replace("cpu", "gpu:1") for text in base[1:])])
+    assert (result.verdict, result.ranks) == ("match", [0])
+
+
+def test_show_puts_the_rank_first_whose_nan_spread(tmp_path, capsys):
+    spread = [line("exp"), line("log"), line("all_reduce", nan=64)]
+    source = [line("exp", inf=1), line("log", nan=1), line("all_reduce", nan=64)]
+    texts = [f"{rank}: {text}" for rank, part in enumerate((spread, source)) for text in part]
+    show_log(write(tmp_path / "out.log", texts))
+    shown = capsys.readouterr().out
+    assert (
+        "First NaN: log (rank 1" in shown and "also on  rank 0" in shown and "First Inf: exp (rank 1" in shown
+    )
+
+
+@given(st.text(max_size=12), st.text(max_size=12))
+def test_no_prefix_loses_a_row(tmp_path_factory, first, second):
+    lines = [f"{prefix}{text}" for text in rank_rows(0) for prefix in (first, second, "1: ", "2: ")]
+    result = compared(tmp_path_factory.mktemp("logs"), lines, lines)
+    assert (result.verdict, result.coverage.checked) == ("match", 12)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_only_the_ends_of_a_huge_file_are_searched(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(nan_log, "SEARCHED_BYTES", 1 << 20)
+    filler, path = "step 1 loss 0.5\n" * 100_000, tmp_path / "train.log"
+    for text in (line("add") + filler * 2, filler * 2 + line("add")):
+        path.write_text(text, encoding)
+        assert nan_log.workers(path) == [path]
+    path.write_text(filler + line("add") + filler, encoding)
+    with pytest.raises(InputError, match="in its first or last 1 MB"):
+        nan_log.workers(path)

@@ -9,6 +9,7 @@ from cinnbisect.cli import output
 from cinnbisect.cli.parsers import EXPORTS
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.nan_logs import show as nan_logs
 from cinnbisect.report import exports, show
 from cinnbisect.report.saved import open_saved
 
@@ -18,6 +19,12 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, option) is not None and args.group is None:
             raise InputError(f"--{option} needs a GROUP, as in `cinnbisect show PATH 17 --{option} ...`.")
     targets = [path for name in EXPORTS if (path := getattr(args, name))]
+    if nan_logs.recognises(args.path):
+        if targets or args.status or args.group is not None:
+            raise InputError(f"{args.path} is a NaN/Inf log, which has no groups. Give the path alone.")
+        nan_logs.show_log(args.path)
+        sys.stdout.flush()
+        return 0
     exports.check_targets(targets, args.force)
     saved = open_saved(args.path)
     everything = saved.result.groups

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,11 @@ from cinnbisect.model.errors import InputError
 
 MARK = "[PRECISION]"
 _BLOCK = 1 << 20  # characters; of a longer line only the end is kept
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes first
+# A file is a log if it has a row within this many bytes of either end, so a huge file of another kind
+# is refused at once. At level 3 the rows begin with training, and at level 0 they end the file.
+SEARCHED_BYTES = 256 << 20
+_HOPELESS_ROWS = 1000  # unreadable rows before any readable one: the file is in another format
 _MAX_SITES, _MAX_HEAD = 200_000, 1100
 
 _NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
@@ -90,10 +97,11 @@ def _site(text: str) -> Site | None:
     return Site(op, tensor, dtype, int(numel), name, key, moves, plain.endswith("_grad"), optimizer)
 
 
-def _lines(path: Path) -> Iterator[list[str]]:
+def read_lines(path: Path) -> Iterator[list[str]]:
+    """Yield a file's lines, many at a time."""
     try:
         with open(path, "rb") as raw:
-            wide = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes
+            wide = raw.read(2) in _UTF16_MARKS
         with open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
             rest = ""
             while block := file.read(_BLOCK):
@@ -107,26 +115,42 @@ def _lines(path: Path) -> Iterator[list[str]]:
 class Log:
     """One worker's rows. Lines of any other kind are skipped."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, extract: Path | None = None) -> None:
+        """``extract`` holds this worker's rows of a merged file, each after its line number and a space."""
+        self.path, self._extract = path, extract
         self.damaged = 0  # rows that were cut short or garbled
         self.first_damaged = 0
         self._sites: dict[str, Site | None] = {}
 
     def __iter__(self) -> Iterator[Row]:
-        number, sites, plain = 0, self._sites, _PLAIN_ROW.fullmatch
-        for lines in _lines(self.path):
-            for line in lines:
-                number += 1
-                if found := plain(line):
-                    head, zero, high, low, mean = found.groups()
-                    if site := sites.get(head) or self._learn(head):
-                        yield Row(
-                            site, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean
-                        )
-                        continue
-                if "PRECISION" in line:
-                    yield from self._any_rows(line, number)
+        sites, plain = self._sites, _PLAIN_ROW.fullmatch
+        for number, line in self._numbered_lines():
+            if found := plain(line):
+                head, zero, high, low, mean = found.groups()
+                if site := sites.get(head) or self._learn(head):
+                    yield Row(site, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean)
+                    continue
+            if "PRECISION" in line:
+                yield from self._any_rows(line, number)
+
+    def _numbered_lines(self) -> Iterator[tuple[int, str]]:
+        lines = itertools.chain.from_iterable(read_lines(self._extract or self.path))
+        if self._extract is None:
+            return enumerate(lines, 1)
+        return ((int(number), text) for number, _, text in (line.partition(" ") for line in lines if line))
+
+    def begins_readably(self) -> bool:
+        """Say whether a readable row comes, and before very many unreadable ones."""
+        for number, line in self._numbered_lines():
+            if MARK in line and self._any_rows(line, number):
+                return True
+            if self.damaged > _HOPELESS_ROWS:
+                break
+        return False
+
+    def describe_damage(self) -> str:
+        rows = f"{self.damaged:,} unreadable row{'s' * (self.damaged != 1)}"
+        return f"{self.path} has {rows}, the first at line {self.first_damaged}"
 
     def _learn(self, head: str) -> Site | None:
         if len(self._sites) > _MAX_SITES:
@@ -159,8 +183,23 @@ def _was_cut(mean: str, high: str) -> bool:
     return mean[-1] not in "fn" and bool(_SCIENTIFIC.fullmatch(high)) and not _SCIENTIFIC.fullmatch(mean)
 
 
-def _has_rows(path: Path) -> bool:
-    return any(MARK in line for lines in _lines(path) for line in lines)
+def has_mark(path: Path) -> bool:
+    """Search the bytes at both ends of a file. Decoding them would take many times as long."""
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # Without its last byte, UTF-16 text reads the same in either byte order.
+            mark = MARK.encode("utf-16-le")[:-1] if file.read(2) in _UTF16_MARKS else MARK.encode()
+            head = range(0, min(size, SEARCHED_BYTES), _BLOCK)
+            tail = range(max(size - SEARCHED_BYTES, SEARCHED_BYTES), size, _BLOCK)
+            starts = itertools.chain(head, tail)
+            return any(mark in os.pread(file.fileno(), _BLOCK + len(mark), start) for start in starts)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _is_partly_searched(path: Path) -> bool:
+    return path.stat().st_size > 2 * SEARCHED_BYTES
 
 
 def _worker_files(directory: Path) -> list[Path]:
@@ -183,7 +222,8 @@ def worker_number(path: Path) -> int:
 def is_log(path: Path) -> bool:
     if path.is_dir():
         return bool(_worker_files(path))
-    return path.is_file() and ("worker" in path.name or _has_rows(path))
+    # A huge file may be a log with rows only in its middle, and `workers` says what to do about that.
+    return path.is_file() and ("worker" in path.name or _is_partly_searched(path) or has_mark(path))
 
 
 def workers(path: Path) -> list[Path]:
@@ -199,8 +239,13 @@ def workers(path: Path) -> list[Path]:
     for file in files:
         if file != path and not file.resolve().is_relative_to(path.resolve()):
             raise InputError(f"{file} is a link that leads out of {path}. Copy the log there, or name it.")
-        log = Log(file)
-        if next(iter(log), None) is None:
+        log, marked = Log(file), has_mark(file)
+        if not marked and _is_partly_searched(file):
+            raise InputError(
+                f"{file} has no {MARK} line in its first or last {SEARCHED_BYTES >> 20} MB, so it is not "
+                "taken for a NaN/Inf log. If it is one, give a file with only its PRECISION lines."
+            )
+        if not (marked and log.begins_readably()):
             if log.damaged:
                 raise InputError(
                     f"{file} has {MARK} lines, but none is in Paddle's format; the first is line "
