@@ -136,6 +136,7 @@ class Watcher:
         self._log.add_call(call.step, self._schedule.is_sampled(call.step))
         if call.writer is not None:
             call.writer.note(watched=True)
+            call.writer.save()
         if not self._recorder.tapping:
             self._seen_only_tapped[program] = None
         elif self._seen_only_tapped.get(program, call) is not None:
