@@ -15,6 +15,7 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     from .programs import cinn, sot
     from .programs.executor import StaticExecutor
     from .programs.handover import Handover
+    from .programs.named_layer import NamedLayer
     from .programs.switches import Switches
     from .programs.to_static import Dy2Static
     from .recording.recorder import Recorder
@@ -40,6 +41,8 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
         from .eager.functions import FunctionRecorder
 
         FunctionRecorder(recorder).install()
+    if settings.to_static:
+        NamedLayer(recorder).install()
     Steps(recorder, switches.restore).install()
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

@@ -13,14 +13,18 @@ from typing import Any
 
 from .common import variables
 from .common.settings import API_TRACE, Settings, current_rank
-from .common.status import Status
+from .common.status import Status, report_errors
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(
-        self, name: str, action: Callable[[Any], None], before: Callable[[], None] = lambda: None
+        self,
+        name: str,
+        action: Callable[[Any], None],
+        before: Callable[[], None] = lambda: None,
+        if_absent: Callable[[], None] = lambda: None,
     ) -> None:
-        self._before = before
+        self._before, self._if_absent = before, if_absent
         self._name, self._action, self._searching = name, action, False
 
     def find_spec(
@@ -34,7 +38,9 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is not None and spec.loader is not None:
+        if spec is None:
+            self._if_absent()
+        elif spec.loader is not None:
             self._wrap(spec.loader)
         return spec
 
@@ -66,6 +72,7 @@ def start() -> None:
         return
     status = Status(settings.status)
     status.update(rank=current_rank())
+    report_errors(status)
     # Each generator is seeded before the script can reach it, so the script's own seeds win.
     seed = settings.seed + (current_rank() or 0)
     if not _is_launcher():
@@ -91,5 +98,5 @@ def start() -> None:
 
     sys.meta_path[:0] = [
         _AfterImport("numpy.random", seed_numpy),
-        _AfterImport("paddle", attach, before_paddle),
+        _AfterImport("paddle", attach, before_paddle, lambda: status.update(no_paddle=True)),
     ]

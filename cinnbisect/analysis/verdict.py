@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from cinnbisect.analysis.source_names import name_sources
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Coverage, Finding, Group, Result, Tolerance, Unchecked, Verdict
 from cinnbisect.model.run import Run, RunInfo
@@ -56,6 +57,7 @@ def inconclusive(base: RunInfo, other: RunInfo, text: str) -> Result:
 
 
 def conclude(seen: Assessment) -> Result:
+    name_sources([*seen.groups, *seen.findings], seen.base.command)
     coverage = _coverage(seen)
     verdict, reason = _verdict(seen, coverage)
     gaps = [gap.text for gap in seen.obstacles if gap.code is Code.PARTLY_COMPARED and gap.text != reason]

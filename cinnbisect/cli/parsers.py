@@ -363,6 +363,9 @@ def _add_script(parser: Parser, base: bool = True) -> None:
     parser.set_defaults(script_args=[])
     _add_profiles(parser, base)
     parser.add_argument(
+        "--to-static", metavar="CLASS", help="a layer class to compile, if the script never calls to_static"
+    )
+    parser.add_argument(
         "--steps", help="the steps to record, counted from 0, as in 500 or 0-2,100 (default: 0-2)"
     )
     parser.add_argument(

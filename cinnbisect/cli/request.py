@@ -51,6 +51,7 @@ class Request:
     rtol: float | None = None
     atol: float | None = None
     timeout: float | None = None
+    to_static: str | None = None
     budget: str | None = None
     out: Path | None = None
     force: bool = False
@@ -92,6 +93,7 @@ class Request:
             steps=self.steps_or(default_steps),
             watch=watch if self.watch is None else parse_watch(self.watch),
             tolerance=self.tolerance,
+            to_static=self.to_static or "",
             python=self.python,
             timeout=self.timeout or None,
             budget=self.budget_bytes,

@@ -25,6 +25,7 @@ class Source(Struct, frozen=True, omit_defaults=True):
     file: str
     line: int
     text: str = ""
+    name: str = ""  # the end of `file` that tells it from others, where its bare name does not
 
 
 class Value(Struct, frozen=True, array_like=True):

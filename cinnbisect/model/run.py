@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cinnbisect.model.graph import Graph
+from cinnbisect.model.graph import Graph, Source
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.model.watch import CureTrials, Overwrite, Symptom, Watch
 
@@ -40,6 +40,8 @@ class RunInfo(Struct):
     log_tail: str = ""
     seconds: float = 0.0
     notices: list[str] = []
+    error_source: Source | None = None  # the user's line at which it failed
+    advice: str = ""  # what its error says after the line that is in `detail`
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
     late_step: int | None = None  # the step of a failure that came after the recorded steps
 

@@ -15,6 +15,7 @@ from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.diff import assess_runs
 from cinnbisect.pipeline.follow import record_symptom, settle_late_failure, try_cure
+from cinnbisect.pipeline.lower_base import record_base
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.refetch import refetch
 from cinnbisect.runner.env import Env
@@ -26,11 +27,11 @@ def record_and_diff(env: Env, out: OutDir, tolerance: Tolerance) -> Result:
 
 def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment:
     """The runs take turns, so they never share a GPU; nor does the replay."""
-    out.own(env.base_path.name)
-    base = env.run_base()
+    base = record_base(env, out)
     base.info.path = str(env.base_path.absolute())
     if not base.recorded or base.info.ending not in ("finished", "stopped"):
-        unrun = RunInfo(env.profile.name, compiler=env.profile.describe(), ending="incomplete")
+        compiler = env.profile.describe() if base.info.paddle else ""
+        unrun = RunInfo(env.profile.name, compiler=compiler, ending="incomplete")
         result = not_compared(base.info, unrun, why_unusable(base.info) or base.info.detail)
     else:
         out.own(env.other_path.name)
@@ -38,6 +39,7 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
             settle_late_failure(env, out, step)
         result = _assess_and_follow(env, out, tolerance, base.python)
     result.remark = env.remark
+    result.notices[:0] = env.notices
     return result
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Finding, Group
@@ -76,7 +75,7 @@ def print_group(
     if group.sources:
         _heading(screen, "Source")
         for source in group.sources:
-            screen.clipped(f"  {PurePath(source.file).name}:{source.line}  {source.text}".rstrip())
+            screen.clipped(f"  {wording.file_name(source)}:{source.line}  {source.text}".rstrip())
     if compared and group.checks:
         _print_checks(screen, group)
 

@@ -9,7 +9,6 @@ import base64
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -63,7 +62,7 @@ class _Page:
         self._findings = wording.findings_by_group(result)
         self._listings: dict[int, int] = {}  # by the identity of a graph
         self._graphs: list[Graph] = []
-        self._files: dict[str, tuple[int, dict[int, str]]] = {}
+        self._files: dict[str, tuple[int, str, dict[int, str]]] = {}
 
     def pieces(
         self, views: Iterable[tuple[Group, GroupView]], rtol: tuple[str, float] | None
@@ -76,7 +75,7 @@ class _Page:
             yield "," * bool(place) + _json([listing.node_line(graph, i) for i in range(len(graph.nodes))])
         rest = {
             "edges": list(group_graph(self._result.groups, facts=False).edges),
-            "files": [(PurePath(file).name, file, lines) for file, (_, lines) in self._files.items()],
+            "files": [(name, file, lines) for file, (_, name, lines) in self._files.items()],
             "findings": [finding.group for finding in self._result.findings],
             "context": listing.CONTEXT,
             "rtol": rtol,
@@ -84,7 +83,8 @@ class _Page:
         yield "]," + _json(rest).removeprefix("{")
 
     def _source(self, source: Source) -> tuple[int, int]:
-        number, lines = self._files.setdefault(source.file, (len(self._files), {}))
+        new = len(self._files), wording.file_name(source)
+        number, _, lines = self._files.setdefault(source.file, (*new, {}))
         lines[source.line] = source.text or lines.get(source.line, "")
         return number, source.line
 

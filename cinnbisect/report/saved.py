@@ -9,6 +9,7 @@ from typing import Literal
 
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_programs, is_eager
+from cinnbisect.analysis.source_names import name_sources
 from cinnbisect.analysis.verdict import (
     inconclusive,
 )
@@ -126,6 +127,7 @@ def _check_numbers(result: Result, path: Path) -> None:
 def _unjudged(run: Run, groups: list[Group], reason: str) -> Result:
     result = inconclusive(run.info, run.info, reason)
     result.groups = groups
+    name_sources(groups, run.info.command)
     result.steps, result.ranks = sorted({c.step for c in run.calls}), sorted({c.rank for c in run.calls})
     for group in groups:
         group.status, group.reason = "unchecked", reason

@@ -107,6 +107,7 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
         screen.labelled("", sentence)
     if result.verdict == "match":
         screen.rows(watch_text.coverage_rows(result))
+    screen.rows(wording.failure_rows(result))
     _print_log(screen, result)
     _print_findings(screen, result)
     if rows := list(rows):

@@ -7,8 +7,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
 
+from cinnbisect.agent.common.frames import path_in_package
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Check, Comparison, Finding, Group, Proof, Result, Status
 from cinnbisect.model.run import RunInfo
@@ -49,12 +49,14 @@ def op_chain(ops: Sequence[str]) -> str:
     return listed([name.removeprefix("pd_op.") for name in ops], " → ")
 
 
+def file_name(source: Source) -> str:
+    return source.name or path_in_package(source.file)
+
+
 def places(sources: Sequence[Source]) -> str:
     """Return, for instance, ``model.py:28-30``."""
-    files = dict.fromkeys(source.file for source in sources)
-    return listed(
-        [f"{PurePath(file).name}:{ranges(s.line for s in sources if s.file == file)}" for file in files]
-    )
+    files = {source.file: file_name(source) for source in sources}
+    return listed([f"{files[file]}:{ranges(s.line for s in sources if s.file == file)}" for file in files])
 
 
 def headline(result: Result) -> str:
@@ -214,6 +216,14 @@ def failed_run(result: Result) -> RunInfo | None:
     """Return the run whose log explains the verdict."""
     info = result.base if result.base.log_tail else result.other
     return info if info.log_tail and result.verdict in ("crash", "inconclusive") else None
+
+
+def failure_rows(result: Result) -> list[tuple[str, str]]:
+    """Return the user's line at which a run failed, and what the error says after its first line."""
+    info = failed_run(result)
+    source = info and info.error_source
+    rows = [("source", source and f"{places([source])}   {source.text}"), ("advice", info and info.advice)]
+    return [(label, text) for label, text in rows if text]
 
 
 def cause_rows(result: Result) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.runner.launch import CinnUnavailable, Launch, Progress, Recording, record
+from cinnbisect.runner.named_layer import check_class_name
 from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.profiles import Profile, load_profile
 from cinnbisect.runner.script import command_for, find_python
@@ -50,6 +51,7 @@ class Env:
         steps: Steps = DEFAULT_STEPS,
         watch: WatchLimit = NO_WATCH,
         tolerance: Tolerance | None = None,
+        to_static: str = "",
         python: str | None = None,
         timeout: float | None = None,
         budget: int | None = None,
@@ -64,7 +66,9 @@ class Env:
         self.watch, self.tolerance = watch, tolerance or Tolerance()
         self.focus: list[tuple[int, int]] = []  # more calls to record, by step and turn
         self.profile = profile or load_profile("cinn")
-        self.remark = "" if profile else "chosen because this Paddle can run CINN"
+        self.to_static = to_static and check_class_name(to_static)
+        self.remark = ""  # why the profiles were chosen, where the user did not choose them
+        self.notices: list[str] = []
         self.given_base = base
         self.other_name: str | None = None  # for a directory that must be known before the profile is
         self._open_choice = profile is None
@@ -98,7 +102,7 @@ class Env:
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         launch.watch = "" if base is None else watch_reference(profile, base)
         launch.watch_limit = self.watch if launch.watch else NO_WATCH
-        launch.tolerance, launch.focus = self.tolerance, self.focus
+        launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling = self.base_path
             launch.timeout = self.time_limit(self.base_recording.info.seconds, launch)
@@ -148,7 +152,8 @@ class Env:
             self.progress(f"using the onednn profile: {refusal.reason}\n")
             launch = describe()
             recording = record(launch)
-        self._open_choice &= not launch.profile.cinn_backend
+        if self._open_choice and launch.profile.cinn_backend and recording.info.paddle:
+            self._open_choice, self.remark = False, "chosen because this Paddle can run CINN"
         return recording
 
 

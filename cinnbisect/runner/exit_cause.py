@@ -155,4 +155,7 @@ def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int, if_empt
             "nothing was compiled: the to_static functions ran eagerly. SOT does that to graphs of fewer "
             "than 10 ops; set MIN_GRAPH_SIZE=0, or use full_graph=True"
         )
-    return "nothing was compiled: the script calls no paddle.jit.to_static function and runs no Executor"
+    return (
+        "nothing was compiled: the script calls no paddle.jit.to_static function and runs no Executor. "
+        "To compile a layer of it, add --to-static CLASS"
+    )

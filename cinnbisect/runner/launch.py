@@ -23,7 +23,7 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import CureRequest
-from cinnbisect.runner import exit_cause
+from cinnbisect.runner import exit_cause, named_layer, script_errors
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.injection import inject
@@ -62,6 +62,7 @@ class Launch:
     tolerance: Tolerance = field(default_factory=Tolerance)
     focus: Sequence[tuple[int, int]] = ()
     cure: CureRequest | None = None
+    to_static: str = ""  # a layer class to compile
     node: str = ""  # names this machine's files, where several record into one directory
     path_first: str | None = None  # a directory to put at the front of PATH
     if_empty: str = (
@@ -90,7 +91,7 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     settings = Settings(
         str(launch.directory.absolute()), str(scratch), [list(r) for r in launch.steps], **shared
     )
-    settings.budget, settings.keep = launch.budget, launch.keep
+    settings.budget, settings.keep, settings.to_static = launch.budget, launch.keep, launch.to_static
     settings.sibling = str(launch.sibling.absolute()) if launch.sibling else None
     settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
     settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
@@ -157,6 +158,8 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     finally:
         tail = log.close() if log else ""
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
+    if code == 0 and script_errors.died_unrecorded(seen):
+        code = 1
     if timed_out:
         end = exit_cause.timeout_after(launch.timeout or 0, seen)
     else:
@@ -164,8 +167,15 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     info.ending, info.detail, info.excuse, info.late_step = end.ending, end.detail, end.excuse, end.late_step
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
+        script_errors.explain_failure(info, seen)
+    elif why := named_layer.why_not_compiled(launch.to_static, seen):
+        info.ending, info.detail = "incomplete", why
     elif not any(status.directory for status in seen):
-        info.detail = exit_cause.why_nothing_recorded(seen, launch.steps[0][0], launch.if_empty)
+        info.detail = script_errors.why_no_paddle(seen) or exit_cause.why_nothing_recorded(
+            seen, launch.steps[0][0], launch.if_empty
+        )
+        # A script that got nowhere may have given up behind a pipe, with `sys.exit` or by a signal.
+        info.log_tail = "" if any(status.step for status in seen) else tail
     elif code:
         info.notices.append(
             f"the {launch.profile.name} run exited with status {code} after its last recorded step"

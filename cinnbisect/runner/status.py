@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from cinnbisect.agent.common.status import ALARM
+from cinnbisect.model.graph import Source
 from cinnbisect.runner.processes import is_alive
 
 
@@ -30,6 +31,11 @@ class ProcessStatus(Struct):
     exited: bool = False
     error: str = ""  # an exception that the script did not catch
     error_type: str = ""
+    error_source: Source | None = None
+    no_paddle: bool = False  # it looked for Paddle, and found none
+    layer_classes: list[str] = []  # this and the next two are set only with --to-static
+    layer_made: bool = False
+    layer_called: bool = False
     refusal: str = ""
     no_cinn: str = ""
     fault: str = ""  # of the recorder itself

@@ -7,15 +7,25 @@ import re
 # As in "ValueError: (InvalidArgument) The shapes differ" or "NotFoundError: No such kernel".
 _NAMES_ITS_CLASS = re.compile(r"(\w+: )?(\(\w+\)|\w+Error:) \S")
 _DEVICE_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUSOLVER|CURAND|CU|Hip) error\b|\bcudaError\w+", re.I)
+_LINE_CHARACTERS = 1000  # Paddle's longest messages of one line, which end with the advice, have about 500
+_ADVICE_LINES = 12
 
 
-def error_line(error: str, limit: int = 300) -> str:
+def error_line(error: str, limit: int = _LINE_CHARACTERS) -> str:
     """Return the line that says what happened. Of several, the last is the innermost."""
     lines = [line.strip() for line in error.splitlines() if line.strip()] or [""]
     named = [line for line in lines if _NAMES_ITS_CLASS.match(line) and "In user code" not in line]
     if named:
         return named[-1][:limit]
     return (" ".join(lines) if lines[0].endswith(":") else lines[0])[:limit]
+
+
+def lines_after_error(error: str) -> str:
+    """Return what follows the line that says what happened. Paddle puts its hints and advice there."""
+    lines, said = [line.strip() for line in error.splitlines() if line.strip()], error_line(error)
+    places = [number for number, line in enumerate(lines) if line[:_LINE_CHARACTERS] == said]
+    after = lines[places[-1] + 1 :] if places else []
+    return "\n".join(line[:_LINE_CHARACTERS] for line in after[:_ADVICE_LINES])
 
 
 def error_class(error: str) -> str:

@@ -30,6 +30,18 @@ def is_the_users(file: str) -> bool:
     return not (standard or is_library_frame(file) or file.startswith(package_directory("numpy")))
 
 
+@functools.cache
+def path_in_package(file: str) -> str:
+    """Return a file's path from the top of its package, or its bare name if it is in none."""
+    for installed in ("/site-packages/", "/dist-packages/"):  # this holds on any machine
+        if installed in file:
+            return file.rpartition(installed)[2]
+    top = os.path.dirname(file)
+    while os.path.isabs(top) and top != os.path.dirname(top) and os.path.isfile(f"{top}/__init__.py"):
+        top = os.path.dirname(top)
+    return file[len(top) :].lstrip("/")
+
+
 def source_at(file: str, line: int) -> dict[str, Any]:
     """Return the fields of ``cinnbisect.model.graph.Source``."""
     text = linecache.getline(file, line).strip()[:_LINE_CHARACTERS]

@@ -22,6 +22,7 @@ class Settings:
     prim: bool = False
     eager: bool = False
     base: str | None = None  # the profile that this run will be compared with, where that is known
+    to_static: str = ""  # a layer class that the script does not compile itself
     cinn_backend: bool = False
     compiler: str = "none"
     passes: list[str] = field(default_factory=list)

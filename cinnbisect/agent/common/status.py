@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .error_source import source_of_error
 from .sealed import write_atomically
 
 # An empty file of the runner's. A process that cannot write adds the error's number to its name.
@@ -99,18 +100,25 @@ class Status:
             self.quit(fault=f"{type(error).__name__}: {error}")
 
 
-def report_the_ending(status: Status, close: Any) -> None:
-    """A shell script may hide its Python's exit status, so each process reports its own."""
+def report_errors(status: Status) -> None:
+    """Tell the runner of an exception that the script does not catch."""
     previous = sys.excepthook
 
     def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
         status.update(error=f"{kind.__name__}: {error}"[-4000:], error_type=kind.__name__)
+        status.update(error_source=source_of_error(error))
         previous(kind, error, traceback)
+
+    sys.excepthook = excepthook
+
+
+def report_the_ending(status: Status, close: Any) -> None:
+    """A shell script may hide its Python's exit status, so each process reports its own."""
 
     def at_exit() -> None:
         if os.getpid() == status.pid:
             close()
             status.update(exited=True)
 
-    sys.excepthook = excepthook
+    report_errors(status)  # again, as a library may have replaced the hook since the process started
     atexit.register(at_exit)

@@ -14,6 +14,7 @@ from paddle.jit.sot.opcode_translator.executor import pycode_generator
 from paddle.jit.sot.opcode_translator.executor.opcode_executor import OpcodeExecutorBase
 from paddle.jit.sot.symbolic import interpreter, statement_ir
 
+from ..common import error_source
 from ..pir.patching import wrap
 
 
@@ -58,7 +59,11 @@ def _run_statement(original: Any, runner: Any, statement: Any, inputs: Any) -> A
         return original(runner, statement, inputs)
     block = paddle.static.default_main_program().global_block()
     before = {op.id() for op in block.ops}  # parameters go in at the front, so a count would not do
-    result = original(runner, statement, inputs)
+    try:
+        result = original(runner, statement, inputs)
+    except Exception as error:
+        error_source.mark(error, frames)
+        raise
     for op in block.ops:
         if op.id() not in before and op.has_attr("op_callstack"):
             stack = op.callstack

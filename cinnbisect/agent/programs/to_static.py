@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static import pir_partial_program
 
+from ..common.frames import path_in_package
 from ..pir import ir
 from ..pir.graph import GraphBuilder
 from ..pir.origins import Trace, source_of
@@ -47,7 +48,7 @@ def _labels(names: Names, builder: GraphBuilder) -> Labels:
 def _name_of(program: Any, training: bool) -> str:
     sources = (source_of(op) for op in program.global_block().ops if op.num_operands())
     source = next(filter(None, sources), None)
-    where = f"{os.path.basename(source['file'])}:{source['line']}" if source else "program"
+    where = f"{path_in_package(source['file'])}:{source['line']}" if source else "program"
     return f"{where} ({'train' if training else 'eval'})"
 
 

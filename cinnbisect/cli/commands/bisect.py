@@ -51,6 +51,8 @@ def _saved_model(request: Request) -> Subject | None:
                 f"--inputs, --seed and --shape are for a saved model, and {request.script} is not one."
             )
         return None
+    if request.to_static:
+        raise InputError(f"--to-static is for a script, and {request.script} is a saved model. Leave it out.")
     if request.script_args:
         raise InputError(f"{request.script} is a saved model, which takes no arguments after --.")
     return open_subject(request.script, request.inputs, request.seed or 0, request.shape)

@@ -1,0 +1,36 @@
+"""What the script's own Python processes say of a failure, which a launcher's exit status may hide."""
+
+from __future__ import annotations
+
+from cinnbisect.agent.common.error_text import error_line, lines_after_error
+from cinnbisect.model.run import RunInfo
+from cinnbisect.runner.status import ProcessStatus
+
+
+def _trainers(statuses: list[ProcessStatus]) -> list[ProcessStatus]:
+    """A launcher may run small helpers that are allowed to fail. Those count only if nothing had Paddle."""
+    return [status for status in statuses if status.paddle] or statuses
+
+
+def died_unrecorded(statuses: list[ProcessStatus]) -> bool:
+    """Say whether a script that exited with 0, as `python train.py | tee log` does, died before any call."""
+    return not any(status.directory for status in statuses) and any(s.error for s in _trainers(statuses))
+
+
+def why_no_paddle(statuses: list[ProcessStatus]) -> str:
+    lacking = [status.python for status in _trainers(statuses) if status.no_paddle and not status.paddle]
+    if not lacking:
+        return ""
+    return (
+        f"Paddle is not installed for {lacking[0]}. Install it, or give --python an interpreter that has it"
+    )
+
+
+def explain_failure(info: RunInfo, statuses: list[ProcessStatus]) -> None:
+    """Add the user's line and the rest of the error's text to a run that failed."""
+    raised = [status for status in _trainers(statuses) if status.error]
+    if raised and not raised[0].paddle:  # `exit_cause` looks only at processes that have Paddle
+        info.detail = why_no_paddle(raised) or error_line(raised[0].error)
+    for status in raised:
+        if info.detail.startswith(error_line(status.error)):  # of several ranks, the one that is reported
+            info.error_source, info.advice = status.error_source, lines_after_error(status.error)

@@ -1,0 +1,32 @@
+"""Where the default base cannot run, a lower one takes its place."""
+
+import json
+
+import pytest
+from support import TESTS, cinnbisect, report
+
+PINN = TESTS / "data/reports/pinn_second_order"
+
+
+def test_second_derivatives_are_compared_with_eager_mode(tmp_path):
+    truth = json.loads((PINN / "truth.json").read_text())
+    done = cinnbisect("run", PINN / "model.py", "--profile", truth["profile"], "--out", tmp_path)
+    assert report(tmp_path)["verdict"] == truth["expect"]
+    assert "prim vs eager (the default base cannot run)" in done.stdout
+    assert "the default base, static, fails: ValueError: op 'pd_op.silu_grad' has no grad op" in done.stdout
+    assert "has no grad op" in (tmp_path / "failed-base/log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_base_that_the_user_chose_is_kept(tmp_path):
+    cinnbisect("run", PINN / "model.py", "--profile", "prim", "--base", "static", "--out", tmp_path)
+    assert (report(tmp_path)["verdict"], report(tmp_path)["base"]["profile"]) == ("inconclusive", "static")
+
+
+@pytest.mark.slow
+def test_the_first_failure_is_reported_if_no_base_runs(tmp_path):
+    script, out = tmp_path / "train.py", tmp_path / "out"
+    script.write_text("import paddle\npaddle.jit.to_static(paddle.nn.Linear(2, 2))(paddle.ones([3, 3]))\n")
+    cinnbisect("run", script, "--profile", "prim", "--out", out)
+    assert (report(out)["verdict"], report(out)["base"]["profile"]) == ("inconclusive", "static")
+    assert not (out / "failed-base").exists()
