@@ -50,4 +50,5 @@ bench: setup
 	$(BIN)/python benchmarks/full_size.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/nan_logs.py
+	$(BIN)/python benchmarks/saved_tensors.py
 	$(BIN)/python benchmarks/report_size.py

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -57,32 +57,32 @@ def _compare_runs(request: DiffRequest, _: OutDir) -> Compared:
 RUNS = Source("runs that need Paddle to confirm a finding", is_run, _compare_runs, ("python",))
 
 
-def _other_sources() -> list[Source]:
-    """These are imported only when needed, which keeps the usual diff of two runs quick to start."""
-    from cinnbisect.nan_logs import compare as logs
-    from cinnbisect.ops import diff as replays
+def _other_sources() -> Iterator[Source]:
+    """Each is imported only when its turn comes, which keeps a diff quick to start."""
     from cinnbisect.saved_tensors import compare as saved
 
-    return [
-        Source(
-            "saved tensors and models' dumps",
-            saved.recognises,
-            lambda r, _: saved.diff(r.base, r.other, r.tolerance),
-            ("python",),  # it needs none, but may be given one
-        ),
-        Source(
-            "replays of API calls",
-            replays.recognises,
-            lambda r, out: replays.diff(r.base, r.other, r.tolerance, out, r.reference, r.standard),
-            ("reference", "standard"),
-        ),
-        Source(
-            "NaN/Inf logs",
-            logs.recognises,
-            lambda r, out: logs.diff(r.base, r.other, r.tolerance, out, r.loss_scale, r.table, r.force),
-            ("loss_scale", "table"),
-        ),
-    ]
+    yield Source(
+        "saved tensors and models' dumps",
+        saved.recognises,
+        lambda r, _: saved.diff(r.base, r.other, r.tolerance),
+        ("python",),  # it needs none, but may be given one
+    )
+    from cinnbisect.ops import diff as replays
+
+    yield Source(
+        "replays of API calls",
+        replays.recognises,
+        lambda r, out: replays.diff(r.base, r.other, r.tolerance, out, r.reference, r.standard),
+        ("reference", "standard"),
+    )
+    from cinnbisect.nan_logs import compare as logs
+
+    yield Source(
+        "NaN/Inf logs",
+        logs.recognises,
+        lambda r, out: logs.diff(r.base, r.other, r.tolerance, out, r.loss_scale, r.table, r.force),
+        ("loss_scale", "table"),
+    )
 
 
 def source_of(request: DiffRequest) -> Source:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.analysis.cure import plan_cure
@@ -22,8 +22,9 @@ from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.analysis.watch import first_symptom, merged_watch
 from cinnbisect.model.graph import describe_label
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Comparison, Result, Tolerance
 from cinnbisect.model.run import Call, Run, RunInfo
+from cinnbisect.model.tensor import Tensor
 
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
@@ -50,8 +51,12 @@ def walk_runs(
     tolerance: Tolerance | None = None,
     replayer: Replayer | None = None,
     walker: Callable[[CallPair, ValueMap], Walk] = _blaming_walk,
+    compared: Mapping[tuple[Tensor, Tensor], Comparison] | None = None,
 ) -> Assessment:
-    """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed."""
+    """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed.
+
+    ``compared`` holds the comparisons that the caller has made already, by the base's tensor and the other's.
+    """
     tolerance = tolerance or Tolerance()
     pairs, missed = pair_calls(base, other)
     collector = Collector()
@@ -61,6 +66,7 @@ def walk_runs(
     for pair in pairs:
         programs, call = pair.programs, pair.call
         judge = Judge(programs.base, pair.base_values, tolerance, replayer)
+        judge.remember(compared or {})
         walk = walker(
             pair, ValueMap(programs.alignment, programs.cutter, call.tensors, judge, programs.learned)
         )

@@ -22,11 +22,12 @@ from cinnbisect.formats.foreign.padiff_cinn import (
     read_saved_tensors,
 )
 from cinnbisect.model.reasons import Code
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.result import Comparison, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
-from cinnbisect.numerics.compare import compare
+from cinnbisect.numerics.identical import identical
 from cinnbisect.report import wording
+from cinnbisect.saved_tensors.read_once import compare_pairs, representatives
 
 _LIMITS = "these dumps hold the last step alone, and nothing in them can be replayed"
 
@@ -69,11 +70,21 @@ class _Saved:
 class _Graph:
     def __init__(self, base: Path, other: Path, tolerance: Tolerance) -> None:
         self._base, self._other, self._tolerance = _Saved(base), _Saved(other), tolerance
+        self._merge_identical_files()
+        self.compared: dict[tuple[Tensor, Tensor], Comparison] = {}  # so that the walk need not read again
         self.clusters = read_clusters(other) or read_clusters(base)
         self.missing: list[str] = []  # results that one run alone has saved
         self._written: dict[str, _Seen] = {}
         self.units = [unit for cluster in self.clusters for unit in self._cluster(cluster)]
         self.units += self._plain_ops()
+
+    def _merge_identical_files(self) -> None:
+        files, by_variable = [*self._base.all, *self._other.all], defaultdict(list)
+        for saved in files:
+            by_variable[saved.variable].append(saved.tensor)
+        first = representatives(by_variable.values())
+        for saved in files:
+            saved.tensor = first[saved.tensor]
 
     def _pair(self, name: str, cluster: Cluster, written: bool) -> _Seen | None:
         names = [name, cluster.cinn_names.get(name, name)]
@@ -138,14 +149,16 @@ class _Graph:
             seen.name: seen for found in reads.values() for seen in found if seen.name not in self._written
         }
         given |= {seen.name: seen for u in self.units for seen in u.inputs if seen.name not in self._written}
-        errors = {seen: self._error(seen) for found in reads.values() for seen in found}
+        read = [seen for found in reads.values() for seen in found]
+        self.compared = compare_pairs(((seen.base, seen.other) for seen in read), self._tolerance)
+        errors = {seen: self._error(seen) for seen in read}
         for unit in units:  # the worst of them is all that the walk needs
             others = [seen for seen in unit.guessed if seen.name != unit.outputs[0].name]
             unit.inputs = [max(others, key=errors.__getitem__)] if others else []
         return [*(_Unit("input", [], [], [seen]) for seen in given.values()), *units]
 
     def _error(self, seen: _Seen) -> tuple[bool, float]:
-        found = compare(seen.base, seen.other, self._tolerance)
+        found = self.compared[seen.base, seen.other]
         return not found.agrees, found.error
 
     def in_order(self) -> list[_Unit]:
@@ -174,7 +187,7 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
         assembly.node(unit.name, inputs, outputs)
     calls = assembly.calls("cinn_diff")
     left, right = (Run(RunInfo(p.resolve().name, str(p), ""), [c]) for p, c in zip((base, other), calls))
-    result = walk_runs(left, right, tolerance)
+    result = walk_runs(left, right, tolerance, compared=graph.compared)
     for group in result.groups:
         group.ops = units[group.kernel_nodes[0]].ops or group.ops
     for finding in result.findings:
@@ -195,10 +208,8 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
 def _read(assembly: Assembly, latest: dict[str, int], seen: _Seen) -> int:
     """An input is its writer's value only if it is that same state of the variable."""
     number = latest.get(seen.name)
-    exact = Tolerance(0.0, 0.0)
     if number is not None and all(
-        compare(side[number], tensor, exact).agrees
-        for side, tensor in zip(assembly.tensors, (seen.base, seen.other))
+        identical(side[number], tensor) for side, tensor in zip(assembly.tensors, (seen.base, seen.other))
     ):
         return number
     return assembly.value(seen.base, seen.other, seen.name)

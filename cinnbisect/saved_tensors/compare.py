@@ -12,12 +12,11 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
 from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
-from cinnbisect.layers.dumps.locate import compare_dumps, find_dumps
-from cinnbisect.layers.options import Rules
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.saved_tensors.cinn_diff import compare_legacy
+from cinnbisect.saved_tensors.read_once import representatives
 
 _TENSORS, _LEGACY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
 
@@ -27,6 +26,8 @@ def _kind(path: Path) -> str | None:
         return _TENSORS if looks_like_tensor(path) else None
     if tensor_directory(path):
         return _LEGACY
+    from cinnbisect.layers.dumps.locate import find_dumps  # slow to import, and seldom needed
+
     return _MODEL if find_dumps(path) else None
 
 
@@ -40,6 +41,9 @@ def diff(base: Path, other: Path, tolerance: Tolerance) -> tuple[Result, tuple[R
     if all(kinds) and kinds[0] != kinds[1]:
         raise InputError(f"{base} is {kinds[0]}, and {other} is {kinds[1]}. Give two of one kind.")
     if kind == _MODEL:
+        from cinnbisect.layers.dumps.locate import compare_dumps
+        from cinnbisect.layers.options import Rules
+
         outcome = compare_dumps(base, other, Rules(tolerance))
     else:
         outcome = (compare_legacy if kind == _LEGACY else _compare_files)(base, other, tolerance)
@@ -54,7 +58,8 @@ def _compare_files(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
             f"{base} holds {len(left)} tensors and {other} holds {len(right)}, so they cannot be paired. "
             "Is one truncated, or from another model?"
         )
-    for number, pair in enumerate(zip(left, right)):
+    kept = representatives(zip(left, right))
+    for number, pair in enumerate(zip(left, (kept[tensor] for tensor in right))):
         assembly.node(f"tensor {number}", [], [assembly.value(*pair, "")])
     calls = assembly.calls("tensors")
     first, second = (Run(RunInfo(p.name, str(p), ""), [call]) for p, call in zip((base, other), calls))

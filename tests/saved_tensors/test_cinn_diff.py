@@ -15,6 +15,7 @@ from saved_files import diff, tensor_bytes
 from support import SAMPLES, cinnbisect, report
 
 from cinnbisect import cinn_diff
+from cinnbisect.formats.foreign import paddle_tensor
 from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.model.errors import InputError
 
@@ -181,3 +182,31 @@ def test_auto_diff_reads_these_directories_too():
     build("c")
     (record,) = cinn_diff.auto_diff("base", "cinn")
     assert (record["type"], record["ops"]) == ("group_output_diff", ["exp"])
+
+
+@pytest.mark.parametrize(("factor", "most_reads"), [(1, 1), (1 + 1e-6, 1.75)])
+def test_a_variable_that_is_saved_twice_is_compared_once(monkeypatch, factor, most_reads):
+    """With rounding: each file once to find its copy, then the base's for its scale, then both sides."""
+    monkeypatch.setattr(paddle_tensor, "CHUNK", 100)
+    for run, scale in (("base", 1), ("cinn", factor)):
+        for number in range(3):
+            content = tensor_bytes(np.linspace(1, 2 + number, 1000, dtype="float32") * np.float32(scale))
+            write(f"{run}/saved_tensors/op{number}-output-v{number}", content)
+            write(f"{run}/saved_tensors/op{number + 1}-input-v{number}", content)
+    read, chunks = [], paddle_tensor.FileTensor.chunks
+    monkeypatch.setattr(
+        paddle_tensor.FileTensor, "chunks", lambda self: (read.append(c.size) or c for c in chunks(self))
+    )
+    assert diff("base", "cinn").verdict == "match"
+    assert 12_000 <= sum(read) <= 12_000 * most_reads
+
+
+def test_an_error_in_the_last_element_of_a_large_file():
+    array = np.ones(2 * paddle_tensor.CHUNK + 3, "float32")
+    for run, last in (("base", 1), ("cinn", 2)):
+        write(f"{run}/saved_tensors/exp-input-x", tensor_bytes(np.ones_like(array)))
+        array[-1] = last
+        for name in ("exp-output-y", "neg-input-y", "neg-output-z"):
+            write(f"{run}/saved_tensors/{name}", tensor_bytes(array))
+    (finding,) = diff("base", "cinn").findings
+    assert (finding.ops, finding.output.worst.index) == (["exp"], (array.size - 1,))

@@ -75,6 +75,11 @@ class Judge:
             self._compared[value, tensor] = compare(self.base[value], tensor, self.tolerance)
         return self._compared.get((value, tensor))
 
+    def remember(self, compared: Mapping[tuple[Tensor, Tensor], Comparison]) -> None:
+        """Take over comparisons that were made at this tolerance, by the base's tensor and the other's."""
+        values = {tensor: value for value, tensor in self.base.items()} if compared else {}
+        self._compared |= {(values[a], b): seen for (a, b), seen in compared.items() if a in values}
+
     def prefetch(self, pairs: Iterable[tuple[int, Tensor]]) -> None:
         """Compare the large tensors on two threads, ahead of a walk that is serial by nature."""
         large = [pair for pair in pairs if pair[1].size >= THREADED_ELEMENTS]

@@ -7,17 +7,17 @@ the shape, and the elements. It has no magic number and no checksum, so every si
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
+from cinnbisect.model.tensor import CHUNK, DTYPES, Array, Tensor
 
 DTYPE_CODES = {
     0: "bool",
@@ -44,24 +44,22 @@ MAX_DIMENSIONS = 32
 MAX_DESCRIPTOR_BYTES = 1024
 
 
-class MappedTensor(Tensor):
-    """Elements inside a file. It is mapped only while in use, since each mapping holds a descriptor."""
+class FileTensor(Tensor):
+    """Elements inside a file, which is open only while they are read."""
 
     def __init__(self, path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> None:
         self.path, self.offset, self.dtype, self.shape = path, offset, dtype, shape
 
-    def array(self) -> Array:
-        if not self.size:
-            return np.empty(self.shape, DTYPES[self.dtype])
-        try:
-            raw = np.memmap(self.path, np.uint8, "r", self.offset, self.size * DTYPES[self.dtype].itemsize)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {self.path}: {error}. Was it changed while being read?") from error
-        return np.asarray(raw).view(DTYPES[self.dtype]).reshape(self.shape)
-
     def chunks(self) -> Iterator[Array]:
-        # A record's elements are often unaligned, which NumPy handles slowly.
-        return (np.require(chunk, requirements="A") for chunk in ArrayTensor(self.array()).chunks())
+        """Read through one small buffer. A mapped file would count as resident, and is often unaligned."""
+        buffer = np.empty(min(self.size, CHUNK), DTYPES[self.dtype])
+        with _opened(self.path) as (file, _):
+            file.seek(self.offset)
+            for start in range(0, self.size, CHUNK):
+                chunk = buffer[: self.size - start]
+                if file.readinto(chunk.view(np.uint8).data) != chunk.nbytes:
+                    raise ValueError("it was cut short while it was being read")
+                yield chunk
 
 
 def read_tensor(path: Path) -> Tensor:
@@ -93,7 +91,7 @@ def looks_like_tensor(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, int]]:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise ValueError("it is not a plain file")
@@ -107,16 +105,16 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         ) from error
 
 
-def _record(path: Path, file: BinaryIO, size: int) -> Tensor:
+def _record(path: Path, file: io.BufferedReader, size: int) -> Tensor:
     dtype, shape = _header(file, size)
     start, needed = file.tell(), math.prod(shape) * DTYPES[dtype].itemsize
     if needed > size - start:
         raise ValueError(f"it is truncated, with {size - start} of the {needed} bytes that its shape needs")
     file.seek(start + needed)
-    return MappedTensor(Path(path), start, dtype, shape)
+    return FileTensor(Path(path), start, dtype, shape)
 
 
-def _header(file: BinaryIO, size: int) -> tuple[str, tuple[int, ...]]:
+def _header(file: io.BufferedReader, size: int) -> tuple[str, tuple[int, ...]]:
     version, levels = _unpack(file, "<IQ")
     if version or levels > MAX_LOD_LEVELS:
         raise ValueError("it does not begin as one")
@@ -129,7 +127,7 @@ def _header(file: BinaryIO, size: int) -> tuple[str, tuple[int, ...]]:
     return _descriptor(bytes(_unpack(file, f"{length}B")))
 
 
-def _unpack(file: BinaryIO, layout: str) -> tuple[int, ...]:
+def _unpack(file: io.BufferedReader, layout: str) -> tuple[int, ...]:
     data = file.read(struct.calcsize(layout))
     if len(data) < struct.calcsize(layout):
         raise ValueError("it is truncated within its header")

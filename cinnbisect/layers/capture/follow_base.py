@@ -8,23 +8,12 @@ is tolerated and yet beyond rounding goes on unchanged, because such errors may 
 
 from __future__ import annotations
 
-import numpy as np
-
 from cinnbisect.layers.match_layers import Matcher, Twins
 from cinnbisect.layers.options import Rules
 from cinnbisect.layers.trace import Layer, Trace
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
-
-_PROBES = 64
-
-
-def same_elements(tensor: Tensor, array: Array) -> bool:
-    """Most tensors that differ do so nearly everywhere, so a few elements are tried first."""
-    if (tensor.dtype, tensor.shape) != (array.dtype.name, array.shape):
-        return False
-    known, probes = tensor.array(), slice(None, None, array.size // _PROBES | 1)
-    return np.array_equal(known.flat[probes], array.flat[probes]) and np.array_equal(known, array)
+from cinnbisect.numerics.identical import identical
 
 
 class Guide:
@@ -39,7 +28,7 @@ class Guide:
         A tensor that is not ``judged`` may differ with good reason, as masks do, and is then left alone.
         """
         rules, mine = self.rules, ArrayTensor(array)
-        if same_elements(base, array):
+        if identical(base, mine):
             return base, False
         fits = (base.dtype, base.shape) == (mine.dtype, mine.shape)
         rounding = fits and compare(base, mine, self._rounding).agrees

@@ -14,12 +14,13 @@ import numpy as np
 from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.api_hooks import watching_apis
-from cinnbisect.layers.capture.follow_base import Guide, same_elements
+from cinnbisect.layers.capture.follow_base import Guide
 from cinnbisect.layers.capture.inventory import Inventory, caller, tracking_variances
 from cinnbisect.layers.capture.patches import patched
 from cinnbisect.layers.match_layers import Scope
 from cinnbisect.layers.trace import LayerCall, Slot, input_twins, plain_kind, twins_of
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
+from cinnbisect.numerics.identical import identical
 
 Function = Callable[..., Any]
 
@@ -238,7 +239,7 @@ class Recorder:
         if seen and not is_output:
             return Slot(label, seen.value), seen
         array = _turned(framework.host(tensor), swapped)
-        if seen and same_elements(seen.value, array) and (base is None or base.value is seen.value):
+        if seen and identical(seen.value, ArrayTensor(array)) and (base is None or base.value is seen.value):
             return Slot(label, seen.value), seen
         if base is None or self.guide is None:
             slot = Slot(label, ArrayTensor(array.copy()))
@@ -277,7 +278,7 @@ class Recorder:
         elif base is not None and self.guide is not None:
             value, gives_way = self.guide.settle(base, array, True)
         else:
-            value = last if last and same_elements(last, array) else ArrayTensor(array.copy())
+            value = last if last and identical(last, ArrayTensor(array)) else ArrayTensor(array.copy())
         self._last_gradient = value
         for slot, _ in slots:
             slot.grad, slot.grad_passed = value, base if gives_way and value is not base else None

@@ -19,9 +19,10 @@ from cinnbisect.layers.match_layers import unpaired_weights
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
 from cinnbisect.layers.trace import Layer, Trace, descend
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Finding, Tolerance
+from cinnbisect.model.result import Finding
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.numerics.compare import compare, limits, off_elements
+from cinnbisect.numerics.compare import limits, off_elements
+from cinnbisect.numerics.identical import identical
 from cinnbisect.report import wording
 
 # Rounding moves about one activation in a million across a threshold. A wrong formula spoils far more.
@@ -69,8 +70,7 @@ def _review(result: Assessment, steps: list[StepGraph]) -> None:
         step, group = steps[finding.call], result.groups[finding.group]
         index = group.kernel_nodes[0]
         site, (base, other) = step.sites[index], step.assembly.tensors
-        exact = Tolerance(0.0, 0.0)
-        same = all(compare(base[v], other[v], exact).agrees for v in step.assembly.nodes[index].inputs)
+        same = all(identical(base[v], other[v]) for v in step.assembly.nodes[index].inputs)
         finding.confirmed = same and not (step.base.from_padiff or step.other.from_padiff)
         if doubt := "" if same else _rounding(finding, step, site):
             group.status, group.reason = "unchecked", doubt

@@ -15,7 +15,6 @@ from typing import Literal
 import numpy as np
 
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.layers.capture.follow_base import same_elements
 from cinnbisect.layers.compare import gradient_scales
 from cinnbisect.layers.match_layers import CallPair, Matcher, pair_layers, pair_weights
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
@@ -23,6 +22,7 @@ from cinnbisect.layers.trace import STATISTICS, Slot, Trace, Weights, ancestors,
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import rms_of
+from cinnbisect.numerics.identical import identical
 
 # Code between layers is taken to read this many of the latest tensors, which keeps the graph linear.
 RECENT = 32
@@ -296,4 +296,4 @@ class StepGraph:
 def _or_same(base: Tensor, other: Tensor) -> Tensor:
     """Weights are mostly equal, and seeing that is several times quicker than measuring a difference."""
     in_memory = isinstance(base, ArrayTensor) and isinstance(other, ArrayTensor)
-    return base if in_memory and same_elements(base, other.array()) else other
+    return base if in_memory and identical(base, other) else other
