@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -25,10 +26,14 @@ USUAL_QUANTILE = 0.9
 
 def epsilon(dtypes: Iterable[str]) -> float:
     """Return the coarsest precision among some dtypes."""
-    steps = (
-        agreement.NARROW_EPSILON.get(name) or float(np.finfo(name).eps) for name in dtypes if is_inexact(name)
-    )
-    return max(steps, default=0.0)
+    return max(map(agreement.machine_epsilon, dtypes), default=0.0)
+
+
+def cosine(product: float, left_squares: float, right_squares: float) -> float | None:
+    """Return the cosine of two vectors from their three dot products; None if one is zero or overflows."""
+    if not (0 < left_squares < math.inf and 0 < right_squares < math.inf):
+        return None
+    return max(-1.0, min(product / math.sqrt(left_squares) / math.sqrt(right_squares), 1.0))
 
 
 def nudged(tensor: Tensor, step: float, wide: bool) -> Tensor:

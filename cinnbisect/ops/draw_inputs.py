@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.formats.api_trace import TracedTensor
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.tensor import DTYPES, Array, is_inexact
@@ -15,17 +16,11 @@ from cinnbisect.numerics.compare import widen
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 MAX_DRAWN = 1 << 29  # elements: drawing takes 16 bytes for each
-_EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
-_EPSILON |= {"complex128": 2**-52, "complex64": 2**-23, "float8_e4m3fn": 2**-3, "float8_e5m2": 2**-2}
 _COMPLEX = {"float64": "complex128", "float32": "complex64"}
 
 
-def epsilon(dtype: str) -> float:
-    return _EPSILON.get(dtype, 0.0)
-
-
 def coarsest(dtypes: Iterable[str]) -> str:
-    return max((dtype for dtype in dtypes if epsilon(dtype)), key=epsilon, default="")
+    return max((dtype for dtype in dtypes if machine_epsilon(dtype)), key=machine_epsilon, default="")
 
 
 def generator(*labels: object) -> np.random.RandomState:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.model.tensor import Array, Tensor, is_inexact
 from cinnbisect.numerics.compare import rms_of, widen
-from cinnbisect.ops.draw_inputs import epsilon
+from cinnbisect.numerics.rounding import cosine
 
 SHARES = (1e-2, 1e-3, 1e-4)
 HALF = ("float16", "bfloat16")
@@ -71,9 +72,11 @@ class _Sums:
     def __init__(self, base: Tensor, other: Tensor) -> None:
         self.rms = rms_of(Widened(base))
         self._scale = self.rms or 1.0  # keeps squares within range
-        self._guard = 2.0**-8 if other.dtype == "bfloat16" else epsilon(base.dtype)
+        self._guard = 2.0**-8 if other.dtype == "bfloat16" else machine_epsilon(base.dtype)
         self._small, self._small_error = _SMALL[other.dtype in HALF]
-        self._rounding = _BEYOND_ROUNDING * max(epsilon(base.dtype), epsilon(other.dtype)) * self.rms
+        self._rounding = (
+            _BEYOND_ROUNDING * max(machine_epsilon(base.dtype), machine_epsilon(other.dtype)) * self.rms
+        )
         self.counts: Counter[str] = Counter()
         self.sums = np.zeros(6)
         self.largest = np.zeros(3)
@@ -118,9 +121,7 @@ class _Sums:
             "clearly_off",
         )
         return Metrics(
-            cosine=max(-1.0, min(product / math.sqrt(left) / math.sqrt(right), 1.0))
-            if left and 0 < right < math.inf
-            else None,
+            cosine=cosine(product, left, right),
             max_abs_error=float(self.largest[0]),
             within_1_percent=first,
             within_0_1_percent=second,

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats.api_replay import Outcome, ReplayedCall
 from cinnbisect.formats.api_trace import Argument, TracedCall, TracedTensor, arguments
@@ -146,7 +147,7 @@ class CallReplay:
 
     def _sensitivity(self, phase: Phase, feeds: Feeds, outputs: list[Array]) -> list[float]:
         """Measure how much rounding can do to each output. A sum that cancels is far off in any precision."""
-        step = draw_inputs.epsilon(draw_inputs.coarsest(array.dtype.name for array in feeds.values()))
+        step = machine_epsilon(draw_inputs.coarsest(array.dtype.name for array in feeds.values()))
         if not step or not any(is_inexact(out.dtype.name) for out in outputs):
             return []
         moves = []

@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from cinnbisect.agent.common.agreement import HALF_PRECISION, machine_epsilon
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
-from cinnbisect.ops.draw_inputs import coarsest, epsilon
+from cinnbisect.ops.draw_inputs import coarsest
 from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
 from cinnbisect.report import wording
 
@@ -77,12 +78,14 @@ def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
         problem = wording.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
     elif by_default and metrics.clearly_off > max(metrics.size / 10, 8):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
-    elif found.error > max(rtol / 10, 2 * epsilon(dtype)):
+    elif found.error > max(rtol / 10, 2 * machine_epsilon(dtype)):
         return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
         return Ruling("pass", "", needed)
     rounding = (
-        (_HALF_ROUNDINGS if epsilon(dtype) > 1e-4 else _ROUNDINGS) * epsilon(dtype) * outputs.sensitivity
+        (_HALF_ROUNDINGS if machine_epsilon(dtype) > HALF_PRECISION else _ROUNDINGS)
+        * machine_epsilon(dtype)
+        * outputs.sensitivity
     )
     if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
         return Ruling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
@@ -177,7 +180,7 @@ def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ru
         not is_inexact(other.other.dtype) and (right.unequal or 0) > (left.unequal or 0)
     ):
         return after
-    step = epsilon(other.dtype)
+    step = machine_epsilon(other.dtype)
     floors = (
         step * max(left.base_rms, other.sensitivity / 4) / 2,
         step * max(left.base_max, other.sensitivity),

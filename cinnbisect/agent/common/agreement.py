@@ -47,10 +47,14 @@ def type_name(dtype: str, shape: Iterable[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 
+def machine_epsilon(dtype: str) -> float:
+    """Return the gap between 1 and the next number of a dtype; 0 for integers and booleans."""
+    return NARROW_EPSILON.get(dtype) or (float(np.finfo(dtype).eps) if is_inexact(dtype) else 0.0)
+
+
 def rounding_step(dtypes: Iterable[str]) -> float:
     """Return the machine epsilon of the coarsest of some dtypes, leaving out float8, which only stores."""
-    floats = {name for name in dtypes if is_inexact(name) and "float8" not in name}
-    return max((NARROW_EPSILON.get(name) or float(np.finfo(name).eps) for name in floats), default=0.0)
+    return max(map(machine_epsilon, {name for name in dtypes if "float8" not in name}), default=0.0)
 
 
 def as_numbers(array: Array, dtype: str) -> Array:

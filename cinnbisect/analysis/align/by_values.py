@@ -10,6 +10,7 @@ import numpy as np
 
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Array, Tensor, View, is_inexact
+from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import compare, limits, off_elements, widen
 
 # Several values may agree with one output, as a variance does with itself plus epsilon. Those
@@ -88,7 +89,7 @@ def likeness(expected: Tensor, tensor: Tensor, tolerance: Tolerance) -> Likeness
     left, right = (np.nan_to_num(widen(side).real, nan=0.0, posinf=0.0, neginf=0.0) for side in (left, right))
     nonzero = (left != 0) | (right != 0)
     with np.errstate(all="ignore"):
-        cosine = float(np.nan_to_num(left @ right / (np.linalg.norm(left) * np.linalg.norm(right))))
+        cosine = rounding.cosine(float(left @ right), float(left @ left), float(right @ right)) or 0.0
     return Likeness(float(equal[nonzero].mean()) if nonzero.any() else 1.0, cosine)
 
 

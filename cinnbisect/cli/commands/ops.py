@@ -9,12 +9,12 @@ import os
 import shlex
 from pathlib import Path
 
+from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.cli import output
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops import replay as replaying
 from cinnbisect.ops import tracing
 from cinnbisect.ops.config import load_options, steps_of
-from cinnbisect.ops.draw_inputs import epsilon
 from cinnbisect.ops.worker import CallWorker
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report.terminal import Screen
@@ -72,6 +72,8 @@ def replay(args: argparse.Namespace) -> int:
             done.append(content)
             replaying.write_table(out, done)
     if len(dtypes) > 1:
-        paths = [str(out.path / dtype) for dtype in sorted(dtypes, key=lambda name: epsilon(name) or 1)]
+        paths = [
+            str(out.path / dtype) for dtype in sorted(dtypes, key=lambda name: machine_epsilon(name) or 1)
+        ]
         screen.line(f"Next: {shlex.join(['cinnbisect', 'diff', *paths[:2]])}")
     return 0 if any(map(replaying.ran, done)) else 125
