@@ -1,54 +1,88 @@
-"""Write the stand-in compiler's kernels in the syntax of CINN's ``fusion_op_programs.py``."""
+"""Write a plan in the syntax of CINN's ``fusion_op_programs.py``."""
 
 import itertools
+import json
 
-TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64", "bool": "bool"}
-CONVERTED = {"sum": "cinn_op.reduce_sum", "max": "cinn_op.reduce_max", "scale": "cinn_op.scale"}
+import paddle
+
+TYPES = {"bool": "bool", "uint8": "ui8"} | {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("float", "int") for n in (16, 32, 64)}
+WIDE = ("axis", "axes", "starts", "ends", "broadcast_axes", "out_shape", "infer_flags", "decrease_axis")
+
+
+def _type(value):
+    if value is None or not value.dtype:
+        return "self.t_null()" if value is None else "self.t_vec()"
+    return f"self.t_dtensor({list(value.shape)}, self.t_{TYPES[value.dtype]}())"
+
+
+def _attribute(op, name, value, inner=False):
+    if isinstance(value, list):
+        if (op.name, name) == ("pd_op.full", "shape"):
+            return f"self.a_intarray({', '.join(map(str, value))})"
+        return f"self.a_array({', '.join(_attribute(op, name, item, inner=True) for item in value)})"
+    if isinstance(value, float) or (op.name, name) == ("pd_op.full", "value"):
+        return f'self.a_f{64 if name == "value" else 32}("{value:g}")'  # six digits, as CINN prints
+    if isinstance(value, bool):
+        return f"self.a_bool({value})"
+    if isinstance(value, int):
+        return f"self.a_i{64 if inner and name in WIDE else 32}({value})"
+    if isinstance(value, paddle.base.core.DataType):
+        return f'self.a_dtype("{str(value).rpartition(".")[2].lower()}")'
+    if isinstance(value, paddle.base.core.Place):
+        return 'self.a_place("cpu")' if value.is_cpu_place() else 'self.a_place("undefined", 0)'
+    return f"self.a_str({json.dumps(str(value))})"
 
 
 class FakeDump:
-    def __init__(self):
-        self.ids, self.declarations, self.methods = itertools.count(1), [], []
+    def __init__(self, arguments):
+        """``arguments`` holds the block's keyword arguments, by name."""
+        self._ids, self._declarations, self._methods = itertools.count(10**6), [], []
+        self._keywords = {name: f"arg_{number}" for number, name in enumerate(arguments)}
+        self._arguments = {value.hash(): self._keywords[name] for name, value in arguments.items()}
+        self._names = {}
 
-    def declare(self, name, inputs, outputs):
-        number = next(self.ids)
-        short = f"{name.partition('.')[2]}_{number}"
-        inputs, outputs = (
-            ", ".join(f"self.t_dtensor({list(n.stored_shape)}, self.t_{TYPES[n.dtype]}())" for n in nodes)
-            for nodes in (inputs, outputs)
-        )
-        types = f"input_types=[{inputs}], output_types=[{outputs}]"
-        self.declarations.append(f'    self.{short} = self.Op("{name}", {number}, {types}, attrs={{}})')
-        return short
+    def _name(self, value):
+        return "None" if value is None else self._names.get(value) or self._arguments[value.live.hash()]
 
-    def method(self, op, parameters, statements):
-        lines = [f"  def {op}_block00({', '.join(['self', 'call', *parameters])}):", "    def ret_lambda():"]
-        self.methods += [*lines, *(f"      {statement}" for statement in statements), "    return ret_lambda"]
+    def _declare(self, op):
+        number = next(self._ids) if op.live is None else op.live.id()
+        inputs, outputs = (", ".join(map(_type, side)) for side in ([] if op.body else op.inputs, op.outputs))
+        attrs = ", ".join(f'"{name}":{_attribute(op, name, value)}' for name, value in op.attrs.items())
+        fields = f"input_types=[{inputs}], output_types=[{outputs}], attrs={{{attrs}}}"
+        self._declarations.append(f'    self.{op.short_name}_{number} = self.Op("{op.name}", {number}, {fields})')
+        return f"{op.short_name}_{number}"
 
-    def fusion(self, kernel, names):
-        local, body = dict(names), []
-        for node in kernel.members:
-            op = self.declare(CONVERTED.get(node.name, f"pd_op.{node.name}"), node.inputs, [node])
-            body.append(f"{op}0, = call({', '.join([f'self.{op}', *(local[n] for n in node.inputs)])})")
-            local[node] = f"{op}0"
-        end = self.declare("cf.yield", kernel.outputs, [])
-        body.append(f"return call(self.{end}, {', '.join(local[n] for n in kernel.outputs)})")
-        op, free = self.declare("cinn_op.fusion", [], kernel.outputs), [names[n] for n in kernel.inputs]
-        self.method(op, free, body)
-        names.update({node: f"{op}{i}" for i, node in enumerate(kernel.outputs)})
-        results = "".join(f"{names[node]}, " for node in kernel.outputs)
-        return f"{results}= call(self.{op}, blocks=[[(self.{op}_block00, {', '.join(free)})]])"
+    def _method(self, owner, free, arguments, ops):
+        statements, inner = [self._statement(op) for op in ops], f"ret_lambda_{owner}_block00"
+        self._methods += [
+            f"  def {owner}_block00({', '.join(['self', 'call', *free])}):",
+            f"    def {inner}({', '.join(arguments)}):",
+            *(f"      {statement}" for statement in statements or ["pass"]),
+            f"    return {inner}",
+        ]
 
-    def text(self, kernels):
-        names, statements = {}, []
-        for kernel in kernels:
-            for node in (node for node in kernel.inputs if node not in names):
-                op = self.declare("pd_op.data", [], [node])  # stands for whichever unfused op wrote it
-                names[node] = f"{op}0"
-                statements.append(f"{op}0, = call(self.{op})")
-            statements.append(self.fusion(kernel, names))
-        module = self.declare("builtin.module", [], [])
-        self.method(module, [], statements or ["pass"])
-        entry = f"    return call(self.{module}, blocks=[[(self.{module}_block00,)]])"
-        lines = ["class PirProgram_1:", "  def __init__(self):", *self.declarations, *self.methods]
-        return "\n".join([*lines, "  def __call__(self, call, *args, **kwargs):", entry, ""])
+    def _statement(self, op):
+        variable, operands = self._declare(op), [self._name(value) for value in op.inputs]
+        if op.body:
+            self._method(variable, operands, [], op.body)
+            operands = [f"blocks=[[({', '.join([f'self.{variable}_block00', *operands])},)]]"]
+        results = [f"{variable}{number}" for number in range(len(op.outputs))]
+        self._names.update(zip(op.outputs, results))
+        call = f"call({', '.join([f'self.{variable}', *operands])})"
+        return f"{', '.join(results)}, = {call}" if results else f"return {call}" if op.name == "cf.yield" else call
+
+    def text(self, ops):
+        self._method("module_1", [], self._keywords.values(), ops)
+        blocks = f"block_positional_arg_names=[[[]]], block_keyword_arg_names=[[{json.dumps(self._keywords)}]]"
+        lines = [
+            "class PirProgram_1:",
+            "  def __init__(self):",
+            *self._declarations,
+            f'    self.module_1 = self.Op("builtin.module", 1, input_types=[], output_types=[], attrs={{}}, {blocks})',
+            *self._methods,
+            "  def __call__(self, call, *args, **kwargs):",
+            "    self.SetArgs(args)",
+            "    self.SetKeywordArgs(kwargs)",
+            "    return call(self.module_1, blocks=[[(self.module_1_block00,)]])",
+        ]
+        return "\n\n".join([*lines, ""])

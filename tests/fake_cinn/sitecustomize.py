@@ -1,7 +1,14 @@
 """Fake CINN's C++ entry points, so that Paddle's real Python path for CINN runs on the CPU wheel.
 
-``FAKE_CINN_DUMP`` is ``missing`` or ``short`` to spoil the dump. ``FAKE_CINN_LOG`` names a file that
-gets a line for each compilation.
+Decomposition, auto-recompute and the shape analysis are Paddle's own. The fake honours CINN's deny list,
+its fusion fallback and its dump flag, and these variables:
+
+``FAKE_CINN_RECORDED``  A run recorded on real CINN. The fake makes exactly the kernels of its dumps.
+                        Without this it fuses by simple rules, which suit any program.
+``FAKE_CINN_FAULTS``    A JSON list of faults to plant; see ``fake_faults.Fault``.
+``FAKE_CINN_LOG``       A file that gets a line of JSON for each compilation, with the faulty kernels.
+``FAKE_CINN_DUMP``      ``missing`` or ``short`` spoils the dump, and ``fatal`` makes dumping crash.
+``FAKE_CINN_NO_GPU``    The build has CINN, but this process sees no card.
 """
 
 import contextlib
@@ -9,42 +16,44 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
-from pathlib import Path
-from unittest import mock
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks" / "accuracy" / "standin"))
 
 
 def fake_apply_cinn_pass(program):
-    import fake_dump
-    import fuser
-    import paddle
+    import fake_compiler
 
-    if log := os.environ.get("FAKE_CINN_LOG"):
-        with open(log, "a") as file:
-            file.write("compiled\n")
-    if os.environ.get("FLAGS_enable_fusion_fallback") == "1":
-        return
-    kernels = fuser.compile_program(program)
-    (directory,) = paddle.get_flags("FLAGS_logging_pir_py_code_dir").values()
-    spoiled = os.environ.get("FAKE_CINN_DUMP")
-    if directory and spoiled != "missing":
-        text = fake_dump.FakeDump().text(kernels[:-1] if spoiled == "short" else kernels)
-        Path(directory, "fusion_op_programs.py").write_text(text)
-    if source := os.environ.get("FLAGS_cinn_source_code_save_path"):
-        Path(source).write_text("// written by the fake\n")
+    fake_compiler.compile_program(program)
+
+
+def fake_reduce_as_sum_pass(_manager, program):
+    import fake_rewrites
+
+    fake_rewrites.reduce_as_to_sum(program)
 
 
 def fake(paddle):
     pir, framework = paddle.base.libpaddle.pir, paddle.base.framework
-    real_guard = framework.flag_guard
+    real_guard, forced = framework.flag_guard, []
+
+    @contextlib.contextmanager
+    def use_cinn(value):  # the CPU wheel lacks this flag
+        forced.append(value)
+        try:
+            yield
+        finally:
+            forced.pop()
+
     framework.flag_guard = lambda name, value: (
-        contextlib.nullcontext() if name == "FLAGS_use_cinn" else real_guard(name, value)
+        use_cinn(value) if name == "FLAGS_use_cinn" else real_guard(name, value)
     )
-    paddle.base.executor.in_cinn_mode = lambda: os.environ.get("FLAGS_use_cinn") == "1"
-    paddle.jit.dy2static.utils.cinn_is_available = lambda: True
-    pir.bind_symbolic_constraints = pir.reduce_as_sum_pass = lambda *_: None
-    pir.get_shape_constraint_ir_analysis = lambda _: mock.Mock()
+    framework.in_cinn_mode = paddle.base.executor.in_cinn_mode = lambda: (
+        forced[-1] if forced else os.environ.get("FLAGS_use_cinn") == "1"
+    )
+    no_gpu = bool(os.environ.get("FAKE_CINN_NO_GPU"))
+    if no_gpu:
+        paddle.is_compiled_with_cinn = paddle.is_compiled_with_cuda = lambda: True
+    paddle.jit.dy2static.utils.cinn_is_available = lambda: not no_gpu
+    pir.bind_symbolic_constraints = lambda *_: None
+    pir.reduce_as_sum_pass = fake_reduce_as_sum_pass
     pir.apply_cinn_pass = paddle.base.executor.apply_cinn_pass = fake_apply_cinn_pass
 
 

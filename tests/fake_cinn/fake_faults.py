@@ -1,0 +1,72 @@
+"""The faults that the fake can plant."""
+
+import ctypes
+import json
+import os
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Fault:
+    """Without a ``seed``, it is in every kernel that fits. With one, it is in one of them."""
+
+    # "scale", "shift", "tail", "nan" and "unwritten" spoil the kernel's last float output that is no constant.
+    # "uncleared" adds whatever fresh memory holds to it. "error" fails to compile the kernel, and "swap"
+    # exchanges two slices behind a merged matmul.
+    kind: str
+    phase: str = ""  # "forward" or "backward"; both if empty
+    holding: list = field(default_factory=list)  # the kernel has all of these members, named without dialect
+    lacking: list = field(default_factory=list)  # and none of these
+    seed: int | None = None
+
+    def kernels(self, candidates):
+        fitting = [
+            kernel
+            for kernel in candidates
+            if (names := {op.short_name for op in kernel.members}).issuperset(self.holding)
+            and names.isdisjoint(self.lacking)
+            and victim(kernel) is not None
+        ]
+        return fitting if self.seed is None else random.Random(self.seed).sample(fitting, min(len(fitting), 1))
+
+    def spoil(self, array):
+        flat = array.reshape(-1)
+        size = np.sqrt(np.mean(flat**2)) or 1
+        if self.kind == "scale":
+            flat *= 1.05
+        elif self.kind in ("shift", "tail"):
+            flat[-3 if self.kind == "tail" else 0 :] += size / 4
+        elif self.kind == "nan":
+            flat[flat.size // 2] = np.nan
+        elif self.kind == "uncleared":
+            flat += _fresh_memory(flat)
+        else:
+            assert self.kind == "unwritten", self.kind
+            flat[:] = 0
+
+
+def requested(phase):
+    faults = [Fault(**fields) for fields in json.loads(os.environ.get("FAKE_CINN_FAULTS") or "[]")]
+    return [fault for fault in faults if fault.phase in ("", phase)]
+
+
+def victim(kernel):
+    """Return the position of the output that a fault spoils."""
+    varying = set(kernel.inputs)
+    for op in kernel.body:
+        varying.update(op.outputs if varying.intersection(op.inputs) else ())
+    yielded = enumerate(kernel.body[-1].inputs)
+    return max((n for n, value in yielded if value in varying and "float" in value.dtype), default=None)
+
+
+def _fresh_memory(like):
+    """A block this large comes straight from the system, so it is all zeros unless malloc fills it."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    address = libc.malloc(40 << 20)
+    found = np.frombuffer(ctypes.string_at(address, like.nbytes), like.dtype)
+    libc.free(ctypes.c_void_p(address))
+    return found

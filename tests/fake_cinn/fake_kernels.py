@@ -1,0 +1,49 @@
+"""Compute a fusion's body in NumPy."""
+
+import math
+
+import numpy as np
+
+ELEMENTWISE = {
+    **{name: getattr(np, name) for name in "add subtract multiply divide maximum minimum where".split()},
+    **{name: getattr(np, name) for name in "exp log sqrt tanh sin cos abs greater_equal".split()},
+    "greater_than": np.greater,
+    "less_than": np.less,
+    "elementwise_pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+}
+
+
+def evaluate(kernel, arrays):
+    known = dict(zip(kernel.inputs, arrays))
+    for op in kernel.body[:-1]:
+        (out,), result = op.outputs, _compute(op, [known[value] for value in op.inputs])
+        known[out] = np.asarray(result).astype(out.dtype).reshape(out.shape)
+    return [np.array(known[value], order="C") for value in kernel.body[-1].inputs]
+
+
+def _compute(op, operands):
+    """The result is right up to a cast and a reshape."""
+    name, attrs, shape = op.short_name, op.attrs, op.outputs[0].shape
+    if name in ELEMENTWISE:
+        return ELEMENTWISE[name](*operands)
+    if name == "full":
+        return np.full(shape, attrs["value"])
+    if name == "concat":
+        return np.concatenate(operands, attrs["axis"])
+    (x,) = operands
+    if name == "broadcast":
+        return np.broadcast_to(x, shape)
+    if name == "transpose":
+        return x.transpose(attrs["perm"])
+    if name == "scale":
+        scale, bias = attrs["scale"], attrs["bias"]
+        return x * scale + bias if attrs["bias_after_scale"] else (x + bias) * scale
+    if name.startswith("reduce_"):
+        return getattr(x, name.removeprefix("reduce_"))(tuple(attrs["axis"]) if attrs["axis"] and x.ndim else None)
+    if name == "slice":
+        bounds = dict(zip(attrs["axes"], zip(attrs["starts"], attrs["ends"])))
+        return x[tuple(slice(*bounds.get(axis, [None])) for axis in range(x.ndim))]
+    assert name in ("reshape", "cast", "yield_store"), name
+    return x
