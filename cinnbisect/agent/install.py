@@ -22,8 +22,9 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     from .recording.steps import Steps
     from .watch.watcher import Watcher
 
-    if settings.cinn_backend and (reason := cinn.why_unavailable()):
-        status.quit(no_cinn=reason)
+    # Whether this process has a card matters only once it has a program: it may merely prepare the data.
+    if settings.cinn_backend and (reason := cinn.why_not_built()):
+        status.quit(no_cinn=reason, device=paddle.get_device())
     recorder = Recorder(settings, status)
     if (release() or NEWEST) > NEWEST:
         recorder.notice(

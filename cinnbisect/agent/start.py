@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .common import variables
-from .common.settings import API_TRACE, Settings, current_rank
+from .common.settings import API_TRACE, SOURCE_FLAG, Settings, current_rank
 from .common.status import Status, report_errors
 
 
@@ -85,6 +86,9 @@ def start() -> None:
     def before_paddle() -> None:
         if API_TRACE not in settings.env:
             status.notices += variables.restore(settings)
+        if os.path.dirname(os.environ.get(SOURCE_FLAG, "")) == settings.status:
+            # Each process empties the file as it starts to write, so each needs its own.
+            os.environ[SOURCE_FLAG] = os.path.join(settings.status, f"{status.pid}.cu")
 
     def attach(paddle: Any) -> None:
         with status.own_work():

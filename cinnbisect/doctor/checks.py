@@ -19,7 +19,7 @@ from cinnbisect.report import wording
 from cinnbisect.runner.entry_points import Entry, agent_command
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.environment import environment
-from cinnbisect.runner.launch import record
+from cinnbisect.runner.launch import profile_without_cinn, record
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile, load_profile
 
@@ -54,10 +54,7 @@ def describe_build(python: str) -> Build:
 
 
 def profile_for(build: Build) -> Profile:
-    if not build.no_cinn:
-        return load_profile("cinn")
-    # The oneDNN kernels exist only for the CPU. Elsewhere, decomposition is the compiler at hand.
-    return load_profile("onednn" if build.device == "cpu" else "prim")
+    return load_profile(profile_without_cinn(build.device) if build.no_cinn else "cinn")
 
 
 def try_capture(python: str, profile: Profile, out: OutDir) -> list[Outcome]:

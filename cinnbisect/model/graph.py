@@ -48,6 +48,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
     layer: str = ""
     attrs: str = ""  # as text, for display and to notice a change
     shape_inputs: tuple[int, ...] = ()  # the inputs that only give a shape
+    scratch: tuple[int, ...] = ()  # the outputs that are opaque bytes or partly unwritten, and never judged
     op: int | None = None  # for a kernel: the op that it was before compilation, if it survived
     origin: str = ""  # the traced op behind it: "7", its gradient "7.grad", or a sum of gradients "7.sum"
     members: tuple[str, ...] = ()  # for a kernel: what the compiler says it fused
@@ -82,6 +83,10 @@ class Graph(Struct, dict=True):
     @cached_property
     def output_values(self) -> frozenset[int]:
         return frozenset(self.outputs.values())
+
+    @cached_property
+    def scratch(self) -> frozenset[int]:
+        return frozenset(value for node in self.nodes for value in node.scratch)
 
     def producer(self, value: int) -> Node | None:
         return self.nodes[self.producers[value]] if value in self.producers else None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +21,7 @@ DEFAULT_PARENT = Path("cinnbisect-runs")
 OWNED = ".cinnbisect"  # lists, one a line, the entries of this directory that cinnbisect made
 _CHECKSUMS = ".cinnbisect.sums"  # of the files that the user may edit, as `sha256sum` writes them
 _LOCK = ".cinnbisect.lock"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on NFS or Lustre, when mounted without them
 
 
 class OutDir:
@@ -120,6 +123,10 @@ def locked(path: Path, name: str = _LOCK) -> Iterator[None]:
         raise InputError(
             f"another cinnbisect is writing to {path}. Wait for it, or choose another --out."
         ) from error
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        print(f"{path} is on a file system without locks, so let nothing else write to it", file=sys.stderr)
     try:
         yield
     finally:

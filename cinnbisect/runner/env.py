@@ -140,7 +140,7 @@ class Env:
         return self.other_recording
 
     def record(self, describe: Callable[[], Launch]) -> Recording:
-        """Only the script's own Paddle knows whether CINN can run, and it says so as it is imported."""
+        """Only the script's own Paddle knows whether CINN can run."""
         launch = describe()
         try:
             recording = record(launch)
@@ -148,8 +148,8 @@ class Env:
             _discard(launch)
             if not self._open_choice:
                 raise
-            self.profile, self.remark = load_profile("onednn"), "chosen because CINN cannot run here"
-            self.progress(f"using the onednn profile: {refusal.reason}\n")
+            self.profile, self.remark = load_profile(refusal.fallback), "chosen because CINN cannot run here"
+            self.progress(f"using the {refusal.fallback} profile: {refusal.reason}\n")
             launch = describe()
             recording = record(launch)
         if self._open_choice and launch.profile.cinn_backend and recording.info.paddle:

@@ -28,6 +28,9 @@ def script_variables(python: str) -> dict[str, str]:
 def environment(settings: Mapping[str, str] | None = None, cinn_backend: bool = False) -> dict[str, str]:
     """Return the ambient variables with a profile's on top."""
     env = {"PYTHONHASHSEED": "0", **os.environ}
+    # SOT stops building programs once it has spent 40 s on a function. Only the compiled run is that slow,
+    # so it would run eagerly what the base run records.
+    env["SOT_ENABLE_COMPILE_TIME_LIMIT"] = "0"
     if not cinn_backend:  # a CINN build would otherwise compile under every profile
         env.update(CINN_OFF)
     env.pop(VARIABLE, None)

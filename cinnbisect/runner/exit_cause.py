@@ -14,11 +14,16 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
+_NO_MEMORY = re.compile(r"\bMemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b")
 _LOADER_ERROR = "Blocking queue is killed"
 _SHELL_WORDS = {"Killed": signal.SIGKILL, "Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
 _SHELL_LINE = re.compile(rf"^(?:.*: line \d+: +\d+ )?({'|'.join(_SHELL_WORDS)})(?:$|  | \(core)", re.M)
 
 TOO_EARLY = "that was before it reached the compiler. Can the script run twice in a row?"
+_NEEDS_LESS_MEMORY = (
+    "Ops that are decomposed and not fused need more memory than the job usually does. "
+    "Try a smaller batch, on a card that nothing else uses"
+)
 
 
 @dataclass
@@ -36,6 +41,7 @@ class End:
     detail: str = ""
     excuse: str = ""  # see `RunInfo`
     late_step: int | None = None
+    advice: str = ""
 
 
 def _signal_numbered(number: int) -> signal.Signals | None:
@@ -107,6 +113,8 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
     # Someone ended it, or the kernel did for its memory.
     if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
+    if _NO_MEMORY.search(error):
+        return End("failed", detail, "it ran out of memory", advice=_NEEDS_LESS_MEMORY)
     excuse = "" if killer else _excuse(seen, culprit)
     if culprit and culprit.done and not excuse:
         return _late("failed", detail, culprit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -16,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from cinnbisect.agent.common.sealed import write_atomically
-from cinnbisect.agent.common.settings import VARIABLE, Settings
+from cinnbisect.agent.common.settings import SOURCE_FLAG, VARIABLE, Settings
 from cinnbisect.agent.common.status import ALARM
 from cinnbisect.formats import run_files
 from cinnbisect.model.comparison import Tolerance
@@ -36,13 +37,18 @@ from cinnbisect.runner.status import ProcessStatus
 Progress = Callable[[str], None]
 
 
+def profile_without_cinn(device: str) -> str:
+    """The oneDNN kernels exist only for the CPU. Elsewhere, decomposition is the compiler at hand."""
+    return "onednn" if device == "cpu" else "prim"
+
+
 class CinnUnavailable(InputError):
-    def __init__(self, profile: Profile, reason: str) -> None:
+    def __init__(self, profile: Profile, reason: str, device: str = "cpu") -> None:
+        self.reason, self.fallback = reason, profile_without_cinn(device)
         super().__init__(
             f"the {profile.name} profile cannot run: {reason}. "
-            "Use a paddlepaddle-gpu 3 build that has CINN, or try --profile onednn."
+            f"Use a paddlepaddle-gpu 3 build that has CINN, or try --profile {self.fallback}."
         )
-        self.reason = reason
 
 
 @dataclass
@@ -104,7 +110,7 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     if launch.path_first:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
     if profile.compiler == "cinn":
-        env.setdefault("FLAGS_cinn_source_code_save_path", str(launch.file("kernels", ".cu").absolute()))
+        env.setdefault(SOURCE_FLAG, str(scratch / "kernels.cu"))  # the agent renames it for each process
     return inject(env, launch.command, scratch)
 
 
@@ -127,6 +133,7 @@ def record(launch: Launch) -> Recording:
         raise
     finally:
         seen = statuses.read_statuses(scratch)
+        _keep_generated_code(launch, scratch, seen)
         shutil.rmtree(scratch, ignore_errors=True)
         info.seconds = round(time.monotonic() - started, 2)
         processes = sorted(status.directory for status in seen if status.directory)
@@ -134,13 +141,23 @@ def record(launch: Launch) -> Recording:
             run_files.write(launch.file("launch", ".json"), run_files.LaunchFile(info, processes))
     for status in seen:
         if status.no_cinn:
-            raise CinnUnavailable(profile, status.no_cinn)
+            raise CinnUnavailable(profile, status.no_cinn, status.device)
+        if status.no_card and not processes and all(s.no_card or not s.reached_compiler for s in seen):
+            raise CinnUnavailable(profile, status.no_card)
         if status.refusal:
             raise InputError(status.refusal)
     python = next(
         (Interpreter(status.python, status.environment) for status in seen if status.directory), None
     )
     return Recording(info, python, bool(processes))
+
+
+def _keep_generated_code(launch: Launch, scratch: Path, seen: list[ProcessStatus]) -> None:
+    for status in sorted(seen, key=lambda status: status.rank or 0):
+        with contextlib.suppress(OSError):  # most processes generate none, and the verdict does not need it
+            code = (scratch / f"{status.pid}.cu").read_bytes()
+            with open(launch.file("kernels", ".cu"), "ab") as file:
+                file.write(f"// {status.directory or f'process {status.pid}'}\n".encode() + code)
 
 
 def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
@@ -168,6 +185,7 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
         script_errors.explain_failure(info, seen)
+        info.advice = end.advice or info.advice
     elif why := named_layer.why_not_compiled(launch.to_static, seen):
         info.ending, info.detail = "incomplete", why
     elif not any(status.directory for status in seen):

@@ -37,7 +37,9 @@ class ProcessStatus(Struct):
     layer_made: bool = False
     layer_called: bool = False
     refusal: str = ""
-    no_cinn: str = ""
+    no_cinn: str = ""  # why this build of Paddle cannot run CINN
+    no_card: str = ""  # why a build that can did not use CINN for a program of this process
+    device: str = "cpu"  # set with `no_cinn`
     fault: str = ""  # of the recorder itself
     environment: dict[str, str] = {}
     counts: dict[str, int] = {}

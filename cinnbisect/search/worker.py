@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from cinnbisect.agent.common import wire
+from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.entry_points import Entry
-from cinnbisect.runner.environment import environment
+from cinnbisect.runner.environment import Interpreter, environment, script_variables
 from cinnbisect.runner.worker import START_SECONDS, Reply, Worker
+
+_CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 class TrialWorker:
@@ -39,6 +44,14 @@ class TrialWorker:
             self._env = dict(env)
             self._worker = Worker(self.python, Entry.TRIALS, plain_environment() | self._env)
         return self._worker.ask({"task": task, "request": request}, arrays, timeout)
+
+
+def on_the_runs_card(python: str, info: RunInfo) -> str:
+    """A script may choose its own card. Use that one again, unless the user has chosen another."""
+    cards = info.flags.get(_CARDS, "")
+    if _CARDS in os.environ or script_variables(python) or not re.fullmatch(r"[\w,-]+", cards):
+        return python
+    return Interpreter(python, {_CARDS: cards})
 
 
 def plain_environment() -> dict[str, str]:

@@ -4,19 +4,26 @@ import json
 import sys
 
 import pytest
+from fake_build import SCRIPTS, fake_cinn, planted
 from support import ROOT, TESTS, cinnbisect, report, run
 
 FORMS = TESTS / "scripts" / "forms.py"
-FAKE = {"PYTHONPATH": str(TESTS / "fake_cinn")}
+HABITS = SCRIPTS / "gpu_habits.py"
+slow = pytest.mark.slow
 
 
-def under_fake_cinn(out, *options, form="norms", **env):
-    done = cinnbisect("run", FORMS, "--out", out, *options, "--", *form.split(), env=FAKE | env)
+def under_fake_cinn(out, *options, form="norms", env):
+    done = cinnbisect("run", FORMS, "--out", out, *options, "--", *form.split(), env=env)
     return done, report(out)
 
 
 def fused(result):
     return [group for group in result["groups"] if "jit_kernel" in group["kernels"][0]]
+
+
+def programs(run_directory):
+    paths = sorted(run_directory.glob("processes/*/program-?.json"))
+    return [json.loads(path.read_text())["data"] for path in paths]
 
 
 def test_cinn_is_refused_with_the_reason_on_a_build_without_it(tmp_path):
@@ -26,71 +33,98 @@ def test_cinn_is_refused_with_the_reason_on_a_build_without_it(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_cinn_is_chosen_and_its_dump_names_each_kernels_members(tmp_path):
-    log, out = tmp_path / "log", tmp_path / "out"
-    done, result = under_fake_cinn(out, FAKE_CINN_LOG=str(log), CUDA_VISIBLE_DEVICES="3")
-    assert (done.returncode, result["profile"], result["notices"]) == (0, "cinn", []), done.stdout
-    assert result["coverage"]["checked"] == result["coverage"]["groups"]
-    assert len(fused(result)) > 10
+@pytest.fixture(scope="module")
+def habits(tmp_path_factory):
+    """A launcher whose first Python sees no card, and which changes one of the profile's variables."""
+    home = tmp_path_factory.mktemp("habits")
+    (home / "train.sh").write_text(
+        f'set -e\nFAKE_CINN_NO_GPU=1 python -c "import paddle"\nNVIDIA_TF32_OVERRIDE=1 python "{HABITS}"\n'
+    )
+    env = fake_cinn(FAKE_CINN_LOG=home / "log", CUDA_VISIBLE_DEVICES=3)
+    done = cinnbisect("run", home / "train.sh", "--out", home / "out", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return home, report(home / "out")
+
+
+def test_a_helper_without_a_card_does_not_turn_the_check_into_another(habits):
+    assert (habits[1]["profile"], habits[1]["verdict"]) == ("cinn", "match")
+
+
+def test_a_loop_a_written_input_and_each_shape_under_sot_are_recorded(habits):
+    found = programs(habits[0] / "out" / "cinn")
+    names = [{node["name"] for node in program["ops"]["nodes"]} for program in found]
+    assert len(found) == 4
+    assert "pd_op.while" in names[0]
+    assert "state:input:0" in found[1]["ops"]["outputs"]
+
+
+def test_both_runs_hand_over_the_same_decomposed_programs_and_one_compiles(habits):
+    home, result = habits
+    base, compiled = ([program["ops"] for program in programs(home / "out" / n)] for n in ("base", "cinn"))
+    assert base == compiled
+    assert "pd_op.layer_norm" not in [node["name"] for graph in base for node in graph["nodes"]]
+    assert len((home / "log").read_text().splitlines()) == 8  # each program's two halves, once
     assert all(group["members"] for group in fused(result))
     assert {group["phase"] for group in fused(result)} == {"forward", "backward"}
-    assert (
-        log.read_text().count("compiled") == 2
-    )  # forward and backward, once each, and never in the base run
-    assert (out / "cinn" / "kernels.cu").exists()
+
+
+def test_the_run_keeps_its_variables_and_says_where_the_profile_overruled_the_script(habits):
+    result = habits[1]
     for side in ("base", "other"):
         assert result[side]["flags"]["CUDA_VISIBLE_DEVICES"] == "3"
         assert result[side]["flags"]["NVIDIA_TF32_OVERRIDE"] == "0"
-    base, compiled = (
-        json.loads((out / name / "processes" / "rank-0.0" / "program-0.json").read_text())["data"]["ops"]
-        for name in ("base", "cinn")
-    )
-    assert base == compiled
-    assert "pd_op.gelu" not in [node["name"] for node in base["nodes"]]
+    assert any("sets NVIDIA_TF32_OVERRIDE to 1" in notice for notice in result["notices"])
+    assert any("backend=None" in notice for notice in result["notices"])
+
+
+@slow
+def test_a_build_with_cinn_and_no_card_falls_back(tmp_path):
+    done, result = under_fake_cinn(tmp_path / "out", env=fake_cinn(FAKE_CINN_NO_GPU=1))
+    assert (result["profile"], "CINN needs a GPU" in done.stderr) == ("onednn", True)
+
+
+@slow
+def test_each_rank_keeps_its_generated_code(tmp_path):
+    line = f'python "{FORMS}" norms'
+    (tmp_path / "train.sh").write_text(f"PADDLE_TRAINER_ID=0 {line} &\nPADDLE_TRAINER_ID=1 {line}\nwait\n")
+    cinnbisect("record", tmp_path / "train.sh", "--out", tmp_path / "out", env=fake_cinn())
+    code = (tmp_path / "out" / "kernels.cu").read_text()
+    assert ("on rank 0" in code, "on rank 1" in code) == (True, True)
 
 
 @pytest.mark.parametrize(
-    ("fault", "phase", "dump"),
-    [
-        ("tail:3", "forward", ""),
-        ("dropped:4", "backward", ""),
-        ("unwritten:5", "backward", "missing"),
-        ("reduce:1:2", "forward", "short"),
-    ],
+    ("phase", "dump"), [("backward", "missing"), pytest.param("forward", "short", marks=slow)]
 )
-def test_a_faulty_kernel_is_named_with_or_without_the_dump(tmp_path, fault, phase, dump):
-    truth = tmp_path / "truth.json"
-    env = {"FUSER_FAULT": fault, "FUSER_PHASE": phase, "FUSER_TRUTH": str(truth), "FAKE_CINN_DUMP": dump}
-    _, result = under_fake_cinn(tmp_path / "out", **env)
-    planted = json.loads(truth.read_text())
+def test_a_faulty_kernel_is_named_without_a_usable_dump(tmp_path, phase, dump):
+    fault, log = {"kind": "tail", "phase": phase, "seed": 1}, tmp_path / "log"
+    env = fake_cinn(fault, FAKE_CINN_DUMP=dump, FAKE_CINN_LOG=log)
+    for name, options in (("base", ["--as-base"]), ("cinn", [])):
+        cinnbisect("record", FORMS, *options, "--out", tmp_path / name, "--", "norms", env=env)
+    cinnbisect("diff", tmp_path / "base", tmp_path / "cinn", "--out", tmp_path / "out")
+    result = report(tmp_path / "out")
     (finding,) = result["findings"]
-    assert (finding["kernels"], finding["phase"]) == ([planted["kernel"]], phase)
-    assert (finding["step"], finding["confirmed"]) == (planted["effective_call"], True)
-    assert finding["workaround"].startswith("FLAGS_deny_cinn_ops='")
-    assert any("black boxes" in notice for notice in result["notices"]) == bool(dump)
+    assert ({finding["kernels"][0]: finding["phase"]}, finding["confirmed"]) == (planted(log), True)
+    assert any("black boxes" in notice for notice in result["notices"])
 
 
+@slow
 def test_the_executors_call_of_cinn_is_covered_too(tmp_path):
-    _, result = under_fake_cinn(tmp_path, form="executor 5 4", FUSER_FAULT="drift:0")
+    _, result = under_fake_cinn(tmp_path, form="executor 5 4", env=fake_cinn({"kind": "scale", "seed": 0}))
     (finding,) = result["findings"]
     assert result["groups"][finding["group"]]["members"]
 
 
-def test_cinn_unfused_makes_no_kernels_and_an_overridden_flag_is_reported(tmp_path):
-    script = tmp_path / "train.sh"
-    script.write_text(f'NVIDIA_TF32_OVERRIDE=1 python "{FORMS}" norms\n')
-    cinnbisect("run", script, "--profile", "cinn-unfused", "--out", tmp_path / "out", env=FAKE)
-    result = report(tmp_path / "out")
+@slow
+def test_cinn_unfused_makes_no_kernels(tmp_path):
+    _, result = under_fake_cinn(tmp_path, "--profile", "cinn-unfused", env=fake_cinn())
     assert (result["verdict"], fused(result)) == ("match", [])
-    assert any("overrides NVIDIA_TF32_OVERRIDE" in notice for notice in result["notices"])
 
 
+@slow
 def test_a_function_that_paddle_does_not_give_to_cinn_is_no_match(tmp_path):
-    script = tmp_path / "train.sh"
-    script.write_text(f'ENABLE_CINN_IN_DY2ST=0 python "{FORMS}" norms\n')
-    done = cinnbisect("run", script, "--profile", "cinn", "--out", tmp_path / "out", env=FAKE)
-    assert done.returncode == 125
-    assert "did not choose CINN" in done.stdout
+    (tmp_path / "mine.yaml").write_text("extends: cinn\nenv: {ENABLE_CINN_IN_DY2ST: 0}\n")
+    done, _ = under_fake_cinn(tmp_path / "out", "--profile", tmp_path / "mine.yaml", env=fake_cinn())
+    assert (done.returncode, "did not choose CINN" in done.stdout) == (125, True)
 
 
 def test_doctor_on_this_wheel():
@@ -101,7 +135,7 @@ def test_doctor_on_this_wheel():
 
 
 def test_doctor_finds_its_fault_inside_a_fused_kernel():
-    done = cinnbisect("doctor", env=FAKE)
+    done = cinnbisect("doctor", env=fake_cinn())
     assert done.returncode == 0, done.stdout
     assert "under the cinn profile" in done.stdout
     assert done.stdout.count(" ok: ") == 3

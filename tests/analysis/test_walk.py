@@ -1,5 +1,6 @@
 """The walk's logic, on fake programs."""
 
+import msgspec
 import numpy as np
 from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_program, fake_replayer
 from hypothesis import assume, example, given
@@ -197,3 +198,13 @@ def test_a_doubt_with_no_finding_behind_it_is_no_match():
     compiled = fake_compiled_run(ops, *fake_fuse(ops, 3))
     result = conclude(walk_runs(fake_base_run(ops), compiled, replayer=fake_replayer, walker=fake_walker))
     assert (result.verdict, DOUBTFUL.text in result.reason) == ("inconclusive", True)
+
+
+def test_a_scratch_result_is_not_judged_and_its_reader_is_replayed_on_it():
+    nodes = [Node("grow", (0,), (2,), scratch=(2,)), Node("mix", (2, 1), (3,))]
+    ops = Graph(nodes, [Value("float32", (24,))] * 4, {"input:0": 0, "input:1": 1}, {"output:0": 3})
+    kernels = Graph(
+        [msgspec.structs.replace(n, op=i) for i, n in enumerate(nodes)], *msgspec.structs.astuple(ops)[1:4]
+    )
+    compiled = fake_compiled_run(ops, kernels, [[0], [1]], {0: "garbage"})
+    assert diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer).verdict == "match"

@@ -34,7 +34,9 @@ def compile_program(program):
         _write_dump(ops, dump, program)
         if not _is_on("FLAGS_enable_fusion_fallback", "0"):
             for fault in (fault for fault in faults if fault.kind != "swap"):
-                faulty |= dict.fromkeys(fault.kernels([op for op in ops if op.body and op not in faulty]), fault)
+                faulty |= dict.fromkeys(
+                    fault.kernels([op for op in ops if op.body and op not in faulty]), fault
+                )
             _lower([op for op in ops if op.body], faulty)
             faulty = _build(program, ops, faulty)
     if log := os.environ.get("FAKE_CINN_LOG"):
@@ -81,11 +83,20 @@ def _lower(kernels, faulty):
     verbose = "compilation_task=5" in os.environ.get("GLOG_vmodule", "")
     for kernel in kernels:
         if verbose:
-            lines = [f'(%0) = "{op.name}" () {json.dumps(op.attrs, default=str, separators=",:")}' for op in kernel.body]
+            lines = [
+                f'(%0) = "{op.name}" () {json.dumps(op.attrs, default=str, separators=",:")}'
+                for op in kernel.body
+            ]
             text = "\n".join(["Begin to lowering group: Group id: 0, func_name: fn_fake", *lines])
-            _log("I", "compilation_task.cc:159", text.replace('":', ":").replace(',"', ",").replace('{"', "{"))
+            _log(
+                "I", "compilation_task.cc:159", text.replace('":', ":").replace(',"', ",").replace('{"', "{")
+            )
         if kernel in faulty and faulty[kernel].kind == "error":
-            _log("E", "multi_threading.cc:101", "(InvalidArgument) The fake cannot lower this group. (at fake.cc:1)")
+            _log(
+                "E",
+                "multi_threading.cc:101",
+                "(InvalidArgument) The fake cannot lower this group. (at fake.cc:1)",
+            )
             raise SystemError("(Fatal) Parallel compile Paddle enforce error (at multi_threading.cc:103)")
     if verbose:
         _log("I", "pir_compiler.cc:94", f"Finished compiling {len(kernels)} Cinn Kernel info.")
@@ -138,7 +149,9 @@ def _kernel(op, operands, fault):
         return tuple(paddle.base.core.eager.Tensor(array, paddle.CPUPlace()) for array in outputs)
 
     def describe(*_):
-        return tuple(paddle.static.MetaTensor(shape=v.shape, dtype=getattr(paddle, v.dtype)) for v in op.outputs)
+        return tuple(
+            paddle.static.MetaTensor(shape=v.shape, dtype=getattr(paddle, v.dtype)) for v in op.outputs
+        )
 
     _CALLBACKS.append({"fn_ptr": compute, "infer_meta_fn_ptr": describe})
     results = paddle._C_ops._run_python_op(

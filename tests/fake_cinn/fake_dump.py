@@ -5,7 +5,8 @@ import json
 
 import paddle
 
-TYPES = {"bool": "bool", "uint8": "ui8"} | {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("float", "int") for n in (16, 32, 64)}
+TYPES = {"bool": "bool", "uint8": "ui8", "int32": "i32", "int64": "i64"}
+TYPES |= {f"float{bits}": f"f{bits}" for bits in (16, 32, 64)}
 WIDE = ("axis", "axes", "starts", "ends", "broadcast_axes", "out_shape", "infer_flags", "decrease_axis")
 
 
@@ -49,7 +50,9 @@ class FakeDump:
         inputs, outputs = (", ".join(map(_type, side)) for side in ([] if op.body else op.inputs, op.outputs))
         attrs = ", ".join(f'"{name}":{_attribute(op, name, value)}' for name, value in op.attrs.items())
         fields = f"input_types=[{inputs}], output_types=[{outputs}], attrs={{{attrs}}}"
-        self._declarations.append(f'    self.{op.short_name}_{number} = self.Op("{op.name}", {number}, {fields})')
+        self._declarations.append(
+            f'    self.{op.short_name}_{number} = self.Op("{op.name}", {number}, {fields})'
+        )
         return f"{op.short_name}_{number}"
 
     def _method(self, owner, free, arguments, ops):
@@ -69,16 +72,24 @@ class FakeDump:
         results = [f"{variable}{number}" for number in range(len(op.outputs))]
         self._names.update(zip(op.outputs, results))
         call = f"call({', '.join([f'self.{variable}', *operands])})"
-        return f"{', '.join(results)}, = {call}" if results else f"return {call}" if op.name == "cf.yield" else call
+        return (
+            f"{', '.join(results)}, = {call}"
+            if results
+            else f"return {call}"
+            if op.name == "cf.yield"
+            else call
+        )
 
     def text(self, ops):
         self._method("module_1", [], self._keywords.values(), ops)
-        blocks = f"block_positional_arg_names=[[[]]], block_keyword_arg_names=[[{json.dumps(self._keywords)}]]"
+        blocks = (
+            f"block_positional_arg_names=[[[]]], block_keyword_arg_names=[[{json.dumps(self._keywords)}]]"
+        )
         lines = [
             "class PirProgram_1:",
             "  def __init__(self):",
             *self._declarations,
-            f'    self.module_1 = self.Op("builtin.module", 1, input_types=[], output_types=[], attrs={{}}, {blocks})',
+            f'    self.module_1 = self.Op("builtin.module", 1, input_types=[], output_types=[], {blocks})',
             *self._methods,
             "  def __call__(self, call, *args, **kwargs):",
             "    self.SetArgs(args)",

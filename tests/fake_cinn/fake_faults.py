@@ -13,7 +13,7 @@ import numpy as np
 class Fault:
     """Without a ``seed``, it is in every kernel that fits. With one, it is in one of them."""
 
-    # "scale", "shift", "tail", "nan" and "unwritten" spoil the kernel's last float output that is no constant.
+    # "scale", "shift", "tail", "nan" and "unwritten" spoil the last float output that is no constant.
     # "uncleared" adds whatever fresh memory holds to it. "error" fails to compile the kernel, and "swap"
     # exchanges two slices behind a merged matmul.
     kind: str
@@ -30,7 +30,9 @@ class Fault:
             and names.isdisjoint(self.lacking)
             and victim(kernel) is not None
         ]
-        return fitting if self.seed is None else random.Random(self.seed).sample(fitting, min(len(fitting), 1))
+        return (
+            fitting if self.seed is None else random.Random(self.seed).sample(fitting, min(len(fitting), 1))
+        )
 
     def spoil(self, array):
         flat = array.reshape(-1)

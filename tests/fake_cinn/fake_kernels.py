@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+_ALIKE = "add subtract multiply divide maximum minimum where exp log sqrt tanh sin cos abs greater_equal"
 ELEMENTWISE = {
-    **{name: getattr(np, name) for name in "add subtract multiply divide maximum minimum where".split()},
-    **{name: getattr(np, name) for name in "exp log sqrt tanh sin cos abs greater_equal".split()},
+    **{name: getattr(np, name) for name in _ALIKE.split()},
     "greater_than": np.greater,
     "less_than": np.less,
     "elementwise_pow": np.power,
@@ -41,7 +41,9 @@ def _compute(op, operands):
         scale, bias = attrs["scale"], attrs["bias"]
         return x * scale + bias if attrs["bias_after_scale"] else (x + bias) * scale
     if name.startswith("reduce_"):
-        return getattr(x, name.removeprefix("reduce_"))(tuple(attrs["axis"]) if attrs["axis"] and x.ndim else None)
+        return getattr(x, name.removeprefix("reduce_"))(
+            tuple(attrs["axis"]) if attrs["axis"] and x.ndim else None
+        )
     if name == "slice":
         bounds = dict(zip(attrs["axes"], zip(attrs["starts"], attrs["ends"])))
         return x[tuple(slice(*bounds.get(axis, [None])) for axis in range(x.ndim))]

@@ -5,17 +5,26 @@ import re
 from collections import defaultdict
 
 import paddle
+from fake_dump import TYPES
 from fake_plan import Op, Value, fusion
 from fake_rewrites import parallel_matmuls
 
-DTYPES = {"t_f32": "float32", "t_f64": "float64", "t_i32": "int32", "t_i64": "int64", "t_bool": "bool", "t_ui8": "uint8"}
-_SLICE = re.compile(r'"starts":self\.a_array\(self\.a_i64\(\d+\)\), "ends":self\.a_array\(self\.a_i64\(\d+\)\)')
+DTYPES = {f"t_{short}": name for name, short in TYPES.items()}
+_SLICE = re.compile(
+    r'"starts":self\.a_array\(self\.a_i64\(\d+\)\), "ends":self\.a_array\(self\.a_i64\(\d+\)\)'
+)
 
 
 def with_swapped_slices(text):
     """The first two slices of the Llama's and the BERT's dump take the query and the key."""
     first, second, *_ = _SLICE.finditer(text)
-    parts = text[: first.start()], second[0], text[first.end() : second.start()], first[0], text[second.end() :]
+    parts = (
+        text[: first.start()],
+        second[0],
+        text[first.end() : second.start()],
+        first[0],
+        text[second.end() :],
+    )
     return "".join(parts)
 
 
@@ -87,7 +96,10 @@ class _Reader:
         if declared.args[0].value == "cinn_op.fusion":
             op = fusion(self._block(name.attr), outputs)
         else:
-            attrs = {key.value: _literal(item) for key, item in zip(keywords["attrs"].keys, keywords["attrs"].values)}
+            attrs = {
+                key.value: _literal(item)
+                for key, item in zip(keywords["attrs"].keys, keywords["attrs"].values)
+            }
             inputs = [self._values[node.id] if isinstance(node, ast.Name) else None for node in operands]
             op = Op(declared.args[0].value, inputs, outputs, attrs)
             self.ids[op] = declared.args[1].value

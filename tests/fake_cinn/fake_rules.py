@@ -5,10 +5,11 @@ from collections import defaultdict
 import networkx as nx
 import numpy as np
 import paddle
+from fake_dump import TYPES
 from fake_kernels import ELEMENTWISE
 from fake_plan import Op, Value, fusion
 
-DTYPES = {getattr(paddle, name): name for name in "float16 float32 float64 int32 int64 bool uint8".split()}
+DTYPES = {getattr(paddle, name): name for name in TYPES}
 RESHAPES = ("reshape", "squeeze", "unsqueeze")
 HELPERS = ("pd_op.full", "pd_op.full_int_array", "builtin.combine")  # these go once nothing reads them
 
@@ -30,7 +31,9 @@ def _value(live, values):
         return None
     if live.hash() not in values:
         dense = live.is_dense_tensor_type()
-        values[live.hash()] = Value(list(live.shape) if dense else [], DTYPES.get(live.dtype, "") if dense else "", live)
+        values[live.hash()] = Value(
+            list(live.shape) if dense else [], DTYPES.get(live.dtype, "") if dense else "", live
+        )
     return values[live.hash()]
 
 
@@ -83,7 +86,11 @@ def _convert(op, values):
         own |= {"dtype": out.live.dtype} if name == "sum" else {}
         return [Op(f"cinn_op.reduce_{name}", tensors, [out], own)]
     if name == "scale":
-        own = {"scale": float(extra[0][0]), "bias": attrs["bias"], "bias_after_scale": attrs["bias_after_scale"]}
+        own = {
+            "scale": float(extra[0][0]),
+            "bias": attrs["bias"],
+            "bias_after_scale": attrs["bias_after_scale"],
+        }
     elif name == "slice":
         own = {key: attrs[key] for key in ("axes", "infer_flags", "decrease_axis")}
         own |= {"starts": list(map(int, extra[0])), "ends": list(map(int, extra[1]))}
@@ -133,7 +140,9 @@ def _stages(ops):
     needed_at, barrier = {}, len(ops)
     for position, op in reversed(list(enumerate(ops))):
         if op.live is None:
-            stages[op] = needed_at[op.outputs[0]] if stages[op] <= needed_at[op.outputs[0]] < barrier else stages[op]
+            stages[op] = (
+                needed_at[op.outputs[0]] if stages[op] <= needed_at[op.outputs[0]] < barrier else stages[op]
+            )
         elif op.name.endswith("_") or op.live.num_regions():
             barrier = position
         for value in (*op.inputs, *op.captured):

@@ -51,6 +51,7 @@ def fake(paddle):
     no_gpu = bool(os.environ.get("FAKE_CINN_NO_GPU"))
     if no_gpu:
         paddle.is_compiled_with_cinn = paddle.is_compiled_with_cuda = lambda: True
+        paddle.base.core.get_cuda_device_count = lambda: 0
     paddle.jit.dy2static.utils.cinn_is_available = lambda: not no_gpu
     pir.bind_symbolic_constraints = lambda *_: None
     pir.reduce_as_sum_pass = fake_reduce_as_sum_pass

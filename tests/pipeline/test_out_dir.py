@@ -1,9 +1,12 @@
 """``--force`` replaces what cinnbisect wrote, and never what the user added or edited."""
 
+import errno
 import os
 import shutil
 import time
+from unittest import mock
 
+import filelock
 import pytest
 from support import TESTS
 
@@ -101,3 +104,14 @@ def test_a_run_that_is_the_directory_itself(tmp_path):
     mine.unlink()
     replace(out)
     assert list(out.iterdir()) == []
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOLCK, "No locks available"), NotImplementedError()])
+def test_a_file_system_without_locks_is_used_all_the_same(tmp_path, monkeypatch, capsys, error):
+    monkeypatch.setattr(filelock.FileLock, "acquire", mock.Mock(side_effect=error))
+    with claim(tmp_path / "out") as out:
+        write(out.own("report.json"))
+    assert ((tmp_path / "out" / "report.json").exists(), "without locks" in capsys.readouterr().err) == (
+        True,
+        True,
+    )

@@ -60,6 +60,7 @@ HANDLER = "  [SignalInfo: *** {} (@0x0) received by PID 7 (TID 0x7f) from PID 0 
         {"code": 1, "log": "train.sh: line 1: 26704 Killed                  python train.py"},
         {"code": 1, "log": FULL},
         {"code": 1, "error": "OSError: [Errno 28] No space left on device", "activity": "compiling"},
+        {"code": 1, "error": "MemoryError: \nOut of memory error on GPU 0.", "activity": "running a.py:1"},
         {"code": 1, "error": "OSError: 1000000 requested and 12484 written"},
         {"code": 1, "error": "SystemError: (Fatal) Blocking queue is killed because the data reader raises"},
     ],

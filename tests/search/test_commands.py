@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from fake_build import fake_cinn
 from support import BIN, ENV, TESTS, cinnbisect, report, run
 
 FAULTS = TESTS / "search" / "scripts" / "faults.py"
@@ -223,7 +224,7 @@ def test_a_fault_that_does_not_come_back_is_called_flaky(tmp_path):
 
 @slow
 def test_under_a_fake_cinn_the_op_type_is_found_and_reduced(tmp_path):
-    env = {"PYTHONPATH": str(TESTS / "search" / "fake_denying_cinn")}
+    env = fake_cinn({"kind": "scale", "holding": ["exp"]})
     details = job("bisect", tmp_path / "out", "cinn", "healthy", env=env)["details"]["bisect"]
     assert (details["part"], details["op_types"]) == ("generated kernels", ["exp"])
     assert details["avoid"] == "FLAGS_deny_cinn_ops='exp'"

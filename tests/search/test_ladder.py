@@ -5,13 +5,17 @@ import ast
 import pytest
 
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.runner.environment import script_variables
+from cinnbisect.runner.launch import CinnUnavailable
 from cinnbisect.runner.profiles import load_profile
 from cinnbisect.search.bisect.profile_files import references_for, runs_alike
 from cinnbisect.search.bisect.stages import rungs
 from cinnbisect.search.bisect.switches import DENY, Knobs
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, literal
+from cinnbisect.search.worker import on_the_runs_card
 
 
 @pytest.mark.parametrize(
@@ -94,3 +98,16 @@ def test_the_longest_forms_of_a_reproducer_are_python_and_fit(compiler, crash, g
     )
     ast.parse(text)
     assert len(text.splitlines()) <= MAX_LINES
+
+
+def test_reduce_uses_the_card_of_the_run_unless_the_user_chose_one(monkeypatch):
+    info = RunInfo("cinn", flags={"CUDA_VISIBLE_DEVICES": "3"})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert script_variables(on_the_runs_card("python", info)) == {"CUDA_VISIBLE_DEVICES": "3"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert script_variables(on_the_runs_card("python", info)) == {}
+
+
+@pytest.mark.parametrize(("device", "profile"), [("cpu", "onednn"), ("gpu:0", "prim")])
+def test_without_cinn_a_gpu_gets_no_passes_for_the_cpu(device, profile):
+    assert CinnUnavailable(load_profile("cinn"), "it was built without CINN", device).fallback == profile

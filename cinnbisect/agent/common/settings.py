@@ -10,6 +10,7 @@ from typing import Any
 VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
 API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
 WATCH_FILE, CURE_FILE = "watch.json", "cure.json"  # in the directory of a process
+SOURCE_FLAG = "FLAGS_cinn_source_code_save_path"  # the file for the code that CINN generates
 _RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -57,3 +58,9 @@ class Settings:
 def current_rank() -> int | None:
     found = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(value) for value in found if value.isdigit()), None)
+
+
+def ranks_on_this_machine() -> int:
+    """``distributed.spawn`` gives only the number of all ranks, which it starts on one machine."""
+    found = (os.environ.get(name, "") for name in ("PADDLE_LOCAL_SIZE", "PADDLE_TRAINERS_NUM"))
+    return next((int(value) for value in found if value.isdigit() and int(value)), 1)

@@ -25,6 +25,12 @@ _RANDOM = re.compile(
     r"|standard_gamma|gumbel_softmax|rrelu|dropout|top_p_sampling|class_center_sample|shuffle_batch|\.seed$"
     r"|\.empty(_like)?$"  # whatever was in memory
 )
+# Fused attention and recurrent ops draw masks too, if their dropout rate is above zero.
+_INNER_DROPOUT = re.compile(r"dropout\d?(_p|_prob|_probability|_rate)?=0?\.0*[1-9]")
+# Results that only the op's gradient can read: cuDNN's work space, and before Paddle 3.3 the padded
+# log-sum-exp of attention.
+_HAS_SCRATCH = re.compile(r"pd_op\.(flash\w*|rnn|cudnn_lstm|\w*batch_norm\w*|fused_bn_\w+)")
+_SCRATCH = ("softmax_lse", "reserve", "reserve_space", "dropout_state_out", "state_out")
 _SHAPE_SLOTS = {
     **dict.fromkeys(("full_like", "empty_like", "shape", "shape64", "numel"), 0),
     **dict.fromkeys(("reduce_as", "expand_as", "expand", "reshape", "full_with_tensor"), 1),
@@ -47,7 +53,11 @@ def _kind(op: Any, attrs: str) -> str:
         return "loop" if name == "pd_op.while" else "branch"
     if name in _CONSTANTS:
         return "constant"
-    if _RANDOM.search(name) and not name.endswith("_grad") and "is_test=True" not in attrs:
+    if (
+        (_RANDOM.search(name) or _INNER_DROPOUT.search(attrs))
+        and not name.endswith("_grad")
+        and "is_test=True" not in attrs
+    ):
         return "random"
     return "collective" if is_collective(name) else "compute"
 
@@ -178,6 +188,9 @@ class GraphBuilder:
         outputs = [number for value in op.results() for number in self._new(value, op, block)]
         node = {"name": op.name(), "inputs": inputs, "outputs": outputs, "block": path, "attrs": attrs}
         node["kind"] = _kind(op, attrs)
+        if _HAS_SCRATCH.fullmatch(op.name()):
+            named = zip(op.get_output_names(), op.results())
+            node["scratch"] = self._flat(value for name, value in named if name in _SCRATCH)
         slot = _SHAPE_SLOTS.get(op.name().removeprefix("pd_op."), op.num_operands())
         if slot < op.num_operands():
             others = self._flat(v for i, v in enumerate(op.operands_source()) if i != slot)

@@ -24,6 +24,7 @@ OPAQUE = "opaque"  # the dtype of all that is not a dense tensor: arrays, sparse
 _INCIDENTAL = frozenset(
     {"op_callstack", "struct_name", "chunk_id", "op_role", "comp_op_name", "stop_gradient", "persistable"}
     | {"origin_id", "sym_shape_str", "name", "place", "trainable"}
+    | {"is_recompute_op", "is_recompute_bw_op", "source"}  # from auto-recompute, and from the layout pass
 )
 _SHARED_ELEMENTS = 1 << 15
 _DTYPE_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}

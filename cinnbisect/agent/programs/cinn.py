@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import tempfile
 from pathlib import Path
@@ -19,20 +20,54 @@ from .capture import Capture
 _DUMP_FLAG = "FLAGS_logging_pir_py_code_dir"
 
 
-def why_unavailable() -> str | None:
-    """Say why ``to_static`` would not choose CINN here. Paddle itself falls back in silence."""
-    available = getattr(utils, "cinn_is_available", None)  # since 3.1
-    if available is not None and available():
+def why_not_built() -> str | None:
+    """Say why no process of this Paddle can run CINN."""
+    if _paddle_says_available():
         return None
-    if not paddle.is_compiled_with_cinn():
-        return f"Paddle {paddle.__version__} in this environment was built without CINN"
-    if not paddle.is_compiled_with_cuda():
-        return f"Paddle {paddle.__version__} in this environment was built without CUDA"
+    for part, present in (("CINN", paddle.is_compiled_with_cinn), ("CUDA", paddle.is_compiled_with_cuda)):
+        if not present():
+            return f"Paddle {paddle.__version__} in this environment was built without {part}"
+    return None if platform.system() == "Linux" else "CINN runs only on Linux"
+
+
+def why_unavailable() -> str | None:
+    """Say why ``to_static`` would not choose CINN just now. Paddle itself falls back in silence."""
+    if _paddle_says_available():
+        return None
+    if reason := why_not_built():
+        return reason
     if not isinstance(ir.current_place(), ir.core.CUDAPlace):
         return f"CINN needs a GPU, and Paddle's device is {paddle.get_device()}"
-    if platform.system() != "Linux":
-        return "CINN runs only on Linux"
-    return None if available is None else "Paddle's own test, cinn_is_available(), says no"
+    return None if _paddle_says_available() is None else "Paddle's own test, cinn_is_available(), says no"
+
+
+def _paddle_says_available() -> bool | None:
+    """Release 3.0 has no such test."""
+    return bool(utils.cinn_is_available()) if hasattr(utils, "cinn_is_available") else None
+
+
+def infer_shapes(program: Any) -> None:
+    """Do the one part of CINN's work that Paddle relies on, for a run in which CINN does not compile.
+
+    Before the backward program is compiled, Paddle asks for the forward program's symbolic shapes. It
+    works out missing ones on demand, but fails to do so behind a ``while``.
+    """
+    if any(op.name() == "pd_op.while" for op in ir.all_ops(program.global_block())):
+        manager = paddle.pir.PassManager()
+        ir.pir.infer_symbolic_shape_pass(manager, program)
+        # If this fails, the compiled run will too, and that failure is the one to report.
+        with contextlib.suppress(ValueError, RuntimeError, NotImplementedError):
+            manager.run(program)
+
+
+def warn_of_stranded_ops(program: Any, recorder: Recorder) -> None:
+    """CINN tests its deny list both before and after it converts an op to its own dialect."""
+    names = {op.name() for op in ir.all_ops(program.global_block())}
+    if stranded := sorted(name for name in names if name.startswith("cinn_op.")):
+        recorder.notice(
+            f"CINN left {', '.join(stranded)} outside its kernels, where such ops cannot run. "
+            "FLAGS_deny_cinn_ops does that if it names reshape, or one of CINN's own names such as broadcast"
+        )
 
 
 def _is_kernel(op: Any) -> bool:

@@ -84,6 +84,7 @@ class StaticExecutor:
     def __init__(self, recorder: Recorder, handover: Handover, watcher: Watcher, switches: Switches) -> None:
         self._recorder, self._handover, self._watcher, self._switches = recorder, handover, watcher, switches
         self._building: contextlib.ExitStack | None = None
+        self._place: Any = None  # of the Executor that is building
         self._pending: tuple[Capture, Any, Any] | None = None
 
     def install(self) -> None:
@@ -101,6 +102,7 @@ class StaticExecutor:
 
     def _build(self, original: Any, cache: Any, request: Any) -> Any:
         self._switches.restore()
+        self._place = request.place
         if request.plan is not None:
             self._recorder.leave_out("an Executor that runs a plan of several jobs was not recorded")
         with contextlib.ExitStack() as self._building:
@@ -125,7 +127,7 @@ class StaticExecutor:
                 paddle.decomposition.decompose(program, [])
         with self._recorder.status.own_work():
             self._pending = Capture(trace, "Executor program", {"forward": program}), program, undecomposed
-        self._building.enter_context(self._handover.watching(self._pending[0]))
+        self._building.enter_context(self._handover.watching(self._pending[0], self._place))
 
     def _new_executor(self, original: Any, new: Any, place: Any, plan: Any, scope: Any) -> None:
         if self._pending is not None:

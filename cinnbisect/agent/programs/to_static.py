@@ -56,6 +56,10 @@ def _read_parameter(tensors: dict[str, Any], name: str) -> ir.Copy | None:
     return ir.read_eager(tensors[name]) if name in tensors else None
 
 
+def _is_here(tensor: Any) -> bool:
+    return bool(tensor.place._equals(ir.current_place()))
+
+
 class _StaticProgram:
     """A compiled program, and the copies of it that the script's calls run.
 
@@ -149,6 +153,8 @@ class Dy2Static:
         by_name = dict(zip(compiled.names["fp"], layer._params)) | dict(
             zip(compiled.names["fx"], given if complete else ())
         )
+        if in_sot:  # the program itself copies a tensor from another device, so no write shows in that tensor
+            by_name = {name: t for name, t in by_name.items() if name in compiled.names["fp"] or _is_here(t)}
         read, returned = functools.partial(_read_parameter, by_name), Returned()
         with recorder.status.own_work():
             recorder.collect()

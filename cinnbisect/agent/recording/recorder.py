@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol
 import paddle
 from numpy.typing import NDArray
 
-from ..common.settings import Settings, current_rank
+from ..common.settings import Settings, current_rank, ranks_on_this_machine
 from ..common.status import Status
 from ..common.store import TensorStore
 from ..pir import ir
@@ -80,7 +80,7 @@ class Recorder:
             settings, run = self.settings, Path(self.settings.run)
             rank = current_rank()  # `distributed.spawn` sets it after Paddle is imported
             sibling = Path(settings.sibling, "tensors") if settings.sibling else None
-            share = settings.budget / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
+            share = settings.budget / ranks_on_this_machine()
             self._writer = ProcessWriter(
                 run, rank or 0, TensorStore(run / "tensors", share, sibling), settings.keep
             )

@@ -125,7 +125,7 @@ class Runner:
         with ir.editing(program):
             for number, value in enumerate(results):
                 # Fetching is not copying: a later op may write the value in place.
-                copy = copy_behind(Point(value, value.get_defining_op(), None, ""), ir.core.CPUPlace())
+                copy = copy_behind(Point(value, value.get_defining_op(), None, ""), place)
                 ir.pir.reset_insertion_point_to_end()
                 paddle._pir_ops.fetch(copy, f"fetch{number}", number).persistable = True
         plan = ir.core.Plan([ir.core.Job("default")], {"default": program})

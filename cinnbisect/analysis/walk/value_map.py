@@ -145,7 +145,7 @@ class ValueMap:
     def attempt(self, unit: Unit, guess: Guess | None = None) -> Attempt:
         """Try to account for each of a unit's outputs. A guess is tested by replay alone."""
         attempt = self.prepare(unit, guess)
-        remaining = self.recorded(unit)
+        remaining = [value for value in self.recorded(unit) if value not in self.alignment.kernels.scratch]
         if not guess:
             remaining = [value for value in remaining if not self._agrees_with_base(attempt, value)]
         usual = {v: unit.anchors.get(v) or [m.value for m in self.learned.get(v, ())] for v in remaining}

@@ -103,7 +103,8 @@ class Walk:
         doubtful = guessed or self.reads_doubtful(attempt)
         for value in value_map.recorded(unit):
             self._settle(attempt, value, doubtful)
-            self._note_difference(outcome, value)
+            if value not in self.alignment.kernels.scratch:
+                self._note_difference(outcome, value)
         if any(value in self.guessed_at for member in (*attempt.chain, unit) for value in member.inputs):
             self.guessed_at.update(value for value in unit.outputs if value not in unit.anchors)
         # A value that is only rounding noise around zero differs between any two runs. So a difference

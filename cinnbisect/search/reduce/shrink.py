@@ -16,6 +16,7 @@ from cinnbisect.model.result import Result
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
+from cinnbisect.runner.environment import script_variables
 from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
@@ -25,7 +26,7 @@ from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import Candidate, ReplayTrials, switches
 from cinnbisect.search.reproducer import MAX_LINES, SCRIPT, TEMPLATES, Reproducer
-from cinnbisect.search.worker import TrialWorker, plain_environment
+from cinnbisect.search.worker import TrialWorker, on_the_runs_card, plain_environment
 
 DIRECTORY = "repro"
 _PLUGINS = "compiler"
@@ -46,7 +47,7 @@ def reduce_result(
 ) -> Reduction:
     result = read_report(path)
     _check_reducible(result, path)
-    profile = profile or _recorded_profile(result, path)
+    profile, python = profile or _recorded_profile(result, path), on_the_runs_card(python, result.other)
     with claim(path, keep=True) as out, tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:
         _check_room(out, force)
         journal = Journal(progress)
@@ -194,7 +195,7 @@ class _Packer:
         return output or [f"It is still running after {self.reproducer.timeout:.0f} s."]
 
     def _launch(self, *args: str) -> tuple[int | None, list[str]]:
-        command, env = [self._python, SCRIPT, *args], plain_environment()
+        command, env = [self._python, SCRIPT, *args], plain_environment() | script_variables(self._python)
         with (
             tempfile.TemporaryFile() as printed,
             ProcessTree(command, env, cwd=self.directory, stdout=printed, stderr=subprocess.DEVNULL) as tree,
