@@ -59,7 +59,7 @@ class Side:
         return replace(self.proxy._blank_trace(self.inventory), step=step)
 
     def run(self, trace: Trace, guide: Guide | None, plan: Plan) -> None:
-        """Fill in a trace. If the model raises, the trace holds what came before."""
+        """Run one step into ``trace``. If the model raises, the trace holds the calls up to that point."""
         recorder = Recorder(self.inventory, guide, plan.api or self.proxy._api)
         trace.calls, trace.followed = recorder.calls, guide is not None
         trace.before = self.inventory.weights(copy=self.optimizer is not None)
@@ -79,7 +79,7 @@ class Side:
         trace.grads = self.inventory.gradients(copy=plan.keep_gradients)
 
     def _arguments(self, backward: bool) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Each run gets its own copies, which a model may write to, and whose gradients are compared too."""
+        """Copy the inputs, since a model may write to them, and have their gradients computed too."""
         framework, copies = self.framework, {}
         for _, tensor in nests.leaves(self._inputs, framework.is_tensor):
             leaf = tensor.detach()
@@ -92,7 +92,11 @@ class Side:
         return (inputs if isinstance(inputs, (list, tuple)) else (inputs,)), {}
 
     def _loss(self, output: Any, plan: Plan) -> Any:
-        """Weigh the elements: behind a softmax or a norm, a plain mean has no gradient to compare."""
+        """Return the default loss: a mean of the outputs, with fixed random weights from 0.5 to 1.5.
+
+        The plain mean of a softmax's or a norm's output is a constant. Every gradient would then be
+        zero, and a wrong backward pass would go unnoticed.
+        """
         framework, means = self.framework, []
         found = [tensor for _, tensor in nests.leaves(output, framework.is_tensor)]
         attention = plain_kind(self.inventory.layers[""].family) == layouts.ATTENTION
@@ -109,6 +113,7 @@ class Side:
             self.framework.clear_gradient(weight)
 
     def finish(self, trace: Trace) -> None:
+        """Step the optimizer and record the new weights. Without one, only running statistics can change."""
         if self.optimizer is not None:
             getattr(self.optimizer, "step", self.optimizer)()
         trace.after = self.inventory.weights(copy=False)
@@ -125,12 +130,13 @@ class Plan:
     rules: Rules
     backward: bool
     api: bool
-    keep_gradients: bool  # something will change them before they are compared
-    uneven_loss: bool
+    keep_gradients: bool  # copy them, since an optimizer or the other model will overwrite them
+    uneven_loss: bool  # the default loss may give each element a weight of its own
     twins: Twins
 
 
 def _map_special_layers(base: ProxyModel, other: ProxyModel) -> None:
+    """Unless the user gave a layer map, map the classes for which ``add_special_init`` was called."""
     keys = [key for key in SPECIAL_INITS if (key[0], key[2]) == (base.framework, other.framework)]
     kinds = [{layer.kind for layer in proxy._inventory().layers.values()} for proxy in (base, other)]
     keys = [key for key in keys if key[1] in kinds[0] and key[3] in kinds[1]]
@@ -233,8 +239,10 @@ def _plan(base: Side, other: Side, rules: Rules, api: bool) -> Plan:
     shared = set(map(id, base.inventory.all_weights())) & set(map(id, other.inventory.all_weights()))
     if base.proxy.model is other.proxy.model or (shared and stepping):
         raise InputError(
-            "the two models are one, or share weights that would be trained twice. Pass a deep copy."
+            "both arguments are the same model, or share weights that would be trained twice. "
+            "Pass a deep copy."
         )
+    # If one model's output is [time, batch] and the other's [batch, time], the weights would not line up.
     turned = {
         layouts.time_major(s.framework.name, s.inventory.layers[""].family, s.proxy.model) for s in sides
     }
@@ -251,7 +259,8 @@ def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Asses
     base.framework.set_random_state(random_state)
     error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
     if (as_run := pair_layers(left, right)).weighted != plan.twins.weighted:
-        # The layers have other names, and ran in another order than they were defined in.
+        # Before the run, layers with different names could only be paired in order of definition. They
+        # ran in another order, so the first attempt used the wrong weights: set them anew, and rerun.
         if copied:
             copy_weights(left, base.inventory.objects, right, other.inventory)
         else:
@@ -274,7 +283,11 @@ def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Asses
 
 
 def _attempt(side: Side, trace: Trace, guide: Guide, plan: Plan) -> Exception | None:
-    """A layer with a wrong shape makes a later one raise, and that is the error worth naming."""
+    """Run the other model, and return its exception if it raises one.
+
+    A layer whose output has the wrong shape makes a later layer raise. The calls up to there are
+    still compared, so that the report names the first of the two.
+    """
     try:
         side.run(trace, guide, plan)
     except InputError:

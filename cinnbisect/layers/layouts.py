@@ -1,4 +1,7 @@
-"""Where the frameworks store the same thing differently. Paddle's names and layouts are the common ones."""
+"""Where Paddle and torch store the same thing differently.
+
+Both models are recorded under Paddle's names and in Paddle's layouts, here called the common layout.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ _SETTINGS = {
 
 
 def is_whole(framework: str, family: str) -> bool:
-    """These are built from sublayers in Paddle alone, so each counts as one layer."""
+    """Attention and recurrent layers have sublayers in Paddle and none in torch, so we do not look inside."""
     kind = plain_kind(family)
     return kind == ATTENTION or (kind in RECURRENT and (framework, kind) != ("paddle", "rnn"))
 
@@ -66,6 +69,7 @@ def time_major(framework: str, family: str, layer: Any) -> bool:
 
 
 def draws(family: str, layer: Any) -> bool:
+    """Say whether a layer draws random numbers in its present mode."""
     kind = plain_kind(family)
     rate = getattr(layer, "p" if "dropout" in kind else "dropout", 0)
     return bool(layer.training and (kind == "rrelu" or (family and isinstance(rate, float) and rate > 0)))
@@ -79,7 +83,7 @@ def settings_of(framework: str, family: str, layer: Any) -> dict[str, str]:
         if isinstance(value, (list, tuple)):
             value = value[0] if value and all(item == value[0] for item in value) else list(value)
         if name == "momentum" and isinstance(value, (int, float)):
-            # torch weighs the new batch by it, and Paddle the history.
+            # In torch it is the new batch's weight in the running statistics, and in Paddle 1 minus that.
             value = (
                 None if "BatchNorm" not in family else round(1 - value, 9) if framework == "torch" else value
             )

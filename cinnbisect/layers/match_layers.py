@@ -1,8 +1,14 @@
 """Pair the layers of two models, and then their calls.
 
-Layers with weights are paired first, since weights must be copied before anything runs. They are
-the landmarks between which the other calls are paired. A call that finds no twin, such as a ReLU
-layer against a ReLU function, counts as code of the layer around it.
+1. Layers with weights are paired first, by the weights' shapes, since weights must be copied before
+   anything runs.
+2. Those layers, the containers that hold the same ones, and the entries of the user's layer map are
+   the *landmarks*: pairs that are known before the run.
+3. Any other call is paired while the model runs, with the most similar call of the base that lies
+   between the last landmark and the next.
+
+A call with no counterpart, such as a ReLU layer against a ReLU function, is compared as part of the
+code of the layer around it.
 """
 
 from __future__ import annotations
@@ -18,14 +24,17 @@ from cinnbisect.layers import identity_weights
 from cinnbisect.layers.trace import Layer, LayerCall, Trace, ancestors, descend, plain_kind
 from cinnbisect.report import wording
 
+# The values of `likeness`, from the weakest evidence to the strongest.
+UNLIKE, SAME_PLACE, SAME_NAME, SAME_CLASS, SAME_CLASS_AND_NAME = range(5)
+
 
 @dataclass
 class Twins:
-    """Each dictionary leads from a path in the other model to one in the base."""
+    """Which layers belong together. Each dictionary maps a path in the other model to one in the base."""
 
-    weighted: dict[str, str] = field(default_factory=dict)
-    landmarks: dict[str, str] = field(default_factory=dict)  # those, what holds them, and the layer map
-    lone_base: list[Layer] = field(default_factory=list)  # with weights that nothing pairs with
+    weighted: dict[str, str] = field(default_factory=dict)  # the layers with weights
+    landmarks: dict[str, str] = field(default_factory=dict)  # those, their containers, and mapped layers
+    lone_base: list[Layer] = field(default_factory=list)  # layers with weights and no counterpart
     lone_other: list[Layer] = field(default_factory=list)
     map_problem: str = ""
     # The ones and zeros of norms that only the base has, and those that only the other model has.
@@ -73,7 +82,11 @@ def _in_running_order(trace: Trace) -> list[Layer]:
 
 
 def _pair_alike(base: list[Layer], other: list[Layer]) -> dict[str, str]:
-    """Names decide only if they all fit: fc0, fc1 against fc1, fc2 must go by order."""
+    """Pair layers whose weights have the same shapes: by name, or else by class and order.
+
+    Names decide only if one side has all the names of the other. With fc0, fc1 against fc1, fc2, the
+    two called fc1 do not belong together.
+    """
     if len(base) != len(other):
         wanted = [[layer for layer in side if layer.assigned and not layer.hidden] for side in (base, other)]
         base, other = wanted if len(wanted[0]) == len(wanted[1]) else (base, other)
@@ -90,7 +103,7 @@ def _kind(layer: Layer) -> str:
 
 
 def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str, str]:
-    """Pair the layers that hold the same weights, and have the same name, class or place."""
+    """Pair containers that hold the same paired layers, and also share a name, a class or a position."""
 
     def holders(pairs: Iterable[tuple[str, str]]) -> dict[frozenset[str], list[str]]:
         held, found = defaultdict(set), defaultdict(list)
@@ -115,16 +128,18 @@ def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str
 
 
 def likeness(base: Layer, other: Layer) -> int:
-    """Return how sure it is that two layers without weights do the same job; 0 for not at all."""
+    """Return the evidence that two layers without weights do the same job."""
     same_place = base.place == other.place
     same_name = base.name == other.name and (same_place or not base.name.isdigit())
     if _kind(base) == _kind(other) and (base.family != "Sequential" or same_name):
-        return 4 if same_name else 3
-    return 2 if same_name else int(same_place and not base.family and not other.family)
+        return SAME_CLASS_AND_NAME if same_name else SAME_CLASS
+    if same_name:
+        return SAME_NAME
+    return SAME_PLACE if same_place and not base.family and not other.family else UNLIKE
 
 
 def pair_weights(base: Layer, other: Layer) -> dict[str, str]:
-    """Lead from the names of the other layer's weights to the base's. Their shapes are known to fit."""
+    """Map the names of the other layer's weights to the base's, for two layers that have been paired."""
     pairs = {name: name for name, shape in other.shapes.items() if base.shapes.get(name) == shape}
     if len(base.shapes) != len(other.shapes):  # the rest are a norm's ones and zeros, which were set aside
         return pairs
@@ -151,16 +166,16 @@ def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequenc
 
 
 class Scope:
-    """Finds twins for the calls within one paired call, as they are made."""
+    """Pairs the other model's calls, one at a time as it makes them, with those inside one of the base's."""
 
     def __init__(self, matcher: Matcher, call: LayerCall) -> None:
         self._matcher = matcher
         self._calls = list(descend(call.children))
-        self._free: dict[str, list[int]] = defaultdict(list)
+        self._free: dict[str, list[int]] = defaultdict(list)  # each layer's calls that are still unpaired
         for index, inner in enumerate(self._calls):
             self._free[inner.path].append(index)
         self._taken: set[int] = set()
-        self._cursor = 0  # just behind the last landmark
+        self._cursor = 0  # the index in `_calls` that follows the last paired landmark
 
     def twin_of(self, path: str) -> LayerCall | None:
         landmark = self._matcher.twins.landmarks.get(path)
@@ -179,14 +194,14 @@ class Scope:
         return self._calls[index]
 
     def _best_before_next_landmark(self, layer: Layer) -> int | None:
-        matcher, best, found = self._matcher, 0, None
-        if layer.path in matcher.other_holders:
+        matcher, best, found = self._matcher, UNLIKE, None
+        if layer.path in matcher.other_holders:  # pairing it would hide the landmarks inside it
             return None
         while self._cursor in self._taken and self._calls[self._cursor].path not in matcher.base_landmarks:
             self._cursor += 1
         for index in range(self._cursor, len(self._calls)):
             path = self._calls[index].path
-            if path in matcher.base_landmarks or best == 4:
+            if path in matcher.base_landmarks or best == SAME_CLASS_AND_NAME:
                 break
             if index not in self._taken and path not in matcher.base_holders:
                 score = likeness(matcher.base[path], layer)

@@ -20,8 +20,8 @@ from cinnbisect.numerics.compare import compare, rms_of, widen
 # For float32 layers that had the very same inputs. Between Paddle and torch, healthy ResNet-18 layers
 # need up to 5e-6, while a norm's epsilon of 1e-3 in place of 1e-5 needs only about 3e-4.
 SAME_INPUT_RTOL = 1e-4
-# A weight's gradient sums over the whole batch, so its rounding grows with that: 2.5e-5 for eight
-# images. This factor gives it back the usual default as its `atol`.
+# A weight's gradient is a sum over the whole batch, so its rounding error grows with the batch: 2.5e-5
+# for eight images. Its `atol` is multiplied by this, which undoes the tightening above for it.
 BATCH_SUM_SLACK = 10.0
 
 FORWARD, BACKWARD, GRADS, WEIGHTS = PARTS = ("forward", "backward", "grads", "weights")
@@ -38,7 +38,7 @@ class Rules:
     batch_sum_slack: float = 1.0
 
     def for_same_inputs(self, base: Trace) -> Rules:
-        """Tighten the default for a model that ran on the base's tensors, unless half precision is about."""
+        """Tighten the default ``rtol`` where each layer ran on the base's inputs, in float32 or wider."""
         dtypes = {slot.value.dtype for slot in base.slots() if is_inexact(slot.value.dtype)}
         plain = "float32" in dtypes and dtypes <= {"float32", "float64", "complex64", "complex128"}
         if self.tolerance.rtol is not None or not plain:
@@ -47,7 +47,7 @@ class Rules:
         return replace(self, tolerance=tolerance, batch_sum_slack=BATCH_SUM_SLACK)
 
     def reduced(self, tensor: Tensor) -> Tensor:
-        """Return what is compared of a tensor. A mean is judged at the scale of its elements."""
+        """Return the tensor, or in the mean modes its mean. A mean's ``atol`` follows the elements' RMS."""
         if self.mode == "strict" or not tensor.size:
             return tensor
         chunks = (np.abs(widen(c)) if self.mode == "abs_mean" else widen(c) for c in tensor.chunks())

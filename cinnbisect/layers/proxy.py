@@ -62,7 +62,7 @@ def create_model(
 
 
 class ProxyModel:
-    """Call it as the model. What it does not define itself, such as ``parameters``, is the model's."""
+    """Called like the model. Attributes that it lacks, such as ``parameters``, come from the model."""
 
     def __init__(
         self, model: Any, name: str | None, dump_freq: int, follow: PathLike | None, api: bool | None
@@ -112,7 +112,7 @@ class ProxyModel:
                 live.training = enable
 
     def update_black_list(self, layers: Any, mode: str = "all") -> None:
-        """Leave layers out. ``mode`` is ``self``, ``sublayers`` or ``all``."""
+        """Leave layers out of the comparison. ``mode`` is ``self``, ``sublayers`` or ``all``."""
         self._mark(self._selection.black, layers, mode)
 
     def update_white_list(self, layers: Any, mode: str = "self") -> None:
@@ -222,12 +222,13 @@ class ProxyModel:
         ]
         if not fitting:
             raise InputError(
-                f"{path} has nothing to follow at step {trace.step}. Record the base for as long."
+                f"{path} has no step {trace.step} to follow. Record the base for at least as many steps."
             )
         base = read_trace(fitting[-1])
         if base.from_padiff:
             raise InputError(
-                f"{path} was written by PaDiff, which saves too little to follow. Record it again."
+                f"{path} was written by PaDiff, which does not save layers' inputs, so it cannot be "
+                "followed. Record the base again with cinnbisect."
             )
         return Guide(base, trace.layers, pair_layers(replace(base, calls=[]), trace), Rules())
 

@@ -19,7 +19,7 @@ Weights = dict[str, dict[str, Tensor]]  # by the layer's path, then by name, in 
 class Layer(Struct, omit_defaults=True):
     """A layer as it was defined."""
 
-    path: str  # of attributes from the model, whose own path is empty
+    path: str  # such as `encoder.0.norm`; the model's own is empty
     kind: str  # its class
     family: str = ""  # the framework's class that it is or extends
     shapes: dict[str, tuple[int, ...]] = {}  # of its own weights
@@ -28,7 +28,7 @@ class Layer(Struct, omit_defaults=True):
     source: Source | None = None  # its `forward`, if the user wrote it
     hidden: bool = False  # left out by a black or white list
     assigned: bool = True  # whether `assign_weight` touches it
-    mapped: int | None = None  # the entry of the layer map that it is, or lies in
+    mapped: int | None = None  # its index in the layer map, or that of a layer above it
     compiled: bool = False
     identity: tuple[str, ...] = ()  # for a norm: its scale if all ones, and its shift if all zeros
 
@@ -48,8 +48,9 @@ class Slot:
     label: str
     value: Tensor
     grad: Tensor | None = None
-    tracked: bool = False  # a gradient would have been seen, so an absent one is zero
-    passed: Tensor | None = None  # what went on in place of `value`: the base's tensor
+    tracked: bool = False  # its gradient was being recorded, so None means zero and not unknown
+    # Where `value` or `grad` was wrong and the model was given the base's tensor in its place: that tensor.
+    passed: Tensor | None = None
     grad_passed: Tensor | None = None
 
 
@@ -63,8 +64,8 @@ class LayerCall:
     outputs: list[Slot] = field(default_factory=list)
     children: list[LayerCall] = field(default_factory=list)
     apis: list[LayerCall] = field(default_factory=list)
-    random: bool = False
-    finished: bool = True
+    random: bool = False  # it draws random numbers
+    finished: bool = True  # false if it raised
 
 
 @dataclass(eq=False)
@@ -77,10 +78,10 @@ class Trace:
     rank: int = 0
     calls: list[LayerCall] = field(default_factory=list)  # of the model itself
     loss: Tensor | None = None
-    before: Weights | None = None
+    before: Weights | None = None  # the weights at the start of the step
     grads: Weights | None = None
-    after: Weights | None = None
-    followed: bool = False  # it ran on the base's tensors
+    after: Weights | None = None  # the weights at its end
+    followed: bool = False  # each layer ran on the base's tensors; see `capture/follow_base.py`
     from_padiff: bool = False  # so it has no inputs, and no gradients of outputs
 
     def slots(self) -> Iterator[Slot]:
@@ -92,7 +93,7 @@ class Trace:
 
 
 def descend(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
-    """Yield calls and all that they made, in the order in which they began."""
+    """Yield calls and all the calls within them, in the order in which they began."""
     for call in calls:
         yield call
         yield from descend(call.children)
@@ -120,5 +121,5 @@ def twins_of(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
 
 
 def input_twins(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
-    """With different numbers of inputs, only the first is sure to play the same part."""
+    """Pair two calls' inputs. If their numbers differ, only the first is sure to mean the same in both."""
     return twins_of(labels, base if len(labels) == len(base) else base[:1])

@@ -25,7 +25,7 @@ from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 
 TABLE = "tensors.csv"
-_MAX_NOTICES = 6
+_MAX_NOTICES = 6  # each worker has up to four, and the answer must fit one screen
 
 recognises = nan_log.is_log
 
@@ -134,8 +134,8 @@ def _pair_ranks(
 
 
 def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance) -> Result:
-    # Each worker's first case comes before any worker's second. Among those, the place in the
-    # worker's own rows decides, since a launcher may print one rank's lines long after another's.
+    # Each worker's first wrong row comes before any worker's second. Among those, the place
+    # in the worker's own rows decides, since a launcher may print one rank's lines long after another's.
     cases = [
         (order, case.step, case.row.position, case.row.line, tally, case)
         for tally in tallies

@@ -3,8 +3,11 @@
 Names and order cannot be trusted: PIR numbers its tensors anew when a cast is inserted, and its
 executor runs ops on several threads. So a row's candidates are the unpaired rows of the same op
 and size, and the numbers choose among them. A row that agrees with none is either wrong or an
-extra op. It is wrong if a candidate lies where it is expected and no later row has a better
-claim to that candidate.
+extra op. It is wrong if a candidate lies where it is expected and no later row agrees with that
+candidate.
+
+A row's *position* counts the rows before it that both logs should have, so not casts. Its *distance*
+from a candidate is the difference of their numbers as a share of the tolerance: up to 1 they agree.
 """
 
 from __future__ import annotations
@@ -18,22 +21,31 @@ from cinnbisect.nan_logs.row_rules import Rules
 
 Judged = tuple[Row | None, Row | None, str]  # the base's row, the other's, and the status
 
-WINDOW = 10_000  # rows held before and behind the current one, on each side
+# Rows held before and behind the current one, on each side. It bounds both the memory and how far
+# one log may run ahead of the other.
+WINDOW = 10_000
+_BATCHES = 10  # the window moves on in this many steps, since reading row by row would be slow
+# Rows that only the base has pile up. Beyond this many windows, the oldest count as unpaired.
+_BASE_WINDOWS = 3
 _CANDIDATES = 48  # more than the ops of one kind and size that threads were seen to reorder
-_CANDIDATES_ONCE_APART = 3  # when the runs have parted, no search would find a row that agrees
-_APART = 100  # disagreements that mean so, each agreement counting against them
-_CLEARLY = 0.1  # of the tolerance: no other candidate is looked at
-_EAGER_REACH, _PIR_REACH = 8, 256  # how far from its expected place a wrong row's partner may lie
+# Once the runs have diverged no row agrees, and a full search for each would only cost time. They count
+# as diverged while disagreements outnumber agreements by more than this.
+_APART = 100
+_CANDIDATES_ONCE_APART = 3
+_CLEARLY = 0.1  # a distance this small, as a share of the tolerance, ends the search for a better candidate
+# How many rows from its expected place the counterpart of a wrong row may lie. Eager mode keeps the
+# order of ops, while PIR's executor runs them on several threads.
+_EAGER_REACH, _PIR_REACH = 8, 256
 
 
 class _Side:
-    """The rows that have been read and not yet passed."""
+    """One log's rows that have been read and not yet written to the table."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
         self._rows = iter(rows)
         self.queue: deque[Row] = deque()
         self.unpaired: defaultdict[str, deque[Row]] = defaultdict(deque)
-        self.position = 0  # counts the rows that both logs should have
+        self.position = 0  # of the next row
         self._in_place: dict[str, Row] = {}
 
     def read(self, count: int) -> None:
@@ -50,7 +62,7 @@ class _Side:
         self.position = position
 
     def _repeats(self, row: Row) -> bool:
-        """PIR logs an in-place op's tensor under its old name and again under its new one."""
+        """Say whether this is an in-place op's second row: PIR logs its tensor under the old and new name."""
         key = f"{row.site.key} {row.max_text} {row.min_text} {row.mean_text}"
         first = self._in_place.pop(key, None)
         if first is not None and first.site.name != row.site.name and row.line - first.line <= _CANDIDATES:
@@ -75,24 +87,26 @@ class Pairing:
     def __init__(self, base: Iterable[Row], other: Iterable[Row], rules: Rules) -> None:
         self._base, self._other, self._rules = _Side(base), _Side(other), rules
         self._shift = 0  # a partner's expected position, less the row's own
-        self._last_shift = 0
+        self._last_shift = 0  # the last such difference that was not the expected one
         self._disagreements = 0
-        self._renamed = False  # rows that agree have had different names
+        self._renamed = False  # rows with different names have agreed, so names are no evidence here
 
     def __iter__(self) -> Iterator[Judged]:
-        """Yield the other log's rows in order, and each base row that is left over once it is passed."""
+        """Yield the other log's rows in order, and each unpaired base row as the window leaves it behind."""
         base, other, rules = self._base, self._other, self._rules
         other.read(WINDOW)
         while other.queue:
             expected = other.queue[0].position + self._shift
-            base.read(max(0, min(expected + WINDOW - base.position, 4 * WINDOW - len(base.queue))))
-            for _ in range(min(len(other.queue), WINDOW // 10)):
+            base.read(
+                max(0, min(expected + WINDOW - base.position, (_BASE_WINDOWS + 1) * WINDOW - len(base.queue)))
+            )
+            for _ in range(min(len(other.queue), WINDOW // _BATCHES)):
                 yield self._pair(other.queue.popleft())
-            other.read(WINDOW // 10)
+            other.read(WINDOW // _BATCHES)
             while base.queue and (
                 base.queue[0].taken
                 or base.queue[0].position < expected - WINDOW
-                or len(base.queue) > 3 * WINDOW
+                or len(base.queue) > _BASE_WINDOWS * WINDOW
             ):
                 if not (row := base.queue.popleft()).taken:
                     base.remove(row)
@@ -124,7 +138,8 @@ class Pairing:
             return None, row, rules.alone(row, False)
         self._base.remove(partner)
         if not minor and (shift := partner.position - row.position) != self._shift:
-            # One row out of place is a thread's doing. Two alike mean that the logs have shifted.
+            # Threads move single rows, so one surprise changes the shift only by one. The same offset
+            # twice in a row means that one log has extra rows, and becomes the new shift.
             self._shift = (
                 shift if shift == self._last_shift else self._shift + (1 if shift > self._shift else -1)
             )
@@ -136,6 +151,7 @@ class Pairing:
         return partner, row, rules.judge(partner, row, distance)
 
     def _search(self, row: Row, candidates: deque[Row]) -> tuple[Row | None, float]:
+        """Return the best candidate that agrees, or else the one that the row should have agreed with."""
         apart = self._disagreements > _APART
         depth = _CANDIDATES_ONCE_APART if apart else _CANDIDATES
         expected, distance = row.position + self._shift, self._rules.distance
@@ -185,6 +201,7 @@ class Pairing:
         )
 
     def _in_reach(self, candidate: Row, row: Row, apart: bool) -> bool:
+        """Say whether a candidate that disagrees is near enough to be the row's counterpart all the same."""
         gap = candidate.position - row.position - self._shift
         namesake = row.site.name == candidate.site.name
         # An extra cast or repeat must not be blamed for differing from the base's own.
@@ -198,9 +215,11 @@ class Pairing:
     def _claimed(
         self, candidate: Row, near: list[Row], rivals: list[Row], limit: float, gap: int | None
     ) -> bool:
-        """Say whether a later row agrees with a candidate as well, and has no other nearer to its own place.
+        """Say whether a candidate should be left for a later row.
 
-        ``gap`` is how far out of place the candidate is for a row that agrees with it too.
+        It should if that row is within ``limit`` of it, and has no equally good candidate nearer to
+        its own expected place. If the current row agrees with the candidate too, ``gap`` is how far
+        out of place the candidate is for it, and the later row must be nearer or agree better.
         """
         distance = self._rules.distance
         for rival in rivals:

@@ -17,13 +17,19 @@ from cinnbisect.numerics.compare import DEFAULT_RTOL
 AGREES, NOISE, BASE_ONLY, OTHER_ONLY = "agrees", "noise", "base only", "other only"
 NAN, OVERFLOW, DEPARTS = WRONG = "nan", "overflow", "departs"
 
-_PRINTED = 2e-6  # a log has seven digits
+_PRINTED = 2e-6  # the tolerance until a dtype is known: a log prints seven digits
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.389532e38, "float32": 3.402824e38}
-# Sums of gradients and decomposed backward ops have ordinary names. A row this soon after a
-# gradient may be one too.
+# The loss scale also shows in ops without `_grad` in their name, such as the sums of gradients. A row
+# may be scaled if it comes within this many rows of one that was.
 _BACKWARD_ROWS = 64
-# Paddle's sums leave about 1e-7 of their terms in float32 where the exact result is zero.
+# Where a sum is exactly zero, rounding leaves about 1e-7 of its terms in float32. A row below this share
+# of the rows before it is taken for such a remainder. Half precision gets its default `rtol`.
 _RESIDUE = {"float16": 1e-2, "bfloat16": 3.2e-2, "float32": 1e-5}
+_FLOAT64_RESIDUE = 1e-12
+_RECENT_ROWS = 9  # their median stands for the size of the terms, so that a few odd rows do not decide it
+# Rounding can move a value onto zero or off it, as before a ReLU. So the counts of zeros may differ by
+# a few elements, plus a share of the tensor.
+_ZEROS_SLACK, _ZEROS_SHARE = 2, 0.1
 
 
 def magnitude(row: Row) -> float:
@@ -36,18 +42,18 @@ def beyond_range(base: Row, other: Row, factor: float) -> bool:
 
 
 class Rules:
-    """One worker's. They follow the log, because what came before a row sets its tolerance."""
+    """Judges one worker's rows in order. It has state, since the rows before a row set its tolerance."""
 
     def __init__(self, tolerance: Tolerance, loss_scale: float) -> None:
         self._fixed, self._atol, self._loss_scale = tolerance.rtol is not None, tolerance.atol, loss_scale
         self.rtol = _PRINTED if tolerance.rtol is None else tolerance.rtol
         self.dtypes: set[str] = set()
         self._backward_until = -1
-        self._recent: deque[Row] = deque(maxlen=9)
+        self._recent: deque[Row] = deque(maxlen=_RECENT_ROWS)
         self._shared: set[tuple[int, int, int]] = set()  # the non-finite tensors that both logs have
 
     def meet(self, dtype: str) -> None:
-        """A float32 op that reads a float16 result is no more exact than that."""
+        """Widen ``rtol`` for all later rows: a float32 op that reads a float16 result is no more exact."""
         self.dtypes.add(dtype)
         if not self._fixed:
             self.rtol = max(self.rtol, DEFAULT_RTOL.get(dtype, DEFAULT_RTOL["float32"]))
@@ -108,26 +114,33 @@ class Rules:
         return status
 
     def alone(self, row: Row, in_base: bool) -> str:
-        """Judge a row without a partner. Only a NaN or an infinity speaks for itself."""
+        """Judge a row without a counterpart. It can be wrong only by holding a NaN or an infinity."""
         if not (row.nan or row.inf) or (row.site.numel, row.nan, row.inf) in self._shared:
             return BASE_ONLY if in_base else OTHER_ONLY
-        if in_base:  # the other run may not have come so far, but it needs no cast to do so
+        # A row that only the base has may just mean that the other run ended sooner. But a cast that
+        # overflows in the base alone is a real difference.
+        if in_base:
             return DEPARTS if row.site.moves else BASE_ONLY
         return NAN if row.nan else OVERFLOW
 
     def _zeros_agree(self, base: Row, other: Row) -> bool:
-        """Half precision flushes small values to zero, so only wider runs are held to the count."""
+        """Half precision flushes small values to zero, so zeros are counted only in runs without it."""
         if self.rtol > DEFAULT_RTOL["float32"] or not (base.zero_text and other.zero_text):
             return True
-        return abs(int(base.zero_text) - int(other.zero_text)) <= 2 + base.site.numel / 10
+        return (
+            abs(int(base.zero_text) - int(other.zero_text)) <= _ZEROS_SLACK + _ZEROS_SHARE * base.site.numel
+        )
 
     def _is_noise(self, base: Row, other: Row) -> bool:
-        """Say whether both rows are what is left of a sum that cancels, as a key's bias gradient is."""
+        """Say whether both rows are only the rounding error of a sum that is exactly zero.
+
+        The gradient of the bias of attention's keys is such a sum.
+        """
         if self._atol is not None or base.nan or base.inf or not self._recent:
             return False
         if not (base.min < 0 < base.max or base.site.numel == 1):
             return False
-        residue = _RESIDUE.get(base.site.dtype, 1e-12)
+        residue = _RESIDUE.get(base.site.dtype, _FLOAT64_RESIDUE)
         if magnitude(base) > residue * magnitude(self._recent[-1]) and magnitude(base) > residue * magnitude(
             self._recent[0]
         ):

@@ -86,7 +86,7 @@ class CsvTable:
 
 @_cached
 def _text(text: str) -> str:
-    """An inline string is never taken for a formula."""
+    """Return a text cell. It is an inline string, which Excel never takes for a formula."""
     plain = re.sub("[\ufffe\uffff]", "\ufffd", printable(text))
     plain = re.sub("_(?=x[0-9a-fA-F]{4}_)", "_x005F_", plain)  # Excel's own escape
     return f'<c t="inlineStr"><is><t>{escape(plain)}</t></is></c>' if text else "<c/>"
@@ -143,13 +143,14 @@ class XlsxTable:
         )
 
     def _write_frame(self, path: Path) -> None:
+        """Write the workbook with its formats and headers, but no rows."""
         import xlsxwriter
 
         with xlsxwriter.Workbook(str(path), {"in_memory": True}) as book:
             bold, red = book.add_format({"bold": True}), book.add_format({"bg_color": "#FFC7CE"})
             used: set[str] = set()
             for number, (worker, rows) in enumerate(self._sheets, 1):
-                name = re.sub(r"[^\w.-]", "_", worker)[:24]
+                name = re.sub(r"[^\w.-]", "_", worker)[:24]  # Excel allows 31, and a number may follow
                 name = f"{name} ({number})" if name.lower() in used else name
                 used.add(name.lower())
                 sheet, corner = book.add_worksheet(name), (rows, len(HEADER) - 1)
@@ -189,7 +190,7 @@ Table = CsvTable | XlsxTable
 
 @contextlib.contextmanager
 def open_table(path: Path) -> Iterator[Table]:
-    """The file appears whole or not at all."""
+    """Write beside ``path`` and rename at the end, so that a failure leaves no partial table."""
     kind = path.suffix.lower()
     if kind not in (".csv", ".xlsx"):
         raise InputError(f"cannot tell which format {path} should have. End its name with .csv or .xlsx.")

@@ -1,4 +1,4 @@
-"""What is kept of one worker's comparison: counts and first cases, however long the logs are."""
+"""Compare one worker's two logs. Only counts and each status's first row are kept, however long they are."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from cinnbisect.report.wording import plural
 
 @dataclass
 class Case:
+    """The first row that got a status."""
+
     status: str
     base: Row | None
     other: Row | None
     row: Row  # the other's, if there is one
     step: int
-    factor: float
+    factor: float  # the loss scale if it applies to this row, else 1
 
     def describe(self) -> str:
         base, other, site = self.base, self.other, self.row.site
@@ -103,7 +105,7 @@ class Tally:
         return [case for status, case in self.firsts.items() if status in row_rules.WRONG]
 
     def doubt(self) -> str:
-        """Say why agreeing rows do not make a match, if they do not."""
+        """Return the reason why this is no match even if no row is wrong, or an empty string."""
         if self.base is None or self.other is None:
             return f"only the {'base' if self.base else 'other log'} has rows of rank {self.rank}"
         for log in (self.base, self.other):

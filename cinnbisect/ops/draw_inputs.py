@@ -52,7 +52,7 @@ def _normal(tensor: TracedTensor, low: float, high: float, random: np.random.Ran
     values = np.asarray(random.standard_normal(tensor.shape))
     if tensor.mean is not None and tensor.std is not None:
         return np.asarray(np.clip(tensor.mean + tensor.std * values, low, high))
-    # With a range alone, its ends stand three deviations from its middle.
+    # Only the range is known. Take it to span three standard deviations on each side of the mean.
     return np.asarray(np.clip(low / 2 + high / 2 + (high / 6 - low / 6) * values, low, high))
 
 

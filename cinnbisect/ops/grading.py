@@ -68,7 +68,7 @@ class Grader:
     def _grade(
         self, graded: Graded, calls: list[ReplayedCall | None], outcomes: list[Outcome | None]
     ) -> bool:
-        """Return false where there is nothing to speak of on either side."""
+        """Fill in ``graded``. Return false for a backward pass that gave no gradient on either side."""
         if obstacle := _obstacle(calls, outcomes):
             graded.ruling = obstacle
             return True
@@ -105,7 +105,8 @@ class Grader:
         elif kinds[0] != kinds[-1]:
             graded.ruling = Ruling("unchecked", "the reference has another type")
         elif base.size:
-            # The side that is trusted says how sensitive the output is. A wrong kernel might excuse itself.
+            # Take the sensitivity from the reference or the base. A wrong kernel might report a large one,
+            # and so excuse its own error.
             trusted = 2 if reference else 0
             known = calls[trusted].outcomes[phase].sensitivity[number : number + 1]
             pairs = [
@@ -139,7 +140,7 @@ class Grader:
         if not random or ruling.grade == "pass":
             return ruling
         if pair.metrics.not_finite_unequal and pair.metrics.not_finite_unequal == pair.metrics.not_finite:
-            return ruling  # no draw explains a NaN
+            return ruling  # other random numbers do not explain a NaN
         if is_dropout and pair.metrics.moved_zeros:
             return standards.dropout(pair.metrics, strict=False)
         if is_dropout and api.endswith(".dropout") and pair.metrics.base_zeros:

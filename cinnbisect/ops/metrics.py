@@ -14,11 +14,14 @@ from cinnbisect.model.tensor import Array, Tensor, is_inexact
 from cinnbisect.numerics.compare import rms_of, widen
 from cinnbisect.numerics.rounding import cosine
 
-SHARES = (1e-2, 1e-3, 1e-4)
+SHARES = (1e-2, 1e-3, 1e-4)  # PaddleAPEX reports the share of elements within each of these relative errors
+_APEX_BFLOAT16_EPSILON = 2.0**-8  # half of the true one, kept so that the figures are PaddleAPEX's
 HALF = ("float16", "bfloat16")
-# PaddleAPEX's: up to the first number a value is small, and past the second its error is too large.
+# PaddleAPEX judges values near zero by their absolute error. By whether the dtype is half precision: the
+# size up to which a value counts as small, and the largest error that such a value may have.
 _SMALL = {True: (1e-3, 1e-5), False: (1e-6, 1e-9)}
-# In rounding steps at the tensor's RMS. Cancellation, as in gelu's tail, was seen to stay below this.
+# An error is more than rounding if it exceeds this many times epsilon times the tensor's RMS.
+# Cancellation, as in gelu's tail, was seen to stay below that.
 _BEYOND_ROUNDING = 16
 
 
@@ -72,7 +75,8 @@ class _Sums:
     def __init__(self, base: Tensor, other: Tensor) -> None:
         self.rms = rms_of(Widened(base))
         self._scale = self.rms or 1.0  # keeps squares within range
-        self._guard = 2.0**-8 if other.dtype == "bfloat16" else machine_epsilon(base.dtype)
+        # Added to the divisor of a relative error, which may be zero.
+        self._guard = _APEX_BFLOAT16_EPSILON if other.dtype == "bfloat16" else machine_epsilon(base.dtype)
         self._small, self._small_error = _SMALL[other.dtype in HALF]
         self._rounding = (
             _BEYOND_ROUNDING * max(machine_epsilon(base.dtype), machine_epsilon(other.dtype)) * self.rms

@@ -26,12 +26,12 @@ from cinnbisect.runner.launch import Progress
 
 RECORDED = "recorded"
 TABLE = "calls.csv"
-_SHOWN = 4
+_SHOWN = 4  # failed calls that are named on the screen; the table has all
 
 
 @dataclass
 class Chosen:
-    name: str  # with its part's in front, where the trace has several
+    name: str  # prefixed by `rank0_step0/` or the like, if the trace has several ranks or steps
     part: str
     call: TracedCall
 

@@ -25,11 +25,13 @@ from cinnbisect.ops.worker import CallError, CallWorker
 
 Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
 
-# Two sizes of nudge, in rounding steps. A smooth result moves eight times as far under the second;
-# a jump, as of `floor` or a tie in `max`, moves as far under both, and excuses nothing.
-_SMALL, _LARGE, _SMOOTH = 4, 32, 3
-# Their gradients subtract the rounded result from 1. That cancels where they saturate, and no
-# nudge of the inputs shows it.
+# To measure sensitivity, a call is rerun with its inputs moved by up to this many times epsilon.
+_SMALL, _LARGE = 4, 32
+# A smooth function's result moves eight times as far in the second rerun. At a jump, as of `floor` or a
+# tie in `max`, it moves equally far in both, which must not excuse an error. This ratio lies between.
+_SMOOTH = 3
+# The gradients of these compute 1 - y from the rounded result y. Where y is close to 1 that loses most
+# digits, and moving the inputs does not show it. So their sensitivity has a lower bound.
 _SATURATING = ("softmax", "sigmoid", "tanh")
 
 
@@ -115,7 +117,7 @@ class CallReplay:
         return self._setup.worker.ask(request | self._arguments, feeds)
 
     def _check_cast(self, feeds: Feeds, outputs: list[Array]) -> None:
-        """A result in another precision would pass for a test of this one."""
+        """Raise if Paddle computed in another dtype, since the requested one would then seem to be tested."""
         dtype, found = self._setup.dtype, {out.dtype.name for out in outputs} & set(draw_inputs.FLOATS)
         if not found or dtype in found or not any(array.dtype.name == dtype for array in feeds.values()):
             return
@@ -125,7 +127,10 @@ class CallReplay:
             raise CallError("not cast", f"its {dtype} inputs gave {' and '.join(sorted(found))}")
 
     def _is_random(self, feeds: Feeds, outputs: list[Array]) -> bool:
-        """Another seed changes the result, and the same seed does not, as it would for racing threads."""
+        """A call is random if another seed changes its result and the same seed does not.
+
+        The second test tells it from a kernel whose threads race.
+        """
         first = draw_inputs.digest(outputs)
         with contextlib.suppress(CallError):
             changed = any(

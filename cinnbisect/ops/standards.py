@@ -21,17 +21,30 @@ from cinnbisect.report import wording
 Grade = Literal["pass", "unchecked", "warning", "error"]
 BY_SEVERITY: tuple[Grade, ...] = ("pass", "unchecked", "warning", "error")
 
-# The nudge that measures sensitivity rounds each input once. A kernel rounds many times over,
-# except in half precision, where it sums in float32.
+# An output's sensitivity is how far one rounding of each input moves it, in units of epsilon. A kernel
+# rounds many times, so it may be off by this many times as much. Half-precision kernels sum in float32.
 _ROUNDINGS, _HALF_ROUNDINGS = 8, 2
-_DROPOUT_GAP, _DROPOUT_SIZE = 0.1, 100  # PaddleAPEX's
+# The default `atol` would pass a tensor whose small elements are all wrong. So it is an error if more than
+# this share of the elements is clearly off, unless they are so few that it may be chance.
+_CLEARLY_OFF_SHARE, _CLEARLY_OFF_COUNT = 0.1, 8
+# An agreeing output gets a warning beyond this share of `rtol`, but never for one rounding on each side.
+_WARNING_SHARE, _WARNING_ROUNDINGS = 0.1, 2
+# PaddleAPEX's: the shares of zeros may differ by less than the gap, and smaller tensors are not judged.
+_DROPOUT_GAP, _DROPOUT_SIZE = 0.1, 100
+_DROPOUT_DEVIATIONS = (
+    5  # two honest masks differ by this many standard deviations less than once in a million
+)
+# PaddleAPEX's: a cosine up to the first is an error, and otherwise a largest error below the second passes.
+_APEX_COSINE, _APEX_SMALL_ERROR = 0.99, 1e-3
 # PaddleAPEX's limits on the ratio of two errors. Balance is reported, and decides nothing.
 APEX_LIMITS = {"small_error_rate": 2, "rmse": 2, "max_rel_error": 10, "mean_rel_error": 2}
 RATIOS = (*APEX_LIMITS, "max_abs_error", "balance")
-_OUR_LIMITS = {
-    "rmse": 2,
-    "max_abs_error": 10,
-}  # relative errors are left out: the element nearest zero decides them
+# The same limits, without the relative errors, which the element nearest to zero would decide.
+_OUR_LIMITS = {"rmse": 2, "max_abs_error": 10}
+_OUR_WARNING_RATIO = 1.5  # PaddleAPEX warns above 1, which one of two equally good devices always exceeds
+_PEAK_TO_RMS = (
+    4  # sensitivity is that of the worst element, and a typical one moves less by about this factor
+)
 
 
 class Ruling(NamedTuple):
@@ -76,9 +89,9 @@ def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
     by_default, needed = tolerance == Tolerance(), found.needed_rtol
     if not found.agrees:
         problem = wording.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
-    elif by_default and metrics.clearly_off > max(metrics.size / 10, 8):
+    elif by_default and metrics.clearly_off > max(_CLEARLY_OFF_SHARE * metrics.size, _CLEARLY_OFF_COUNT):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
-    elif found.error > max(rtol / 10, 2 * machine_epsilon(dtype)):
+    elif found.error > max(_WARNING_SHARE * rtol, _WARNING_ROUNDINGS * machine_epsilon(dtype)):
         return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
         return Ruling("pass", "", needed)
@@ -104,9 +117,9 @@ def apex(outputs: Outputs) -> Ruling:
     if metrics.size > 1 and min(metrics.base_zeros, metrics.other_zeros) < metrics.size:
         if metrics.cosine is None:
             return Ruling("error", "one side is all zero")
-        if metrics.cosine <= 0.99:
-            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above 0.99")
-    if (metrics.max_abs_error or 0) < 1e-3:
+        if metrics.cosine <= _APEX_COSINE:
+            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
+    if (metrics.max_abs_error or 0) < _APEX_SMALL_ERROR:
         return Ruling("pass")
     shares = [
         (1e-2, metrics.within_1_percent),
@@ -125,7 +138,8 @@ def apex(outputs: Outputs) -> Ruling:
 def dropout(metrics: Metrics, strict: bool) -> Ruling:
     """Two masks can only be compared by how much they drop. ``strict`` is PaddleAPEX's rule."""
     before, after = metrics.base_zeros / metrics.size, metrics.other_zeros / metrics.size
-    chance = 0 if strict else 5 * math.sqrt(0.5 / metrics.size)  # five deviations, at the worst rate
+    # The difference of two shares varies most at a rate of one half, with a variance of 0.5 / size.
+    chance = 0 if strict else _DROPOUT_DEVIATIONS * math.sqrt(0.5 / metrics.size)
     if metrics.size >= _DROPOUT_SIZE and abs(after - before) >= max(_DROPOUT_GAP, chance):
         return Ruling("error", f"{before:.0%} zeros became {after:.0%}", None)
     return (
@@ -171,7 +185,11 @@ def apex_three_way(dtype: str, base: Mapping[str, float | None], other: Mapping[
 
 
 def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ruling:
-    """Each holds the reference and one side. An error within one rounding counts as one rounding."""
+    """Grade the other side by how much further from the reference it is than the base.
+
+    ``base`` and ``other`` each pair the reference with one side. The base's error counts as at least
+    one rounding, since any error would be many times that of a base that happens to be exact.
+    """
     before, after = default(base, tolerance), default(other, tolerance)
     if after.grade == "error" and before.grade != "error":
         return after._replace(message=f"against the reference, which the base agrees with: {after.message}")
@@ -182,14 +200,14 @@ def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ru
         return after
     step = machine_epsilon(other.dtype)
     floors = (
-        step * max(left.base_rms, other.sensitivity / 4) / 2,
+        step * max(left.base_rms, other.sensitivity / _PEAK_TO_RMS) / 2,
         step * max(left.base_max, other.sensitivity),
     )
     found = ratios(
         {"rmse": max(left.whole_rmse, floors[0]), "max_abs_error": max(left.max_abs_error or 0, floors[1])},
         {"rmse": right.whole_rmse, "max_abs_error": right.max_abs_error or 0},
     )
-    ruling = _by_ratio(found, _OUR_LIMITS, 1.5)._replace(error=after.error)
+    ruling = _by_ratio(found, _OUR_LIMITS, _OUR_WARNING_RATIO)._replace(error=after.error)
     if ruling.grade == "pass" and after.grade == "error":
         return Ruling("warning", f"both sides are far from the reference: {after.message}", after.error)
     return ruling

@@ -123,7 +123,7 @@ def _cost_ratios(graded: list[Graded]) -> Iterator[tuple[str, float, Graded, flo
 
 
 def assess(graded: list[Graded], base: RunInfo, other: RunInfo, doubt: str) -> Assessment:
-    """``doubt`` is a reason for which agreement would not be a match."""
+    """``doubt``, unless empty, says why this is no match even if every call passes."""
     groups = [_group(number, entry) for number, entry in enumerate(graded)]
     findings = [_finding(group, entry) for group, entry in zip(groups, graded) if group.status == "wrong"]
     seen = Assessment(base, other, groups=groups, findings=findings)

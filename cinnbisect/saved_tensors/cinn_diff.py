@@ -43,6 +43,8 @@ class _Seen:
 
 @dataclass(eq=False)
 class _Unit:
+    """What can be blamed: a fusion group, a whole cluster, or an op outside CINN."""
+
     name: str
     ops: list[str]
     inputs: list[_Seen]
@@ -124,7 +126,11 @@ class _Graph:
         return units
 
     def _plain_ops(self) -> list[_Unit]:
-        """A file names an op's type and not which op it was, so any input of that type may be its input."""
+        """Return the ops outside CINN.
+
+        A file's name has an op's type, but not which op of that type it was. So an output of `relu`
+        may have been computed from any saved input of a `relu`.
+        """
         base = {(saved.op, saved.written, saved.variable): saved.tensor for saved in self._base.all}
         covered = set(self._written)
         known = [{saved.variable for saved in side.all} for side in (self._base, self._other)]
@@ -152,7 +158,8 @@ class _Graph:
         read = [seen for found in reads.values() for seen in found]
         self.compared = compare_pairs(((seen.base, seen.other) for seen in read), self._tolerance)
         errors = {seen: self._error(seen) for seen in read}
-        for unit in units:  # the worst of them is all that the walk needs
+        # An op is blamed only if none of its possible inputs explains its error, so the worst one decides.
+        for unit in units:
             others = [seen for seen in unit.guessed if seen.name != unit.outputs[0].name]
             unit.inputs = [max(others, key=errors.__getitem__)] if others else []
         return [*(_Unit("input", [], [], [seen]) for seen in given.values()), *units]
@@ -162,7 +169,7 @@ class _Graph:
         return not found.agrees, found.error
 
     def in_order(self) -> list[_Unit]:
-        """Guessed inputs and writes in place make cycles. Within one, the order is that of the files."""
+        """Sort topologically. Guessed inputs and writes in place make cycles, which keep the files' order."""
         writers: dict[str, int] = {}
         for index, unit in enumerate(self.units):
             for seen in unit.outputs:
@@ -206,7 +213,7 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
 
 
 def _read(assembly: Assembly, latest: dict[str, int], seen: _Seen) -> int:
-    """An input is its writer's value only if it is that same state of the variable."""
+    """Return an input's value: its last writer's, unless the variable has been overwritten since."""
     number = latest.get(seen.name)
     if number is not None and all(
         identical(side[number], tensor) for side, tensor in zip(assembly.tensors, (seen.base, seen.other))

@@ -64,5 +64,6 @@ def test_the_command_compares_files_and_refuses_a_truncated_one():
 
 
 def test_neither_framework_is_imported():
-    code = "import sys, cinnbisect.saved_tensors.compare, cinnbisect.layers; print({'paddle', 'torch'} & set(sys.modules))"
+    code = "import sys, cinnbisect.saved_tensors.compare, cinnbisect.layers; "
+    code += "print({'paddle', 'torch'} & set(sys.modules))"
     assert run(sys.executable, "-c", code).stdout == "set()\n"

@@ -70,7 +70,7 @@ def _load(file: Path) -> list[Tensor] | None:
         if array.dtype.name == "uint16":
             array = array.view(DTYPES["bfloat16"])
         elif was_bfloat16 and array.dtype.name == "float32":
-            # The flag covers all outputs, so those that were float32 all along are told by their digits.
+            # One flag covers all outputs. An output that bfloat16 cannot hold exactly was float32 all along.
             narrow = array.astype(DTYPES["bfloat16"])
             array = narrow if np.array_equal(narrow.astype(np.float32), array, equal_nan=True) else array
         tensors.append(ArrayTensor(array))

@@ -99,7 +99,7 @@ def _call(name: str, entry: dict[str, Any]) -> TracedCall:
         call.args = [_value(value, call.inputs) for value in entry["args"]]
         call.kwargs = {key: _value(value, call.inputs) for key, value in entry["kwargs"].items()}
         found = [value for value in entry.get("dout_list") or [] if isinstance(value, dict)]
-        # Several gradients are listed as they arrived, which does not say whose they are.
+        # Several gradients are listed in order of arrival, so we cannot tell which output each belongs to.
         call.gradients = {0: _tensor(found[0])} if len(found) == 1 else {}
     except _Unsupported as reason:
         call.skipped = str(reason)

@@ -19,7 +19,8 @@ _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes first
 # is refused at once. At level 3 the rows begin with training, and at level 0 they end the file.
 SEARCHED_BYTES = 256 << 20
 _HOPELESS_ROWS = 1000  # unreadable rows before any readable one: the file is in another format
-_MAX_SITES, _MAX_HEAD = 200_000, 1100
+_MAX_SITES = 200_000  # headers kept parsed: far more than one step has, yet a bound on memory
+_MAX_HEAD = 1100  # characters; `_ROW` accepts no longer header, so the quick path must not either
 
 _NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
 _COUNT = r"([0-9]{1,19})"
@@ -35,13 +36,13 @@ _PLAIN_ROW = re.compile(
     rf"num_zero={_COUNT}, max={_PLAIN_NUMBER}, min={_PLAIN_NUMBER}, mean={_PLAIN_NUMBER}"
 )
 _SITE = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
-_OPENING = re.compile(r"\[PRECISION\]\s*(?:\[|in?\b|$)")  # of a row, however it goes on
+_OPENING = re.compile(r"\[PRECISION\]\s*(?:\[|in?\b|$)")  # how a row begins, even a damaged one
 _SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6}e[-+][0-9]{2}")
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+_?")
 _CAST_SUFFIX = re.compile(r"\.cast_(?:fp16|bf16|fp32)(?:_[0-9]+)?")
-# Names that only count a program's values, so that one more op shifts them all.
+# Names that only number a program's values. One more op shifts them all, so they cannot pair rows.
 _COUNTED = re.compile(r"(?:\w*(?:inner_var|middle|output|input|_grad|eager_\w*tmp|generated_tensor)_[0-9]+)?")
 _MOVES = frozenset(
     {"cast", "cast_grad", "transfer_dtype", "transfer_layout", "onednn_to_paddle_layout", "share_buffer"}
@@ -53,7 +54,7 @@ _OPTIMIZER = re.compile(
 
 
 class Site(Struct, gc=False):
-    """What a line says before its numbers. Every step repeats it, so it is parsed once."""
+    """The part of a row before its statistics. Every step repeats it, so it is parsed once."""
 
     op: str
     tensor: str
@@ -179,7 +180,7 @@ class Log:
 
 
 def _was_cut(mean: str, high: str) -> bool:
-    """A killed run may end in `mean=3.90`, which is a number, but not the one that was meant."""
+    """A killed run may end in `mean=3.90`: a valid number, but it has lost its exponent."""
     return mean[-1] not in "fn" and bool(_SCIENTIFIC.fullmatch(high)) and not _SCIENTIFIC.fullmatch(mean)
 
 

@@ -1,6 +1,6 @@
 """Paddle's binary tensors, read without Paddle.
 
-A record is a version, the levels of detail, a second version, a protobuf that gives the dtype and
+A record is a version, the offsets of sequences (LoD), a second version, a protobuf that gives the dtype and
 the shape, and the elements. It has no magic number and no checksum, so every size is checked.
 """
 
@@ -39,9 +39,11 @@ DTYPE_CODES = {
     37: "uint32",
     38: "uint64",
 }
+# All far above what Paddle writes. Random bytes are refused by these before anything is allocated.
 MAX_LOD_LEVELS = 32
 MAX_DIMENSIONS = 32
 MAX_DESCRIPTOR_BYTES = 1024
+MAX_SIZE_BITS = 58  # at 16 bytes an element, the size in bytes still fits 63 bits
 
 
 class FileTensor(Tensor):
@@ -117,7 +119,7 @@ def _record(path: Path, file: io.BufferedReader, size: int) -> Tensor:
 def _header(file: io.BufferedReader, size: int) -> tuple[str, tuple[int, ...]]:
     version, levels = _unpack(file, "<IQ")
     if version or levels > MAX_LOD_LEVELS:
-        raise ValueError("it does not begin as one")
+        raise ValueError("it does not begin with a tensor's header")
     for _ in range(levels):
         (length,) = _unpack(file, "<Q")
         file.seek(min(file.tell() + length, size))
@@ -147,6 +149,6 @@ def _descriptor(data: bytes) -> tuple[str, tuple[int, ...]]:
     code, *shape = numbers[1::2]
     if code not in DTYPE_CODES:
         raise ValueError(f"it has the unknown dtype code {code}")
-    if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >> 58:
+    if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >> MAX_SIZE_BITS:
         raise ValueError("its shape is impossible")
     return DTYPE_CODES[code], tuple(shape)

@@ -19,7 +19,8 @@ from cinnbisect.model.tensor import DTYPES, Array
 
 REPORT = "report.json"
 PARAMETER_FILES = ("params.json", "weights.json", "grads.json")
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # of layers within layers: beyond real models, and within Python's recursion limit
+_MAX_STACK = 20_000  # characters searched for the user's frame, which is among the innermost
 _FRAME = re.compile(r"File (.+?): ?(\d{1,9})\s+\S+[ \t]*\r?\n\s*([^\r\n]*)")
 _LIBRARY = re.compile(r"[\\/](padiff|paddle[\\/](nn|base|fluid)|torch[\\/]nn)[\\/]")
 _MAPPED_BYTES = 32 << 20  # each mapping holds a file descriptor, so only large tensors get one
@@ -101,12 +102,12 @@ def read(directory: Path, name: str, kind: type[T]) -> T | None:
 
 def source_of(stack: str) -> Source | None:
     """Return the innermost frame of the user's. PaDiff lists the frames from the inside out."""
-    frames = (found for found in _FRAME.finditer(stack[:20_000]) if not _LIBRARY.search(found[1]))
+    frames = (found for found in _FRAME.finditer(stack[:_MAX_STACK]) if not _LIBRARY.search(found[1]))
     return next((Source(found[1], int(found[2]), found[3].strip()) for found in frames), None)
 
 
 def read_array(directory: Path, entry: Entry | str) -> Array:
-    """A dump names its files where they were written. Only the last two names count, so it may be moved."""
+    """A dump holds absolute paths. Only their last two components are used, so that it may be moved."""
     given = entry if isinstance(entry, str) else entry.path
     names = re.split(r"[\\/]", given)[-2:]
     if "\0" in given or ".." in names:

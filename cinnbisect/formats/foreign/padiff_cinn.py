@@ -62,7 +62,7 @@ def tensor_directory(path: Path) -> Path | None:
 
 
 def _entries(directory: Path) -> list[Path]:
-    """Return a directory's entries, with numbers in their order."""
+    """Return a directory's entries, sorted so that tmp_2 comes before tmp_10."""
     try:
         found = list(directory.iterdir()) if directory.is_dir() else []
     except OSError as error:
@@ -76,7 +76,7 @@ def read_saved_tensors(root: Path) -> list[SavedTensor]:
         raise InputError(f"{root} has no {TENSORS} directory. Give both directories that cinn_diff made.")
     found = []
     for path in _entries(directory):
-        # share_buffer only lends memory, so what it saves is another variable's.
+        # share_buffer lets a variable reuse another's memory, so its files hold that other's stale numbers.
         if (name := _TENSOR_NAME.fullmatch(path.name)) and name[1] != "share_buffer" and name[1][0] != ".":
             tensor = read_tensor(run_files.inside(path, root))
             found.append(SavedTensor(name[1], name[2] == "output", name[3], tensor))
@@ -113,6 +113,7 @@ def read_clusters(root: Path) -> list[Cluster]:
 
 
 def _fits(cluster: Cluster, paddle_names: set[str], groups: list[Part]) -> bool:
+    """Say whether a compilation is this cluster's: its groups must write all of the cluster's outputs."""
     written = {name for group in groups for name in group.outputs}
     if paddle_names and not paddle_names.issuperset(cluster.outputs):
         return False

@@ -20,7 +20,7 @@ from cinnbisect.agent.common.op_kinds import why_unsafe
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
 
-MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20  # the file holds no weights, and parsing it takes many times its size in memory
 MAX_NESTING = 200  # each level of control flow takes six
 
 _DTYPES = {
@@ -104,7 +104,7 @@ class _DenseType(Struct, array_like=True):
 
 @dataclass
 class PirValue:
-    """``route`` leads to its op, as positions: op, then block and op for each region on the way."""
+    """A value. ``route`` locates its op: an op's index, then a block's and an op's for each nested region."""
 
     op: str
     layer: str
@@ -126,7 +126,7 @@ class PirModel:
 
 
 class _Refused(Exception):
-    """The file is whole, but will not be run."""
+    """The file is not damaged, but is of a kind that we do not run."""
 
 
 def read_model(path: Path) -> PirModel:
@@ -232,7 +232,10 @@ class _Reader:
         self._unsaved: set[str] = set()
 
     def finish(self) -> PirModel:
-        """A recurrent layer has a parameter for its dropout's state. Any other unsaved one is missing."""
+        """Set aside the parameters that are never saved and that only recurrent ops read.
+
+        Those hold the state of a dropout, and are not needed. Any other parameter must have been saved.
+        """
         model = self.model
         for value in model.values.values():
             if value.op.rstrip("_") not in ("pd_op.rnn", "pd_op.cudnn_lstm"):

@@ -23,7 +23,8 @@ MAX_BYTES = 16 << 30
 MAX_OPCODES = 500_000  # an array takes about twenty
 MAX_NESTING = 16
 
-# Dictionaries and sets hash what they are given, and instances are made without `find_class`'s say.
+# Opcodes that `find_class` cannot guard. Dictionaries and sets hash their items, which a deeply nested
+# tuple turns into a crash, and the others make objects without asking it.
 _REFUSED = re.compile(r"DICT|SET|ITEMS?$|INST|OBJ|EXT|PERSID|BUFFER")
 
 

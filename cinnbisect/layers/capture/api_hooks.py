@@ -20,7 +20,7 @@ _OPERATORS = "add sub mul truediv floordiv mod pow matmul neg"
 _METHODS = [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")] + ["__getitem__"]
 _SPELLINGS = {"truediv": "divide", "div": "divide", "sub": "subtract", "mul": "multiply", "cat": "concat"}
 _SPELLINGS |= {"permute": "transpose", "view": "reshape", "clamp": "clip", "to": "cast", "astype": "cast"}
-# These compute nothing, and some care which tensor object they are given.
+# These compute nothing. Some, such as `register_hook`, must also get the user's own tensor, not our alias.
 _PASSED_OVER = ("__get__", "__set__", "size", "dim", "numel", "register_hook", "backward", "requires_grad_")
 _PASSED_OVER_PREFIXES = ("is_", "in_", "set_", "get_", "enable_", "disable_", "retain_", "create_")
 
@@ -37,7 +37,7 @@ def plain_name(name: str) -> str:
 
 
 def _shown(name: str) -> str:
-    """A trailing underscore marks a write in place."""
+    """Return the name for reports: `add` for `__add__`, and `add_` for `__iadd__`, which writes in place."""
     if not name.startswith("__"):
         return name
     writes = name == "__setitem__" or (name[2] == "i" and name[3:-2] in _OPERATORS.split())

@@ -47,7 +47,11 @@ def write_paired(base: Trace, source: Weights, other: Inventory, twins: Twins) -
 
 
 def share_gradients(base: Trace, other: Trace, target: Inventory, twins: Twins) -> None:
-    """Give a model the base's gradients, once its own are on record. Adam would magnify their rounding."""
+    """Give the other model the base's gradients, after its own have been recorded.
+
+    Adam divides a gradient by its own size. Where the gradient is only rounding error, two healthy
+    models would therefore take quite different steps.
+    """
     for path, twin in twins.weighted.items():
         if base.layers[twin].hidden or other.layers[path].hidden:
             continue
@@ -61,7 +65,7 @@ def share_gradients(base: Trace, other: Trace, target: Inventory, twins: Twins) 
 def copy_weights(base: Trace, layers: dict[str, Any], other: Trace, target: Inventory) -> str:
     """Copy ``base.before``, or return why not. Nothing is copied unless everything can be.
 
-    ``layers`` are the base's live layers, which special functions need. A dump has none.
+    ``layers`` are the base's layer objects, for the functions of ``add_special_init``. A dump has none.
     """
     twins = pair_layers(base, other)
     if twins.map_problem:

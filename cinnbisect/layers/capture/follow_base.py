@@ -1,9 +1,13 @@
-"""Keep a running model on the base's tensors, so that each layer is judged on the very same inputs.
+"""Make a running model follow the base, so that each layer is judged on exactly the base's inputs.
 
-Left alone, two healthy models part: rounding moves one activation across a ReLU's threshold, and
-every gradient before it differs. So a tensor that is within rounding of the base's becomes the
-base's. A wrong one does too, once it is on record, so that later layers are not blamed. One that
-is tolerated and yet beyond rounding goes on unchanged, because such errors may add up.
+Left alone, two healthy models drift apart: rounding moves one activation across a ReLU's threshold,
+and every gradient before it then differs. So each output and gradient of the other model is compared
+with the base's as soon as it exists. There are three cases:
+
+- It differs by no more than rounding: it is replaced by the base's.
+- It is beyond the user's tolerance: it is recorded, and then replaced, so that later layers are not
+  blamed for it.
+- It lies between, which a generous tolerance allows: it is kept, because such errors may add up.
 """
 
 from __future__ import annotations
@@ -23,9 +27,10 @@ class Guide:
         self._rounding = Rules().for_same_inputs(base).tolerance
 
     def settle(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
-        """Return what to record, and whether the model's elements must give way to the base's.
+        """Return what to record, and whether the model's tensor must be replaced by the base's.
 
-        A tensor that is not ``judged`` may differ with good reason, as masks do, and is then left alone.
+        ``judged`` is false for a layer's input. Two models may encode an input differently, as with
+        masks, so one that differs by more than rounding is left alone.
         """
         rules, mine = self.rules, ArrayTensor(array)
         if identical(base, mine):

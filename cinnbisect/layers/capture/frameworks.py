@@ -1,4 +1,4 @@
-"""The little that differs between Paddle and torch. Neither is imported here: a model brings its own."""
+"""The little that differs between Paddle and torch. Neither is imported here: the user's script has."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Framework(ABC):
         dtype, shape = DTYPES[dtype_name(dense)], tuple(dense.shape)
         if not math.prod(shape):
             return np.empty(shape, dtype)
-        # Going by address serves bfloat16 and float8 too, which neither framework hands to NumPy as numbers.
+        # Reading the memory directly also works for bfloat16 and float8, which `.numpy()` cannot give.
         memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(dense.data_ptr())
         memory.owner = dense
         return np.frombuffer(memory, dtype).reshape(shape)
@@ -69,7 +69,10 @@ class Framework(ABC):
 
     @abstractmethod
     def alias(self, tensor: Any) -> Any:
-        """Return the same elements under a node of their own, so that one reader's gradient can be seen."""
+        """Return a view with its own node in the backward graph.
+
+        A tensor's gradient is the sum over all its readers. The view's is that of its one reader.
+        """
 
     @abstractmethod
     def version(self, tensor: Any) -> int:
@@ -77,7 +80,7 @@ class Framework(ABC):
 
     @abstractmethod
     def overwrite(self, tensor: Any, array: Array) -> None:
-        """Change a tensor's elements, and not its place in the backward graph."""
+        """Change a tensor's elements without autograd noticing."""
 
     @abstractmethod
     def own_weights(self, layer: Any) -> dict[str, Any]: ...
@@ -90,7 +93,7 @@ class Framework(ABC):
 
     @abstractmethod
     def is_compiled(self, layer: Any) -> bool:
-        """Watching inside a compiled layer would change what is compiled."""
+        """Say whether a layer is compiled. Hooks inside it would change what is compiled."""
 
     @abstractmethod
     def rank(self) -> int: ...
@@ -104,7 +107,7 @@ class Framework(ABC):
         return []
 
     def adopt(self, tensor: Any, alias: Any) -> None:  # noqa: B027 (torch does this by itself)
-        """After a write to an alias, make the tensor's elements and gradient follow that write."""
+        """A layer wrote in place to our alias: repeat that write on the tensor that its caller holds."""
 
     def random_state(self) -> Any:
         return self.lib.get_rng_state()
@@ -152,7 +155,8 @@ class Paddle(Framework):
         return int(tensor.inplace_version)
 
     def adopt(self, tensor: Any, alias: Any) -> None:
-        # It first gets memory of its own, or this write would count against what the alias's op saved.
+        # The two share memory and a version counter. Give the tensor its own first, or this write would
+        # make Paddle reject the values that the in-place op saved for its backward pass.
         before = self.version(tensor)
         alias.detach().clone()._share_underline_tensor_to(tensor)
         tensor[...] = alias

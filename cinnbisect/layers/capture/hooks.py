@@ -27,18 +27,21 @@ Function = Callable[..., Any]
 
 @dataclass(eq=False)
 class _Seen:
-    """One state of a live tensor. Holding the tensor keeps its id from being used again."""
+    """A framework's tensor and what we recorded of it. Holding it keeps its ``id`` from being reused."""
 
     tensor: Any
-    version: int
+    version: int  # a write in place changes it, and makes `value` stale
     value: Tensor
-    swapped: bool
+    swapped: bool  # `value` has the time and batch axes swapped
     is_alias: bool = False
-    slots: list[tuple[Slot, Slot | None]] = field(default_factory=list)  # that await its gradient, with twins
+    # The slots that wait for its gradient, each with its counterpart in the base.
+    slots: list[tuple[Slot, Slot | None]] = field(default_factory=list)
 
 
 @dataclass
 class _Frame:
+    """A layer's call that is still running."""
+
     call: LayerCall
     scope: Scope | None
     shows_apis: bool
@@ -46,7 +49,7 @@ class _Frame:
 
 @dataclass
 class _Manner:
-    """What is special about a call."""
+    """What a call needs besides the usual recording."""
 
     in_place: bool = False
     swapped_inputs: int = 0  # how many leading inputs are time major; the first output then is too
@@ -58,7 +61,7 @@ def _turned(array: Array, swapped: bool) -> Array:
 
 
 def _in_declared_order(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Two models may name their arguments differently, and callers may give keywords in any order."""
+    """Order the arguments as the function declares them, since two models may name them differently."""
     names = []
     if len(kwargs) > 1:
         with contextlib.suppress(TypeError, ValueError):
@@ -77,7 +80,7 @@ class Recorder:
         self._seen: dict[int, _Seen] = {}
         self._watched: list[_Seen] = []
         self._last_gradient: Tensor | None = None
-        self._busy = False  # in this class's own use of the framework, or within an API call
+        self._busy = False  # API calls are not recorded now: they are ours, or inside a recorded one
 
     def run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call the model, or one of its methods."""
@@ -109,7 +112,7 @@ class Recorder:
         return watched if self.inventory.layers[path].compiled else functools.wraps(forward)(watched)
 
     def _unwatched(self, function: Function) -> Function:
-        """A compiler must trace the model as it was written."""
+        """Take our hooks out while a compiled function runs, or its compiler would trace them too."""
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
             self._patches.close()
@@ -180,12 +183,13 @@ class Recorder:
         kwargs: dict[str, Any],
         manner: _Manner,
     ) -> tuple[Sequence[Any], dict[str, Any], list[tuple[Any, _Seen]]]:
-        """Return the arguments to call with, and each tensor that was swapped with what took its place."""
+        """Record the inputs. Return the new arguments, and each replaced tensor with its stand-in."""
         framework, call.finished, swaps = self._framework, False, []
         found = nests.leaves(_in_declared_order(function, args, kwargs), framework.is_tensor)
         distinct = list({id(tensor): (label, tensor) for label, tensor in found}.values())
         twins = input_twins([label for label, _ in distinct], twin.inputs if twin else [])
-        # Attention may get one tensor as query, key and value, or three equal ones with a gradient each.
+        # One model may pass the same tensor as query, key and value, and the other three equal ones.
+        # Their input gradients then differ with good reason, so they are not made to follow the base's.
         comparable = twin is not None and len(twin.inputs) == len(distinct)
         for number, ((label, tensor), base) in enumerate(zip(distinct, twins)):
             swapped = number < manner.swapped_inputs and tensor.ndim == 3
@@ -215,7 +219,7 @@ class Recorder:
             slot, seen = self._observe(label, swaps.get(id(tensor), tensor), base, swapped, True)
             call.outputs.append(slot)
             if framework.tracked(seen.tensor):
-                if seen.tensor.is_leaf:  # a hook on a weight would stay for good
+                if seen.tensor.is_leaf:  # it may be a weight, on which our hook would stay after this step
                     seen = self._aliased(seen)
                 self._watch(seen, slot, base)
             if seen.tensor is not tensor:
@@ -231,11 +235,11 @@ class Recorder:
     def _observe(
         self, label: str, tensor: Any, base: Slot | None, swapped: bool, is_output: bool
     ) -> tuple[Slot, _Seen]:
-        """Record a tensor's elements. The second result holds the tensor with which the model goes on."""
+        """Record a tensor's elements. The second result holds the tensor that the model continues with."""
         framework, seen = self._framework, self._seen.get(id(tensor))
         if seen and (seen.version, seen.swapped) != (framework.version(tensor), swapped):
             seen = None
-        # A write through `.data` or NumPy leaves the version as it was, so results are looked at again.
+        # A write through `.data` or NumPy leaves the version as it was, so outputs are always read again.
         if seen and not is_output:
             return Slot(label, seen.value), seen
         array = _turned(framework.host(tensor), swapped)
@@ -247,7 +251,8 @@ class Recorder:
             value, gives_way = self.guide.settle(base.value, array, is_output)
             slot = Slot(label, value, passed=base.value if gives_way and value is not base.value else None)
             if gives_way:
-                # Other readers of this memory must not see more than rounding change.
+                # Other tensors may share this memory. Overwrite it only with a change as small as rounding,
+                # and never if it may be a weight; otherwise continue with a copy.
                 if slot.passed or not tensor.is_contiguous() or (tensor.is_leaf and is_output):
                     tensor, seen = tensor.contiguous().clone(), None
                 framework.overwrite(tensor, _turned(base.value.array(), swapped))
@@ -285,7 +290,10 @@ class Recorder:
         return self._framework.like(grad, _turned(base.array(), swapped)) if base and gives_way else None
 
     def _forget_tensors(self) -> None:
-        """A write in place takes a view out of the backward graph, so its hook would see too little."""
+        """Let go of the step's tensors, and give up on the gradients of views that were written in place.
+
+        Such a write takes a view out of the backward graph, so its hook would get only part of the gradient.
+        """
         for seen in self._watched:
             is_view = seen.is_alias or getattr(seen.tensor, "_base", None) is not None
             if is_view and self._framework.version(seen.tensor) != seen.version:

@@ -27,7 +27,7 @@ MODES = ("self", "sublayers", "all")
 
 @dataclass
 class Marks:
-    """Layers that a list names: for themselves, and for all that lies below them."""
+    """A black, white or unassigned list. It covers the layers in ``own``, and the sublayers of ``below``."""
 
     own: list[Any] = field(default_factory=list)
     below: list[Any] = field(default_factory=list)
@@ -89,7 +89,7 @@ class Inventory:
         self.layers: dict[str, Layer] = {}
         self.objects: dict[str, Any] = {}
         self.reachable: list[str] = []  # not inside a compiled layer
-        self.watched: list[str] = []
+        self.watched: list[str] = []  # those of them whose calls are recorded
         self.tensors: dict[str, dict[str, Any]] = {}  # each layer's weights, under the framework's names
         self._seen: set[int] = set()
         self._visit("", model, (0, 1), [], None, False)
@@ -97,7 +97,6 @@ class Inventory:
     def _visit(
         self, path: str, live: Any, place: tuple[int, int], above: list[Any], mapped: int | None, shut: bool
     ) -> None:
-        """``shut`` says that a layer above is compiled."""
         self._seen.add(id(live))
         framework, selection = self.framework, self._selection
         family = self._family(live)
@@ -153,7 +152,7 @@ class Inventory:
         return [tensor for own in self.tensors.values() for tensor in own.values()]
 
     def weights(self, copy: bool) -> Weights:
-        """Without ``copy``, the result is good until an optimizer runs."""
+        """Without ``copy``, the result shares the model's memory, and an optimizer's step changes it."""
         found = self._read(self.framework.host, copy)
         for path, own in found.items():
             if "_variance" in own and self.framework.name == "torch":
@@ -192,8 +191,10 @@ class Inventory:
             _EXCESS.pop(self.objects[path], None)
 
 
-# torch feeds its running variance the unbiased estimate, and Paddle the biased one. For each torch
-# layer, this holds the running variance last seen and how much of it comes from that difference.
+# A batch norm updates its running variance from each batch of n samples. torch divides that batch's sum
+# of squares by n - 1 and Paddle by n, so torch's running variance is larger. We call the difference the
+# excess, and subtract it before comparing. For each torch layer, this holds the running variance that we
+# last saw and its excess. If the variance has been set from outside since, the excess counts as zero.
 _EXCESS: weakref.WeakKeyDictionary[Any, tuple[Array, Array]] = weakref.WeakKeyDictionary()
 
 

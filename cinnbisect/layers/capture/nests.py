@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-MAX_DEPTH = 32  # also ends a structure that holds itself
+MAX_DEPTH = 32  # far beyond any real output, and it ends the search in a list that contains itself
 
 
 def is_nest(thing: Any) -> bool:

@@ -12,7 +12,7 @@ _ABSENT = object()
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """An attribute that was inherited is inherited again afterwards."""
-    # Layers look at what is assigned to them, so go round their `__setattr__`.
+    # A layer's own `__setattr__` registers sublayers and parameters, so it is bypassed.
     kind: Any = type if isinstance(owner, type) else object
     before = vars(owner).get(name, _ABSENT)
     kind.__setattr__(owner, name, replacement)

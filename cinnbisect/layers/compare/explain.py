@@ -1,4 +1,4 @@
-"""Say of a finding what only layers can: which tensor, the line on each side, and the likely cause."""
+"""Add to a finding which tensor differs, the source line in each model, and the likely cause."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _evidence(finding: Finding, site: Site) -> str:
         return "the two were compared directly"
     if finding.confirmed:
         return "on the very same inputs, the base gives another result"
-    return "what comes before it agrees with the base, and its result does not"
+    return "its inputs agree with the base's, and its result does not"
 
 
 def _opening(site: Site, tensor: str, backward: bool) -> str:
@@ -80,7 +80,7 @@ def _opening(site: Site, tensor: str, backward: bool) -> str:
     if site.neighbour is None:
         return f"its own code, outside its paired sublayers, makes a different {tensor}"
     name = site.neighbour.other.path
-    return f"its own code {'after' if backward else 'before'} {name} makes a different {tensor} for it"
+    return f"its own code {'after' if backward else 'before'} {name} gives that layer a different {tensor}"
 
 
 def _sources(step: StepGraph, site: Site) -> tuple[Source | None, Source | None]:

@@ -1,7 +1,8 @@
-"""The size that a gradient would have if its terms did not cancel.
+"""Estimate how large a sum's terms are, for sums whose terms may cancel.
 
-Where they do, as for a bias before a batch norm, both models hold nothing but rounding noise. The
-default ``atol`` must then follow the terms, and not the result.
+The default ``atol`` follows a tensor's RMS. But the gradient of a bias before a batch norm, say, is
+exactly zero, and what each model computes is only the rounding error of a long sum. Measured against
+themselves, two such tensors never agree. So the comparison uses the size of the terms where that is larger.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ ROUGH = 0.1
 
 
 def at_least(tensor: Tensor, scale: float) -> Tensor:
+    """Return the tensor, to be judged as if its RMS were no less than ``scale``."""
     if not is_inexact(tensor.dtype) or not rms_of(tensor) < scale < math.inf:
         return tensor
     view = View(tensor, tensor.shape)
@@ -35,17 +37,18 @@ def of_output(layer: Layer, inputs: Sequence[Slot]) -> float:
 
 
 def of_loss(outputs: Sequence[Slot]) -> float:
+    """Each output element adds about its value times its gradient to the loss."""
     return ROUGH * _norm(slot.value for slot in outputs) * _norm(slot.grad for slot in outputs)
 
 
 def of_gradient(slot: Slot, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> float:
-    """A function's slope is taken to be the ratio of its outputs to its inputs."""
+    """An input's gradient is the output's times a slope, estimated as the size of outputs over inputs."""
     size = _norm(found.value for found in inputs) * math.sqrt(slot.value.size)
     return of_loss(outputs) / size if size else 0.0
 
 
 def of_weight_gradient(name: str, size: int, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> float:
-    """A bias sums the output's gradient. Any other weight multiplies it by an input first."""
+    """A bias's gradient is a sum of output gradients. For other weights, each term is also times an input."""
     terms = _norm(slot.grad for slot in outputs) / math.sqrt(size or 1)
     if name.endswith("bias"):
         return terms
@@ -61,5 +64,5 @@ def of_siblings(gradients: Iterable[Tensor | None]) -> float:
 
 
 def of_running_mean(variance: Tensor | None) -> float:
-    """The mean of centred data is what is left of terms as large as their deviation."""
+    """The mean of centred data is near zero, while its terms are as large as the standard deviation."""
     return ROUGH * math.sqrt(rms_of(variance)) if variance else 0.0

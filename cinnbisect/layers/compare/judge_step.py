@@ -25,9 +25,13 @@ from cinnbisect.numerics.compare import limits, off_elements
 from cinnbisect.numerics.identical import identical
 from cinnbisect.report import wording
 
-# Rounding moves about one activation in a million across a threshold. A wrong formula spoils far more.
+# Rounding moves about one activation in a million across a threshold such as ReLU's, which changes the
+# few gradient elements that depend on it. A wrong formula changes far more than this share.
 KINK_SHARE = 0.005
 KINK = "a few elements of its gradient differ, as when rounding moves an input across a ReLU's threshold"
+# Two gradients that differ by this much of their own size are taken for rounding error around zero,
+# since they have agreed at the scale of their terms.
+NOISY_GRADIENT_RTOL = 1e-3
 MAGNIFIED = "the optimizer magnifies gradients that are only rounding noise"
 _FOLLOW = (
     "To judge each layer on the same inputs, record the second model with create_model(..., follow=DUMP)"
@@ -78,7 +82,7 @@ def _review(result: Assessment, steps: list[StepGraph]) -> None:
                 check.status, check.reason = "unchecked", doubt
             result.unchecked = {group.id: Reason(Code.ROUNDING, doubt), **result.unchecked}
             continue
-        # A wrong layer is wrong in each call, and mostly in its gradients and new weights too.
+        # Report a layer once: its fault shows in each call, and mostly in its gradients and new weights too.
         fault = site.path if site.role not in ("inputs", "loss") else (site.role,)
         if fault not in kept:
             kept[fault] = finding
@@ -89,6 +93,7 @@ def _review(result: Assessment, steps: list[StepGraph]) -> None:
 
 
 def _rounding(finding: Finding, step: StepGraph, site: Site) -> str:
+    """Say how rounding can explain a backward finding whose inputs were not identical, if it can."""
     output = finding.output
     if output is None or output.base_type or finding.value is None or finding.phase == "forward":
         return ""
@@ -100,7 +105,7 @@ def _rounding(finding: Finding, step: StepGraph, site: Site) -> str:
     for name, left, right in step.weights_of(site.path, lambda trace: trace.grads):
         if site.role == "optimizer" and name == label and left and right and left.shape == base.shape:
             off = off_elements(base.array(), other.array(), *limits(base, step.rules.tolerance))
-            if off_elements(left.array(), right.array(), 1e-3, 0.0)[off].all():
+            if off_elements(left.array(), right.array(), NOISY_GRADIENT_RTOL, 0.0)[off].all():
                 return MAGNIFIED
     return ""
 
@@ -121,7 +126,7 @@ def _is_excused(layer: Layer) -> bool:
 
 
 def _problems(step: StepGraph) -> list[str]:
-    """Return what keeps a step from being a match even if all that was compared agrees."""
+    """Return the reasons why a step is no match even if everything that was compared agrees."""
     base, other, parts, found = step.base, step.other, set(step.rules.parts), [step.twins.map_problem]
     if parts & {GRADS, WEIGHTS}:
         lone = (

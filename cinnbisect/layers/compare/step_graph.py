@@ -1,4 +1,4 @@
-"""Turn one step of two models into one graph, which the walk takes as it takes any program's.
+"""Turn one step of two models into one graph, so that the walk over programs can judge it too.
 
 A paired call is a node, and so is each stretch of code between paired calls. The backward pass
 mirrors them. A tensor that is handed on unchanged is one value, so code that changes nothing has no node.
@@ -24,7 +24,8 @@ from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import rms_of
 from cinnbisect.numerics.identical import identical
 
-# Code between layers is taken to read this many of the latest tensors, which keeps the graph linear.
+# We cannot see which tensors the code between two layers reads, so we assume the latest ones. With no
+# limit, a container of n layers would have n * n edges.
 RECENT = 32
 
 Role = Literal["inputs", "layer", "code", "loss", "weights", "statistics", "optimizer"]
@@ -38,7 +39,8 @@ class Site:
     role: Role
     path: str  # in the other model
     call: CallPair | None = None
-    neighbour: CallPair | None = None  # for code: the call that it feeds, or in backward that it follows
+    # For code between layers: the call whose input it computes, or in backward whose output it reads.
+    neighbour: CallPair | None = None
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ def outputs_of(pair: CallPair) -> Slots:
 
 class StepGraph:
     def __init__(self, base: Trace, other: Trace, rules: Rules, drifted: bool = False) -> None:
-        """``drifted`` says that an earlier step has left the weights apart, which is then no new fault."""
+        """``drifted``: the weights differed after an earlier step already, so that is no new fault here."""
         self.base, self.other, self.rules, self._drifted = base, other, rules, drifted
         self.twins, self.assembly, self.sites = pair_layers(base, other), Assembly(), list[Site]()
         matcher = Matcher(base.layers, other.layers, self.twins)
@@ -72,17 +74,16 @@ class StepGraph:
         self.skipped: list[str] = []  # mapped layers whose weights are laid out in an unknown way
         self._blind = base.from_padiff or other.from_padiff
         self._numbers: dict[tuple[Tensor, Tensor], int] = {}
-        self._met: set[Tensor] = set()
+        self._met: set[Tensor] = set()  # the base's tensors that have a value in the graph
         self._calls: dict[str, list[CallPair]] = defaultdict(list)
         for pair in self.pairs:
             self._calls[pair.other.path].append(pair)
-        self._owned: dict[str, list[str]] = defaultdict(
-            list
-        )  # layers with weights, by the call that uses them
+        # The layers with weights, by the innermost layer around them whose calls were recorded.
+        self._owned: dict[str, list[str]] = defaultdict(list)
         for path in filter(self._is_compared, other.layers):
             self._owned[next((p for p in ancestors(path) if p in self._calls), "")].append(path)
         self._inputs: dict[CallPair, Slots] = {}
-        self._read: dict[CallPair, list[int]] = {}  # what each call's backward half reads of its forward half
+        self._read: dict[CallPair, list[int]] = {}  # the values that each call's backward pass may read
         self._weights: dict[str, list[int]] = defaultdict(list)
         self._grads: dict[str, list[int]] = defaultdict(list)
         self._build()
@@ -140,12 +141,14 @@ class StepGraph:
             self._numbers[base, other] = self.assembly.value(
                 left, left if same else self.rules.reduced(other), label
             )
-            if not (same and base in self._met):  # else the base's tensor has taken a wrong one's place
+            # A base's tensor that comes again, now on both sides, has replaced a wrong one. No code made it.
+            if not (same and base in self._met):
                 new.append(self._numbers[base, other])
             self._met.add(base)
         return self._numbers[base, other]
 
     def _handed_on(self, base: Tensor, other: Tensor, passed: Tensor | None) -> int:
+        """Return the value that later code read: the base's tensor, if that replaced a wrong one."""
         return self._value(base, passed or other, "the base's tensor", [])
 
     def _emit(
@@ -161,7 +164,10 @@ class StepGraph:
         self.sites.append(site)
 
     def _paired_inputs(self, pair: CallPair) -> Slots:
-        """Inputs only tell who is to blame. One that differs while the outputs agree is put another way."""
+        """Return the inputs to compare. They serve only to decide whether to blame the layer or its caller.
+
+        Ignore a differing input when the outputs agree: the models encode it differently, as with masks.
+        """
         if self._blind:
             return []
         twins = input_twins([slot.label for slot in pair.other.inputs], pair.base.inputs)
@@ -170,7 +176,11 @@ class StepGraph:
         return alike if len(alike) < len(found) and self._is_unharmed(pair) else found
 
     def _is_unharmed(self, pair: CallPair) -> bool:
-        """The first sublayer counts too: once its output gives way to the base's, the rest will agree."""
+        """Say whether a call's outputs agree, and those of its first sublayer.
+
+        A wrong input shows in the first sublayer. That layer's output is then replaced by the base's,
+        so the call's own outputs would agree in any case.
+        """
         if not pair.other.finished or not all(
             self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)
         ):
@@ -178,7 +188,7 @@ class StepGraph:
         return not pair.children or self._is_unharmed(pair.children[0])
 
     def _forward(self, pair: CallPair, around: list[int]) -> list[int]:
-        """``around`` is what the enclosing layer's code can read. Return what the call hands on."""
+        """``around`` is what the enclosing layer's code can read. Return the call's output values."""
         path, wanted, new = pair.other.path, FORWARD in self.rules.parts, list[int]()
         self._inputs[pair] = self._paired_inputs(pair)
         read = [self._value(a.value, b.value, f"input {b.label}", new) for a, b in self._inputs[pair]]
@@ -242,7 +252,7 @@ class StepGraph:
         self._read[pair] += given + latest
         site, calls = Site("code" if pair.children else "layer", path, pair), self._calls[path]
         read = self._read[pair]
-        if pair is calls[0]:  # a weight's gradient is the sum over all calls, and this one's comes last
+        if pair is calls[0]:  # a weight's gradient sums over all calls, and backward ends with the first
             read = [value for call in calls for value in self._read[call]]
             inputs, sums = pair.base.inputs, [slot for call in calls for slot in call.base.outputs]
             new += [
@@ -294,6 +304,6 @@ class StepGraph:
 
 
 def _or_same(base: Tensor, other: Tensor) -> Tensor:
-    """Weights are mostly equal, and seeing that is several times quicker than measuring a difference."""
+    """Return ``base`` if the two are identical. Weights mostly are, and this is quicker than comparing."""
     in_memory = isinstance(base, ArrayTensor) and isinstance(other, ArrayTensor)
     return base if in_memory and identical(base, other) else other

@@ -19,7 +19,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.reasons import Code
 
 _LEVEL = re.compile(r"(step|rank)_(\d{1,12})|auto_diff")
-_ANY = -1  # a path that lies within a step or a rank has no such level below it
+_ANY = -1  # stands for the step or the rank, where the given path lies below the directory that names it
 
 Places = dict[tuple[int, int], Path]
 
@@ -86,7 +86,7 @@ def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) ->
         held = _held(base), _held(other)
         for part in rules.parts:
             lacking = [path for path, parts in zip(paths, held) if part not in parts]
-            # Comparing all that two dumps hold is content with what neither has.
+            # A part missing from both dumps is an error only if the caller asked for it.
             if len(lacking) == 1 or (lacking and rules.parts != PARTS):
                 gaps.append(f"{lacking[0]} holds no {'calls' if part in (FORWARD, BACKWARD) else part}")
     seen = judge_step(ranks, rules, drifted)

@@ -21,7 +21,7 @@ from cinnbisect.model.tensor import Tensor
 DUMP_FORMAT = 1
 FILES = {part: f"layers.{part}.json" for part in ("calls", "weights", "grads")}
 TENSORS = "layers.tensors"
-MAX_DEPTH = 100  # of calls within calls
+MAX_DEPTH = 100  # of calls within calls: beyond real models, and within Python's recursion limit
 
 
 class _Slot(Struct, omit_defaults=True):
@@ -194,7 +194,7 @@ class _Reader:
 def read_dump(directory: Path) -> Trace:
     """Read the parts that a directory holds, and check every tensor against its checksum."""
     files = TensorFiles(run_files.inside(directory / TENSORS, directory))
-    known: dict[object, Tensor] = {}  # a tensor that was handed on must be one object again
+    known: dict[object, Tensor] = {}  # one layer's output and the next one's input must be one object again
     trace = None
     for name in (name for name, file in FILES.items() if (directory / file).is_file()):
         part, path = _read_part(directory, name), directory / FILES[name]

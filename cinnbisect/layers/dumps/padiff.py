@@ -57,7 +57,7 @@ def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -
             for name, file in getattr(node, part).items()
             if file
         }
-        # Attention keeps its weights in sublayers. Those of Paddle's recurrent layers only repeat its own.
+        # Attention keeps its weights in sublayers. A recurrent layer's sublayers only repeat its weights.
         for child in node.children if whole and plain_kind(node.name) == layouts.ATTENTION else ():
             own.update(arrays(child, False, f"{child.route.rpartition('.')[2]}."))
         return own
@@ -93,7 +93,7 @@ def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> La
             )
     whole = layouts.is_whole(trace.framework, node.name)
     for child in [] if whole else node.children:
-        # An API has no route of its own, and is paired as a layer without weights is.
+        # PaDiff gives an API call no path. Make one up, so that it is paired like a layer without weights.
         inner = f"{path}.{child.name.rpartition('.')[2]}()".lstrip(".") if child.type == "api" else None
         if inner is not None:
             trace.layers.setdefault(inner, Layer(inner, child.name.rpartition(".")[2], "api"))
