@@ -1,4 +1,4 @@
-"""Check Paddle's ResNet-18 against a torch twin, then break one layer and see it named.
+"""Check Paddle's ResNet-18 against a torch port, then break one layer and see it named.
 
 python examples/layers_resnet.py
 """

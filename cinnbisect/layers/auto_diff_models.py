@@ -17,13 +17,13 @@ from cinnbisect.analysis.verdict import (
 from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, copy_weights, share_gradients, write_paired
-from cinnbisect.layers.capture.follow_base import Guide
+from cinnbisect.layers.capture.follow_base import BaseFollower
 from cinnbisect.layers.capture.frameworks import is_differentiable
-from cinnbisect.layers.capture.hooks import Recorder
-from cinnbisect.layers.compare.judge_step import Steps, judge_step, unpairable
+from cinnbisect.layers.capture.hooks import LayerRecorder
+from cinnbisect.layers.compare.judge_step import StepOutcomes, judge_step, unpairable
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
-from cinnbisect.layers.dumps.padiff import drop_lone_statistics
-from cinnbisect.layers.match_layers import Twins, pair_layers
+from cinnbisect.layers.dumps.padiff import drop_unpaired_statistics
+from cinnbisect.layers.match_layers import LayerPairing, pair_layers
 from cinnbisect.layers.older_calls import apply_layer_map, current_options
 from cinnbisect.layers.options import (
     BACKWARD,
@@ -31,13 +31,13 @@ from cinnbisect.layers.options import (
     GRADS,
     PHASES,
     WEIGHTS,
-    Rules,
+    LayerRules,
     choice,
     count,
     rules_of,
 )
 from cinnbisect.layers.proxy import ProxyModel, create_model
-from cinnbisect.layers.trace import STATISTICS, Trace, plain_kind
+from cinnbisect.layers.trace import STATISTICS, ModelTrace, plain_kind
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.pipeline.out_dir import claim
@@ -47,7 +47,7 @@ from cinnbisect.report.terminal import Screen, print_result
 _OPTIONS = ("auto_init", "diff_phase", "single_step", "steps", "api", "out", "layer_map")
 
 
-class Side:
+class ModelRunner:
     """One of the two models, with what it takes to run a step of it."""
 
     def __init__(self, model: Any, inputs: Any = (), loss_fn: Any = None, optimizer: Any = None) -> None:
@@ -55,13 +55,13 @@ class Side:
         self.framework, self.inventory = self.proxy._framework, self.proxy._inventory()
         self._inputs, self._loss_fn, self.optimizer = inputs, loss_fn, optimizer
 
-    def blank(self, step: int = 0) -> Trace:
-        return replace(self.proxy._blank_trace(self.inventory), step=step)
+    def empty_trace(self, step: int = 0) -> ModelTrace:
+        return replace(self.proxy._empty_trace(self.inventory), step=step)
 
-    def run(self, trace: Trace, guide: Guide | None, plan: Plan) -> None:
+    def run(self, trace: ModelTrace, follower: BaseFollower | None, plan: StepPlan) -> None:
         """Run one step into ``trace``. If the model raises, the trace holds the calls up to that point."""
-        recorder = Recorder(self.inventory, guide, plan.api or self.proxy._api)
-        trace.calls, trace.followed = recorder.calls, guide is not None
+        recorder = LayerRecorder(self.inventory, follower, plan.api or self.proxy._api)
+        trace.calls, trace.followed = recorder.calls, follower is not None
         trace.before = self.inventory.weights(copy=self.optimizer is not None)
         output = recorder.run(self.proxy.model, *self._arguments(plan.backward))
         if not plan.backward:
@@ -91,7 +91,7 @@ class Side:
             return (), dict(inputs)
         return (inputs if isinstance(inputs, (list, tuple)) else (inputs,)), {}
 
-    def _loss(self, output: Any, plan: Plan) -> Any:
+    def _loss(self, output: Any, plan: StepPlan) -> Any:
         """Return the default loss: a mean of the outputs, with fixed random weights from 0.5 to 1.5.
 
         The plain mean of a softmax's or a norm's output is a constant. Every gradient would then be
@@ -112,7 +112,7 @@ class Side:
         for weight in self.inventory.all_weights():
             self.framework.clear_gradient(weight)
 
-    def finish(self, trace: Trace) -> None:
+    def finish(self, trace: ModelTrace) -> None:
         """Step the optimizer and record the new weights. Without one, only running statistics can change."""
         if self.optimizer is not None:
             getattr(self.optimizer, "step", self.optimizer)()
@@ -126,13 +126,13 @@ class Side:
 
 
 @dataclass
-class Plan:
-    rules: Rules
+class StepPlan:
+    rules: LayerRules
     backward: bool
     api: bool
     keep_gradients: bool  # copy them, since an optimizer or the other model will overwrite them
     uneven_loss: bool  # the default loss may give each element a weight of its own
-    twins: Twins
+    pairing: LayerPairing
 
 
 def _map_special_layers(base: ProxyModel, other: ProxyModel) -> None:
@@ -145,9 +145,9 @@ def _map_special_layers(base: ProxyModel, other: ProxyModel) -> None:
         other._map_classes({key[3] for key in keys})
 
 
-def _copy(base: Side, other: Side) -> str:
-    source = replace(base.blank(), before=base.inventory.weights(copy=False))
-    return copy_weights(source, base.inventory.objects, other.blank(), other.inventory)
+def _copy(base: ModelRunner, other: ModelRunner) -> str:
+    source = replace(base.empty_trace(), before=base.inventory.weights(copy=False))
+    return copy_weights(source, base.inventory.objects, other.empty_trace(), other.inventory)
 
 
 def assign_weight(base_model: Any, raw_model: Any, layer_map: Any = None) -> bool:
@@ -160,9 +160,9 @@ def assign_weight(base_model: Any, raw_model: Any, layer_map: Any = None) -> boo
         places = require_dumps(Path(base_model))
         apply_layer_map(layer_map, [raw])
         mine = [place for place in places if place[1] in (-1, raw._framework.rank())]
-        trace, other = read_trace(places[min(mine or places)]), Side(raw)
-        trace.before, trace.calls, target = trace.before or trace.after, [], other.blank()
-        drop_lone_statistics(trace, target)
+        trace, other = read_trace(places[min(mine or places)]), ModelRunner(raw)
+        trace.before, trace.calls, target = trace.before or trace.after, [], other.empty_trace()
+        drop_unpaired_statistics(trace, target)
         if trace.before is None:
             raise InputError(f"{base_model} holds no weights. Write it with try_dump or dump_weights.")
         problem = copy_weights(trace, {}, target, other.inventory)
@@ -170,7 +170,7 @@ def assign_weight(base_model: Any, raw_model: Any, layer_map: Any = None) -> boo
         base = create_model(base_model)
         apply_layer_map(layer_map, [base, raw])
         _map_special_layers(base, raw)
-        problem = _copy(Side(base), Side(raw))
+        problem = _copy(ModelRunner(base), ModelRunner(raw))
     if problem:
         Screen().labelled("No weight was copied: ", problem, "red")
     return not problem
@@ -223,18 +223,18 @@ def compare_models(
     apply_layer_map(options.get("layer_map"), proxies)
     _map_special_layers(*proxies)
     steppers = steppers if BACKWARD in parts else (None, None)
-    base, other = map(Side, proxies, _two("inputs", inputs), losses, steppers)
+    base, other = map(ModelRunner, proxies, _two("inputs", inputs), losses, steppers)
     plan = _plan(base, other, rules, bool(options.get("api")))
     if copying and (problem := _copy(base, other)):
-        return unpairable(base.blank(), other.blank(), problem)
-    steps = Steps()
+        return unpairable(base.empty_trace(), other.empty_trace(), problem)
+    steps = StepOutcomes()
     for step in range(total):
         if steps.verdict == "match":
             steps.add(_step(base, other, step, plan, copying and step == 0))
     return steps.finish()
 
 
-def _plan(base: Side, other: Side, rules: Rules, api: bool) -> Plan:
+def _plan(base: ModelRunner, other: ModelRunner, rules: LayerRules, api: bool) -> StepPlan:
     sides, stepping = (base, other), base.optimizer is not None or other.optimizer is not None
     shared = set(map(id, base.inventory.all_weights())) & set(map(id, other.inventory.all_weights()))
     if base.proxy.model is other.proxy.model or (shared and stepping):
@@ -243,31 +243,31 @@ def _plan(base: Side, other: Side, rules: Rules, api: bool) -> Plan:
             "Pass a deep copy."
         )
     # If one model's output is [time, batch] and the other's [batch, time], the weights would not line up.
-    turned = {
+    time_major = {
         layouts.time_major(s.framework.name, s.inventory.layers[""].family, s.proxy.model) for s in sides
     }
-    uneven = rules.mode == "strict" and len(turned) == 1
-    twins = pair_layers(base.blank(), other.blank())
-    return Plan(rules, BACKWARD in rules.parts, api, stepping or bool(shared), uneven, twins)
+    uneven = rules.mode == "strict" and len(time_major) == 1
+    pairing = pair_layers(base.empty_trace(), other.empty_trace())
+    return StepPlan(rules, BACKWARD in rules.parts, api, stepping or bool(shared), uneven, pairing)
 
 
-def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Assessment:
-    left, right = base.blank(step), other.blank(step)
+def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copied: bool) -> Assessment:
+    left, right = base.empty_trace(step), other.empty_trace(step)
     random_state = base.framework.random_state()
     base.run(left, None, plan)
     # Within one framework, both models then draw the same dropout masks.
     base.framework.set_random_state(random_state)
-    error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
-    if (as_run := pair_layers(left, right)).weighted != plan.twins.weighted:
+    error = _attempt(other, right, BaseFollower(left, right.layers, plan.pairing, plan.rules), plan)
+    if (as_run := pair_layers(left, right)).weighted != plan.pairing.weighted:
         # Before the run, layers with different names could only be paired in order of definition. They
         # ran in another order, so the first attempt used the wrong weights: set them anew, and rerun.
         if copied:
             copy_weights(left, base.inventory.objects, right, other.inventory)
         else:
             write_paired(right, right.before or {}, other.inventory, pair_layers(right, right))
-        right, plan.twins = other.blank(step), as_run
+        right, plan.pairing = other.empty_trace(step), as_run
         base.framework.set_random_state(random_state)
-        error = _attempt(other, right, Guide(left, right.layers, plan.twins, plan.rules), plan)
+        error = _attempt(other, right, BaseFollower(left, right.layers, plan.pairing, plan.rules), plan)
     if error is not None:
         outcome = judge_step([(left, right)], replace(plan.rules, parts=(FORWARD, WEIGHTS)))
         if not outcome.findings:
@@ -276,20 +276,22 @@ def _step(base: Side, other: Side, step: int, plan: Plan, copied: bool) -> Asses
         outcome.notices.append(f"{right.name} then raised {type(error).__name__}: {cause}")
         return outcome
     if other.optimizer is not None:
-        share_gradients(left, right, other.inventory, plan.twins)
+        share_gradients(left, right, other.inventory, plan.pairing)
     base.finish(left)
     other.finish(right)
     return judge_step([(left, right)], plan.rules)
 
 
-def _attempt(side: Side, trace: Trace, guide: Guide, plan: Plan) -> Exception | None:
+def _attempt(
+    side: ModelRunner, trace: ModelTrace, follower: BaseFollower, plan: StepPlan
+) -> Exception | None:
     """Run the other model, and return its exception if it raises one.
 
     A layer whose output has the wrong shape makes a later layer raise. The calls up to there are
     still compared, so that the report names the first of the two.
     """
     try:
-        side.run(trace, guide, plan)
+        side.run(trace, follower, plan)
     except InputError:
         raise
     except Exception as error:

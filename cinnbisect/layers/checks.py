@@ -17,7 +17,7 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.layers.capture import frameworks, nests
 from cinnbisect.layers.dumps.locate import compare_dumps
-from cinnbisect.layers.options import GRADS, PHASES, WEIGHTS, Rules, choice, rules_of
+from cinnbisect.layers.options import GRADS, PHASES, WEIGHTS, LayerRules, choice, rules_of
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.report import wording
@@ -89,12 +89,12 @@ def _items(batch: Any) -> dict[str, Any]:
     }
 
 
-def _batch_difference(first: Any, second: Any, rules: Rules) -> str:
+def _batch_difference(first: Any, second: Any, rules: LayerRules) -> str:
     base, other = _items(first), _items(second)
     if len(base) != len(other):
         return f" has {wording.plural(len(base), 'item')} in the first loader, and {len(other)} in the second"
-    twins = [other[label] for label in base] if base.keys() == other.keys() else other.values()
-    for (label, left), right in zip(base.items(), twins):
+    counterparts = [other[label] for label in base] if base.keys() == other.keys() else other.values()
+    for (label, left), right in zip(base.items(), counterparts):
         where = f", item {label}" if label else ""
         if isinstance(left, Tensor) and isinstance(right, Tensor):
             seen = compare(rules.reduced(left), rules.reduced(right), rules.tolerance)

@@ -33,7 +33,7 @@ _SETTINGS = {
 }
 
 
-def is_whole(framework: str, family: str) -> bool:
+def counts_as_one_layer(framework: str, family: str) -> bool:
     """Attention and recurrent layers have sublayers in Paddle and none in torch, so we do not look inside."""
     kind = plain_kind(family)
     return kind == ATTENTION or (kind in RECURRENT and (framework, kind) != ("paddle", "rnn"))
@@ -63,7 +63,7 @@ def _attention(name: str, array: Array) -> dict[str, Array]:
 
 def time_major(framework: str, family: str, layer: Any) -> bool:
     """Say whether a layer's sequences are [time, batch, feature]. They are recorded batch first."""
-    if not is_whole(framework, family):
+    if not counts_as_one_layer(framework, family):
         return False
     return not layer.batch_first if framework == "torch" else bool(getattr(layer, "time_major", False))
 

@@ -21,7 +21,7 @@ from functools import cached_property
 import msgspec
 
 from cinnbisect.layers import identity_weights
-from cinnbisect.layers.trace import Layer, LayerCall, Trace, ancestors, descend, plain_kind
+from cinnbisect.layers.trace import Layer, LayerCall, ModelTrace, ancestors, descend, plain_kind
 from cinnbisect.report import wording
 
 # The values of `likeness`, from the weakest evidence to the strongest.
@@ -29,49 +29,49 @@ UNLIKE, SAME_PLACE, SAME_NAME, SAME_CLASS, SAME_CLASS_AND_NAME = range(5)
 
 
 @dataclass
-class Twins:
+class LayerPairing:
     """Which layers belong together. Each dictionary maps a path in the other model to one in the base."""
 
     weighted: dict[str, str] = field(default_factory=dict)  # the layers with weights
     landmarks: dict[str, str] = field(default_factory=dict)  # those, their containers, and mapped layers
-    lone_base: list[Layer] = field(default_factory=list)  # layers with weights and no counterpart
-    lone_other: list[Layer] = field(default_factory=list)
+    unpaired_base: list[Layer] = field(default_factory=list)  # layers with weights and no counterpart
+    unpaired_other: list[Layer] = field(default_factory=list)
     map_problem: str = ""
     # The ones and zeros of norms that only the base has, and those that only the other model has.
     set_aside: tuple[identity_weights.SetAside, identity_weights.SetAside] = ({}, {})
 
 
-def pair_layers(base: Trace, other: Trace) -> Twins:
-    twins = Twins()
+def pair_layers(base: ModelTrace, other: ModelTrace) -> LayerPairing:
+    pairing = LayerPairing()
     entries = [map_entries(trace) for trace in (base, other)]
     if entries[0].keys() != entries[1].keys():
-        twins.map_problem = f"the layer maps have {len(entries[0])} and {len(entries[1])} entries"
+        pairing.map_problem = f"the layer maps have {len(entries[0])} and {len(entries[1])} entries"
     buckets: dict[object, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
     ordered = _in_running_order(base), _in_running_order(other)
-    twins.set_aside = identity_weights.one_sided(*ordered)
-    for side, (layers, set_aside) in enumerate(zip(ordered, twins.set_aside)):
+    pairing.set_aside = identity_weights.one_sided(*ordered)
+    for side, (layers, set_aside) in enumerate(zip(ordered, pairing.set_aside)):
         for layer in layers:
             shapes = {n: shape for n, shape in layer.shapes.items() if n not in set_aside.get(layer.path, ())}
             if shapes:
                 bucket = buckets[layer.mapped, tuple(sorted(shapes.values()))]
                 bucket[side].append(msgspec.structs.replace(layer, shapes=shapes))
     for left, right in buckets.values():
-        pairs = _pair_alike(left, right)
-        twins.weighted.update(pairs)
-        twins.lone_base += [layer for layer in left if layer.path not in pairs.values()]
-        twins.lone_other += [layer for layer in right if layer.path not in pairs]
-    twins.landmarks = _containers(base, other, twins.weighted) | twins.weighted
-    twins.landmarks |= {path: entries[0][n] for n, path in entries[1].items() if n in entries[0]}
-    return twins
+        pairs = _pair_same_shapes(left, right)
+        pairing.weighted.update(pairs)
+        pairing.unpaired_base += [layer for layer in left if layer.path not in pairs.values()]
+        pairing.unpaired_other += [layer for layer in right if layer.path not in pairs]
+    pairing.landmarks = _containers(base, other, pairing.weighted) | pairing.weighted
+    pairing.landmarks |= {path: entries[0][n] for n, path in entries[1].items() if n in entries[0]}
+    return pairing
 
 
-def map_entries(trace: Trace) -> dict[int, str]:
+def map_entries(trace: ModelTrace) -> dict[int, str]:
     """Return the path of each entry of the layer map."""
     inward = reversed(trace.layers.values())
     return {layer.mapped: layer.path for layer in inward if layer.mapped is not None}
 
 
-def _in_running_order(trace: Trace) -> list[Layer]:
+def _in_running_order(trace: ModelTrace) -> list[Layer]:
     """Return the norms and the layers with weights. Those that did not run stay where they were defined."""
     wanted = {
         p: layer for p, layer in trace.layers.items() if layer.shapes or identity_weights.norm_kind(layer)
@@ -81,7 +81,7 @@ def _in_running_order(trace: Trace) -> list[Layer]:
     return [wanted[next(queue)] if path in ran else layer for path, layer in wanted.items()]
 
 
-def _pair_alike(base: list[Layer], other: list[Layer]) -> dict[str, str]:
+def _pair_same_shapes(base: list[Layer], other: list[Layer]) -> dict[str, str]:
     """Pair layers whose weights have the same shapes: by name, or else by class and order.
 
     Names decide only if one side has all the names of the other. With fc0, fc1 against fc1, fc2, the
@@ -102,7 +102,7 @@ def _kind(layer: Layer) -> str:
     return plain_kind(layer.kind)
 
 
-def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str, str]:
+def _containers(base: ModelTrace, other: ModelTrace, weighted: dict[str, str]) -> dict[str, str]:
     """Pair containers that hold the same paired layers, and also share a name, a class or a position."""
 
     def holders(pairs: Iterable[tuple[str, str]]) -> dict[frozenset[str], list[str]]:
@@ -119,11 +119,13 @@ def _containers(base: Trace, other: Trace, weighted: dict[str, str]) -> dict[str
         left = [base.layers[path] for path in candidates[keys] if path in base.layers and path not in taken]
         right = [other.layers[path] for path in paths if path in other.layers and path not in weighted]
         for layer in right:
-            twin = max(left, key=lambda found: likeness(found, layer), default=None)
+            counterpart = max(left, key=lambda found: likeness(found, layer), default=None)
             alone = len(left) == 1 == len(right)
-            if twin is not None and (twin.path == layer.path or (alone and likeness(twin, layer))):
-                pairs[layer.path] = twin.path
-                left.remove(twin)
+            if counterpart is not None and (
+                counterpart.path == layer.path or (alone and likeness(counterpart, layer))
+            ):
+                pairs[layer.path] = counterpart.path
+                left.remove(counterpart)
     return pairs
 
 
@@ -165,10 +167,10 @@ def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequenc
     return f"the weights cannot be paired: {', and '.join(sides)}. {advice}" if sides else ""
 
 
-class Scope:
+class CallScope:
     """Pairs the other model's calls, one at a time as it makes them, with those inside one of the base's."""
 
-    def __init__(self, matcher: Matcher, call: LayerCall) -> None:
+    def __init__(self, matcher: CallMatcher, call: LayerCall) -> None:
         self._matcher = matcher
         self._calls = list(descend(call.children))
         self._free: dict[str, list[int]] = defaultdict(list)  # each layer's calls that are still unpaired
@@ -177,8 +179,8 @@ class Scope:
         self._taken: set[int] = set()
         self._cursor = 0  # the index in `_calls` that follows the last paired landmark
 
-    def twin_of(self, path: str) -> LayerCall | None:
-        landmark = self._matcher.twins.landmarks.get(path)
+    def counterpart_of(self, path: str) -> LayerCall | None:
+        landmark = self._matcher.pairing.landmarks.get(path)
         if landmark is None:
             index = self._best_before_next_landmark(self._matcher.other[path])
         else:
@@ -209,20 +211,20 @@ class Scope:
         return found
 
 
-class Matcher:
-    def __init__(self, base: dict[str, Layer], other: dict[str, Layer], twins: Twins) -> None:
-        self.base, self.other, self.twins = base, other, twins
-        self.base_landmarks = set(twins.landmarks.values())
+class CallMatcher:
+    def __init__(self, base: dict[str, Layer], other: dict[str, Layer], pairing: LayerPairing) -> None:
+        self.base, self.other, self.pairing = base, other, pairing
+        self.base_landmarks = set(pairing.landmarks.values())
         self.base_holders = {holder for path in self.base_landmarks for holder in ancestors(path)}
-        self.other_holders = {holder for path in twins.landmarks for holder in ancestors(path)}
+        self.other_holders = {holder for path in pairing.landmarks for holder in ancestors(path)}
 
-    def pair(self, base: LayerCall, other: LayerCall, parent: CallPair | None = None) -> CallPair:
-        pair, scope = CallPair(base, other, parent), Scope(self, base)
+    def pair(self, base: LayerCall, other: LayerCall, parent: LayerCallPair | None = None) -> LayerCallPair:
+        pair, scope = LayerCallPair(base, other, parent), CallScope(self, base)
 
         def visit(calls: list[LayerCall]) -> None:
             for call in calls:
-                if (twin := scope.twin_of(call.path)) is not None:
-                    pair.children.append(self.pair(twin, call, pair))
+                if (counterpart := scope.counterpart_of(call.path)) is not None:
+                    pair.children.append(self.pair(counterpart, call, pair))
                 else:
                     visit(call.children)
 
@@ -231,11 +233,11 @@ class Matcher:
 
 
 @dataclass(eq=False)
-class CallPair:
+class LayerCallPair:
     base: LayerCall
     other: LayerCall
-    parent: CallPair | None = None
-    children: list[CallPair] = field(default_factory=list)
+    parent: LayerCallPair | None = None
+    children: list[LayerCallPair] = field(default_factory=list)
 
     @cached_property
     def draws(self) -> bool:
@@ -243,7 +245,7 @@ class CallPair:
         return any(call.random for side in (0, 1) for call in self.own_calls(side))
 
     def own_calls(self, side: int) -> list[LayerCall]:
-        """Return this call on one side, then the calls within it that have no twin."""
+        """Return this call on one side, then the calls within it that have no counterpart."""
         paired = {(child.base, child.other)[side] for child in self.children}
 
         def own(call: LayerCall) -> list[LayerCall]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers.trace import Trace
+from cinnbisect.layers.trace import ModelTrace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
@@ -30,14 +30,14 @@ COMPARISON_OPTIONS = ("atol", "rtol", "compare_mode")
 
 
 @dataclass(frozen=True)
-class Rules:
+class LayerRules:
     tolerance: Tolerance = Tolerance()  # noqa: RUF009 (it is frozen)
     mode: str = "strict"
     parts: tuple[str, ...] = PARTS
     single_step: bool = False
     batch_sum_slack: float = 1.0
 
-    def for_same_inputs(self, base: Trace) -> Rules:
+    def for_same_inputs(self, base: ModelTrace) -> LayerRules:
         """Tighten the default ``rtol`` where each layer ran on the base's inputs, in float32 or wider."""
         dtypes = {slot.value.dtype for slot in base.slots() if is_inexact(slot.value.dtype)}
         plain = "float32" in dtypes and dtypes <= {"float32", "float64", "complex64", "complex128"}
@@ -75,7 +75,7 @@ def count(name: str, value: Any) -> int:
     return value
 
 
-def rules_of(options: Mapping[str, Any] | None, further: Collection[str] = ()) -> Rules:
+def rules_of(options: Mapping[str, Any] | None, further: Collection[str] = ()) -> LayerRules:
     """Read the options of a comparison. ``further`` names those that the caller reads itself."""
     options, known = {} if options is None else options, [*COMPARISON_OPTIONS, *further]
     if not isinstance(options, Mapping):
@@ -91,4 +91,4 @@ def rules_of(options: Mapping[str, Any] | None, further: Collection[str] = ()) -
             raise InputError(f"{name} is {value!r}, and must be a number of zero or more.")
         limits.append(None if value is None else float(value))
     mode = choice("compare_mode", options.get("compare_mode", "strict"), ("strict", "mean", "abs_mean"))
-    return Rules(Tolerance(*limits), mode)
+    return LayerRules(Tolerance(*limits), mode)

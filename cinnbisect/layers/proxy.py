@@ -10,13 +10,13 @@ from typing import Any
 
 from cinnbisect.layers.capture import api_hooks
 from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, share_gradients
-from cinnbisect.layers.capture.follow_base import Guide
+from cinnbisect.layers.capture.follow_base import BaseFollower
 from cinnbisect.layers.capture.frameworks import framework_of
-from cinnbisect.layers.capture.hooks import Recorder
+from cinnbisect.layers.capture.hooks import LayerRecorder
 from cinnbisect.layers.capture.inventory import (
     MODES,
     Inventory,
-    Marks,
+    LayerList,
     Selection,
     sublayers,
     tracking_variances,
@@ -24,8 +24,8 @@ from cinnbisect.layers.capture.inventory import (
 from cinnbisect.layers.dumps import native
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
 from cinnbisect.layers.match_layers import pair_layers
-from cinnbisect.layers.options import Rules, choice, count
-from cinnbisect.layers.trace import Trace
+from cinnbisect.layers.options import LayerRules, choice, count
+from cinnbisect.layers.trace import ModelTrace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.report.terminal import Screen
@@ -74,7 +74,7 @@ class ProxyModel:
         self._selection = Selection()
         self._api = api_hooks.enabled_by_environment() if api is None else api
         self._followed = None if follow is None else (Path(follow), require_dumps(Path(follow)))
-        self._recording: tuple[Recorder, Trace] | None = None
+        self._recording: tuple[LayerRecorder, ModelTrace] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "model":  # not set yet, as while being copied
@@ -98,9 +98,9 @@ class ProxyModel:
         recorder, trace = self._recording
         trace.loss = ArrayTensor(self._framework.host(loss).reshape(-1).copy())
         trace.grads = recorder.inventory.gradients(copy=True)
-        guide = recorder.guide
-        if guide and len(trace.calls) == len(guide.base.calls):
-            share_gradients(guide.base, trace, recorder.inventory, guide.matcher.twins)
+        follower = recorder.follower
+        if follower and len(trace.calls) == len(follower.base.calls):
+            share_gradients(follower.base, trace, recorder.inventory, follower.matcher.pairing)
 
     def toggle_dropout(self, enable: bool = False) -> None:
         """Switch dropout on or off, and leave the mode of every other layer alone."""
@@ -117,7 +117,7 @@ class ProxyModel:
 
     def update_white_list(self, layers: Any, mode: str = "self") -> None:
         """Compare only these layers and the model's outputs. A white list overrides the black list."""
-        marks = self._selection.white or Marks()
+        marks = self._selection.white or LayerList()
         self._mark(marks, layers, mode)
         self._selection.white = marks
 
@@ -182,7 +182,7 @@ class ProxyModel:
                 raise InputError(f"the {type(layer).__name__} that was given is not a layer of {self.name}.")
         return given
 
-    def _mark(self, marks: Marks, layers: Any, mode: str) -> None:
+    def _mark(self, marks: LayerList, layers: Any, mode: str) -> None:
         given = self._own(layers)
         marks.own += given if choice("mode", mode, MODES) != "sublayers" else []
         marks.below += given if mode != "self" else []
@@ -196,10 +196,10 @@ class ProxyModel:
     def _inventory(self) -> Inventory:
         return Inventory(self._framework, self.model, self._selection)
 
-    def _blank_trace(self, inventory: Inventory) -> Trace:
+    def _empty_trace(self, inventory: Inventory) -> ModelTrace:
         inventory.find_identity_weights()
         facts = str(self._framework.lib.__version__), self.step, self._framework.rank()
-        return Trace(self.name, self.framework, inventory.layers, *facts)
+        return ModelTrace(self.name, self.framework, inventory.layers, *facts)
 
     def _run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.step % self.dump_freq:
@@ -207,13 +207,13 @@ class ProxyModel:
                 return function(*args, **kwargs)
         if self._recording is None:
             inventory = self._inventory()
-            trace = self._blank_trace(inventory)
-            recorder = Recorder(inventory, self._guide(trace), self._api)
+            trace = self._empty_trace(inventory)
+            recorder = LayerRecorder(inventory, self._follower(trace), self._api)
             trace.before, trace.calls = inventory.weights(copy=True), recorder.calls
-            trace.followed, self._recording = recorder.guide is not None, (recorder, trace)
+            trace.followed, self._recording = recorder.follower is not None, (recorder, trace)
         return self._recording[0].run(function, args, kwargs)
 
-    def _guide(self, trace: Trace) -> Guide | None:
+    def _follower(self, trace: ModelTrace) -> BaseFollower | None:
         if self._followed is None:
             return None
         path, places = self._followed
@@ -230,11 +230,11 @@ class ProxyModel:
                 f"{path} was written by PaDiff, which does not save layers' inputs, so it cannot be "
                 "followed. Record the base again with cinnbisect."
             )
-        return Guide(base, trace.layers, pair_layers(replace(base, calls=[]), trace), Rules())
+        return BaseFollower(base, trace.layers, pair_layers(replace(base, calls=[]), trace), LayerRules())
 
     def _dump(self, path: PathLike | None, parts: Collection[str], step: str = "") -> None:
         inventory = self._inventory()
-        trace = self._recording[1] if self._recording else self._blank_trace(inventory)
+        trace = self._recording[1] if self._recording else self._empty_trace(inventory)
         trace.after = inventory.weights(copy=False)
         if trace.grads is None or "calls" not in parts:
             trace = replace(trace, grads=inventory.gradients(copy=False))

@@ -69,7 +69,7 @@ class LayerCall:
 
 
 @dataclass(eq=False)
-class Trace:
+class ModelTrace:
     name: str
     framework: str
     layers: dict[str, Layer]  # in order of definition
@@ -112,7 +112,7 @@ def plain_kind(kind: str) -> str:
     return re.sub(r"convtranspose(\d)d", r"conv\1dtranspose", kind.lower().replace("_", ""))
 
 
-def twins_of(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
+def counterparts_of(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
     """Pair tensors by their keys where both sides have the same ones, and otherwise by position."""
     by_label = {slot.label: slot for slot in base}
     if len(by_label) == len(labels) and by_label.keys() == set(labels):
@@ -120,6 +120,6 @@ def twins_of(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
     return [base[index] if index < len(base) else None for index in range(len(labels))]
 
 
-def input_twins(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
+def input_counterparts(labels: Sequence[str], base: Sequence[Slot]) -> list[Slot | None]:
     """Pair two calls' inputs. If their numbers differ, only the first is sure to mean the same in both."""
-    return twins_of(labels, base if len(labels) == len(base) else base[:1])
+    return counterparts_of(labels, base if len(labels) == len(base) else base[:1])

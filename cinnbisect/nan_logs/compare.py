@@ -19,8 +19,8 @@ from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Check, Finding, Group, Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.nan_logs import row_rules
+from cinnbisect.nan_logs.compare_worker import FirstOfStatus, WorkerComparison
 from cinnbisect.nan_logs.table import open_table
-from cinnbisect.nan_logs.tally import Case, Tally
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 
@@ -84,14 +84,15 @@ def compare_logs(
     if table_path.resolve() in {path.resolve() for side in files for path in side}:
         raise InputError(f"the table would replace the log {table_path}. Choose another file.")
     with open_ranks(files[0]) as left, open_ranks(files[1]) as right:
-        tallies = [Tally(*pair) for pair in _pair_ranks(base, other, left, right)]
-        if len({tally.rank for tally in tallies}) < len(tallies):  # as with worker_cpu beside worker_gpu.0
-            for rank, tally in enumerate(tallies):
-                tally.rank = rank
+        comparisons = [WorkerComparison(*pair) for pair in _pair_ranks(base, other, left, right)]
+        # Two files may have one number, as worker_cpu and worker_gpu.0 have.
+        if len({worker.rank for worker in comparisons}) < len(comparisons):
+            for rank, worker in enumerate(comparisons):
+                worker.rank = rank
         with open_table(table_path) as table:
-            for tally in tallies:
-                tally.compare(tolerance, float(loss_scale), table)
-    result = _result(base, other, tallies, tolerance)
+            for worker in comparisons:
+                worker.compare(tolerance, float(loss_scale), table)
+    result = _result(base, other, comparisons, tolerance)
     workers = [
         {
             "base": str(t.base.path if t.base else base),
@@ -100,7 +101,7 @@ def compare_logs(
             "rtol": t.rtol,
             "rows": dict(t.counts),
         }
-        for t in tallies
+        for t in comparisons
     ]
     result.details["nan_logs"] = {
         "table": str(table_path),
@@ -133,24 +134,26 @@ def _pair_ranks(
     return list(zip(left, right))
 
 
-def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance) -> Result:
+def _result(base: Path, other: Path, comparisons: list[WorkerComparison], tolerance: Tolerance) -> Result:
     # Each worker's first wrong row comes before any worker's second. Among those, the place
     # in the worker's own rows decides, since a launcher may print one rank's lines long after another's.
     cases = [
-        (order, case.step, case.row.position, case.row.line, tally, case)
-        for tally in tallies
-        for order, case in enumerate(tally.wrong())
+        (order, case.step, case.row.position, case.row.line, worker, case)
+        for worker in comparisons
+        for order, case in enumerate(worker.wrong())
     ]
     cases.sort(key=lambda entry: entry[:4])
-    found = [_finding(number, tally, case) for number, (*_, tally, case) in enumerate(cases)]
-    doubts = [doubt for tally in tallies if (doubt := tally.doubt())]
+    found = [_finding(number, worker, case) for number, (*_, worker, case) in enumerate(cases)]
+    doubts = [doubt for worker in comparisons if (doubt := worker.obstacle())]
     notices = [
-        f"{tally.name}: {text}" if len(tallies) > 1 else text for tally in tallies for text in tally.notices()
+        f"{worker.name}: {text}" if len(comparisons) > 1 else text
+        for worker in comparisons
+        for text in worker.notices()
     ]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
-    if len(tallies) == 1 and tallies[0].rank:
-        notices.append(f"the rows are those of rank {tallies[0].rank}")
+    if len(comparisons) == 1 and comparisons[0].rank:
+        notices.append(f"the rows are those of rank {comparisons[0].rank}")
     judged = (row_rules.AGREES, *row_rules.WRONG)
     base_name, other_name = side_names(base, other)
     seen = Assessment(
@@ -160,28 +163,28 @@ def _result(base: Path, other: Path, tallies: list[Tally], tolerance: Tolerance)
         groups=[group for group, _ in found],
         findings=[finding for _, finding in found],
         obstacles=[Reason(Code.PARTLY_COMPARED, doubt) for doubt in doubts[:1]],
-        ranks=[tally.rank for tally in tallies],
+        ranks=[worker.rank for worker in comparisons],
         notices=notices,
         remark="NaN/Inf logs",
     )
-    total = sum(tally.counts.total() for tally in tallies)
-    seen.rows = total, sum(tally.counts[status] for tally in tallies for status in judged)
+    total = sum(worker.counts.total() for worker in comparisons)
+    seen.rows = total, sum(worker.counts[status] for worker in comparisons for status in judged)
     return conclude(seen)
 
 
-def _finding(number: int, tally: Tally, case: Case) -> tuple[Group, Finding]:
-    site, log = case.row.site, tally.base if case.other is None else tally.other
+def _finding(number: int, worker: WorkerComparison, case: FirstOfStatus) -> tuple[Group, Finding]:
+    header, log = case.row.header, worker.base if case.other is None else worker.other
     assert log is not None
     phase: Phase = (
-        "backward" if site.gradient or case.factor != 1 or "grad" in site.name.lower() else "forward"
+        "backward" if header.gradient or case.factor != 1 or "grad" in header.name.lower() else "forward"
     )
-    names, sources = [site.op], [Source(str(log.path.absolute()), case.row.line)]
-    check = Check(0, None, tally.rank, case.step, "wrong", None)
+    names, sources = [header.op], [Source(str(log.path.absolute()), case.row.line)]
+    check = Check(0, None, worker.rank, case.step, "wrong", None)
     group = Group(number, log.path.name, phase, names, names, sources, status="wrong", checks=[check])
     finding = Finding(
-        number, False, tally.rank, case.step, phase, names, names, sources, note=case.describe()
+        number, False, worker.rank, case.step, phase, names, names, sources, note=case.describe()
     )
-    if tally.origin:
-        finding.note += f"\nthe log gives no ranks; rank {tally.rank} stands for {tally.origin}"
-    finding.groups, finding.steps, finding.ranks = [number], [case.step], [tally.rank]
+    if worker.origin:
+        finding.note += f"\nthe log gives no ranks; rank {worker.rank} stands for {worker.origin}"
+    finding.groups, finding.steps, finding.ranks = [number], [case.step], [worker.rank]
     return group, finding

@@ -16,10 +16,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from cinnbisect.formats.foreign.nan_log import Row
-from cinnbisect.nan_logs.row_rules import Rules
+from cinnbisect.formats.foreign.nan_log import LogRow
+from cinnbisect.nan_logs.row_rules import RowRules
 
-Judged = tuple[Row | None, Row | None, str]  # the base's row, the other's, and the status
+Judged = tuple[LogRow | None, LogRow | None, str]  # the base's row, the other's, and the status
 
 # Rows held before and behind the current one, on each side. It bounds both the memory and how far
 # one log may run ahead of the other.
@@ -30,63 +30,69 @@ _BASE_WINDOWS = 3
 _CANDIDATES = 48  # more than the ops of one kind and size that threads were seen to reorder
 # Once the runs have diverged no row agrees, and a full search for each would only cost time. They count
 # as diverged while disagreements outnumber agreements by more than this.
-_APART = 100
-_CANDIDATES_ONCE_APART = 3
-_CLEARLY = 0.1  # a distance this small, as a share of the tolerance, ends the search for a better candidate
+_DIVERGED = 100
+_CANDIDATES_ONCE_DIVERGED = 3
+_CLEAR_MATCH = (
+    0.1  # a distance this small, as a share of the tolerance, ends the search for a better candidate
+)
 # How many rows from its expected place the counterpart of a wrong row may lie. Eager mode keeps the
 # order of ops, while PIR's executor runs them on several threads.
 _EAGER_REACH, _PIR_REACH = 8, 256
 
 
-class _Side:
+class _RowWindow:
     """One log's rows that have been read and not yet written to the table."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[LogRow]) -> None:
         self._rows = iter(rows)
-        self.queue: deque[Row] = deque()
-        self.unpaired: defaultdict[str, deque[Row]] = defaultdict(deque)
+        self.queue: deque[LogRow] = deque()
+        self.unpaired: defaultdict[str, deque[LogRow]] = defaultdict(deque)
         self.position = 0  # of the next row
-        self._in_place: dict[str, Row] = {}
+        self._in_place: dict[str, LogRow] = {}
 
     def read(self, count: int) -> None:
         queue, unpaired, position = self.queue, self.unpaired, self.position
         for row in islice(self._rows, count):
-            site = row.site
-            if site.op[-1:] == "_" and site.name:
+            header = row.header
+            if header.op[-1:] == "_" and header.name:
                 row.repeats = self._repeats(row)
             row.position = position
-            if not (site.moves or row.repeats):
+            if not (header.is_cast or row.repeats):
                 position += 1
             queue.append(row)
-            unpaired[site.key].append(row)
+            unpaired[header.key].append(row)
         self.position = position
 
-    def _repeats(self, row: Row) -> bool:
+    def _repeats(self, row: LogRow) -> bool:
         """Say whether this is an in-place op's second row: PIR logs its tensor under the old and new name."""
-        key = f"{row.site.key} {row.max_text} {row.min_text} {row.mean_text}"
+        key = f"{row.header.key} {row.max_text} {row.min_text} {row.mean_text}"
         first = self._in_place.pop(key, None)
-        if first is not None and first.site.name != row.site.name and row.line - first.line <= _CANDIDATES:
+        if (
+            first is not None
+            and first.header.name != row.header.name
+            and row.line - first.line <= _CANDIDATES
+        ):
             return True
         if len(self._in_place) > WINDOW:
             self._in_place.clear()
         self._in_place[key] = row
         return False
 
-    def remove(self, row: Row) -> None:
-        rows = self.unpaired[row.site.key]
+    def remove(self, row: LogRow) -> None:
+        rows = self.unpaired[row.header.key]
         if rows[0] is row:
             rows.popleft()
         else:
             del rows[next(index for index, found in enumerate(rows) if found is row)]
         if not rows:
-            del self.unpaired[row.site.key]
+            del self.unpaired[row.header.key]
         row.taken = True
 
 
-class Pairing:
-    def __init__(self, base: Iterable[Row], other: Iterable[Row], rules: Rules) -> None:
-        self._base, self._other, self._rules = _Side(base), _Side(other), rules
-        self._shift = 0  # a partner's expected position, less the row's own
+class RowPairing:
+    def __init__(self, base: Iterable[LogRow], other: Iterable[LogRow], rules: RowRules) -> None:
+        self._base, self._other, self._rules = _RowWindow(base), _RowWindow(other), rules
+        self._shift = 0  # a counterpart's expected position, less the row's own
         self._last_shift = 0  # the last such difference that was not the expected one
         self._disagreements = 0
         self._renamed = False  # rows with different names have agreed, so names are no evidence here
@@ -110,34 +116,34 @@ class Pairing:
             ):
                 if not (row := base.queue.popleft()).taken:
                     base.remove(row)
-                    yield row, None, rules.alone(row, True)
+                    yield row, None, rules.judge_unpaired(row, True)
         base.read(WINDOW)
         while base.queue:
-            yield from ((row, None, rules.alone(row, True)) for row in base.queue if not row.taken)
+            yield from ((row, None, rules.judge_unpaired(row, True)) for row in base.queue if not row.taken)
             base.queue.clear()
             base.unpaired.clear()
             base.read(WINDOW)
 
-    def _pair(self, row: Row) -> Judged:
-        rules, site = self._rules, row.site
+    def _pair(self, row: LogRow) -> Judged:
+        rules, header = self._rules, row.header
         self._other.remove(row)
-        if site.dtype not in rules.dtypes:
-            rules.meet(site.dtype)
-        partner, distance = None, 0.0
-        if candidates := self._base.unpaired.get(site.key):
-            partner = candidates[0]
-            if partner.site.dtype not in rules.dtypes:
-                rules.meet(partner.site.dtype)
-            distance = rules.distance(partner, row)
-            away = partner.position - row.position - self._shift
-            if distance > _CLEARLY or (away and (abs(away) > _EAGER_REACH or not site.name)):
-                partner, distance = self._search(row, candidates)
-        minor = site.moves or row.repeats
-        if partner is None:
-            self._shift -= not minor
-            return None, row, rules.alone(row, False)
-        self._base.remove(partner)
-        if not minor and (shift := partner.position - row.position) != self._shift:
+        if header.dtype not in rules.dtypes:
+            rules.note_dtype(header.dtype)
+        counterpart, distance = None, 0.0
+        if candidates := self._base.unpaired.get(header.key):
+            counterpart = candidates[0]
+            if counterpart.header.dtype not in rules.dtypes:
+                rules.note_dtype(counterpart.header.dtype)
+            distance = rules.distance(counterpart, row)
+            away = counterpart.position - row.position - self._shift
+            if distance > _CLEAR_MATCH or (away and (abs(away) > _EAGER_REACH or not header.name)):
+                counterpart, distance = self._search(row, candidates)
+        uncounted = header.is_cast or row.repeats
+        if counterpart is None:
+            self._shift -= not uncounted
+            return None, row, rules.judge_unpaired(row, False)
+        self._base.remove(counterpart)
+        if not uncounted and (shift := counterpart.position - row.position) != self._shift:
             # Threads move single rows, so one surprise changes the shift only by one. The same offset
             # twice in a row means that one log has extra rows, and becomes the new shift.
             self._shift = (
@@ -145,46 +151,51 @@ class Pairing:
             )
             self._last_shift = shift
         if distance > 1:
-            self._disagreements = min(self._disagreements + 1, 2 * _APART)
+            self._disagreements = min(self._disagreements + 1, 2 * _DIVERGED)
         elif self._disagreements:
             self._disagreements -= 1
-        return partner, row, rules.judge(partner, row, distance)
+        return counterpart, row, rules.judge(counterpart, row, distance)
 
-    def _search(self, row: Row, candidates: deque[Row]) -> tuple[Row | None, float]:
+    def _search(self, row: LogRow, candidates: deque[LogRow]) -> tuple[LogRow | None, float]:
         """Return the best candidate that agrees, or else the one that the row should have agreed with."""
-        apart = self._disagreements > _APART
-        depth = _CANDIDATES_ONCE_APART if apart else _CANDIDATES
+        diverged = self._disagreements > _DIVERGED
+        depth = _CANDIDATES_ONCE_DIVERGED if diverged else _CANDIDATES
         expected, distance = row.position + self._shift, self._rules.distance
-        if apart and candidates[0].position == expected and candidates[0].site.name == row.site.name:
+        if diverged and candidates[0].position == expected and candidates[0].header.name == row.header.name:
             return candidates[0], distance(candidates[0], row)
-        for candidate in islice(candidates, _EAGER_REACH if row.site.name else 0):
+        for candidate in islice(candidates, _EAGER_REACH if row.header.name else 0):
             # The usual case: threads have moved the row a little.
             nearby = (
-                candidate.site.name == row.site.name and abs(candidate.position - expected) <= _EAGER_REACH
+                candidate.header.name == row.header.name
+                and abs(candidate.position - expected) <= _EAGER_REACH
             )
-            if nearby and (found := distance(candidate, row)) <= _CLEARLY:
+            if nearby and (found := distance(candidate, row)) <= _CLEAR_MATCH:
                 return candidate, found
         near = self._near(candidates, expected, depth)
-        rivals = list(islice(self._other.unpaired.get(row.site.key, ()), depth))
+        later_rows = list(islice(self._other.unpaired.get(row.header.key, ()), depth))
         scored = [(distance(candidate, row), candidate) for candidate in near]
-        for found, candidate in sorted((s for s in scored if s[0] <= 1), key=lambda s: max(s[0], _CLEARLY)):
-            if not self._claimed(
-                candidate, near, rivals, max(found, _CLEARLY), abs(candidate.position - expected)
+        for found, candidate in sorted(
+            (s for s in scored if s[0] <= 1), key=lambda s: max(s[0], _CLEAR_MATCH)
+        ):
+            if not self._is_wanted_later(
+                candidate, near, later_rows, max(found, _CLEAR_MATCH), abs(candidate.position - expected)
             ):
-                self._renamed |= found <= _CLEARLY and self._is_renamed(candidate, row, near)
+                self._renamed |= found <= _CLEAR_MATCH and self._is_renamed(candidate, row, near)
                 return candidate, found
         if not self._renamed:
-            scored.sort(key=lambda s: s[1].site.name != row.site.name)
+            scored.sort(key=lambda s: s[1].header.name != row.header.name)
         for found, candidate in scored:
-            if self._in_reach(candidate, row, apart) and not self._claimed(candidate, near, rivals, 1, None):
+            if self._in_reach(candidate, row, diverged) and not self._is_wanted_later(
+                candidate, near, later_rows, 1, None
+            ):
                 return candidate, found
         return None, 0.0
 
     @staticmethod
-    def _near(candidates: deque[Row], expected: int, depth: int) -> list[Row]:
+    def _near(candidates: deque[LogRow], expected: int, depth: int) -> list[LogRow]:
         """Return the candidates around a position, the nearest first."""
-        behind: deque[Row] = deque(maxlen=depth)
-        ahead: list[Row] = []
+        behind: deque[LogRow] = deque(maxlen=depth)
+        ahead: list[LogRow] = []
         for candidate in candidates:
             if candidate.position < expected:
                 behind.append(candidate)
@@ -194,26 +205,26 @@ class Pairing:
                     break
         return sorted([*ahead, *behind], key=lambda row: abs(row.position - expected)) if behind else ahead
 
-    def _is_renamed(self, candidate: Row, row: Row, near: list[Row]) -> bool:
-        namesakes = (other for other in near if other.site.name == row.site.name)
-        return candidate.site.name != row.site.name and all(
-            self._rules.distance(r, row) > 1 for r in namesakes
+    def _is_renamed(self, candidate: LogRow, row: LogRow, near: list[LogRow]) -> bool:
+        same_named = (other for other in near if other.header.name == row.header.name)
+        return candidate.header.name != row.header.name and all(
+            self._rules.distance(r, row) > 1 for r in same_named
         )
 
-    def _in_reach(self, candidate: Row, row: Row, apart: bool) -> bool:
+    def _in_reach(self, candidate: LogRow, row: LogRow, diverged: bool) -> bool:
         """Say whether a candidate that disagrees is near enough to be the row's counterpart all the same."""
         gap = candidate.position - row.position - self._shift
-        namesake = row.site.name == candidate.site.name
+        same_name = row.header.name == candidate.header.name
         # An extra cast or repeat must not be blamed for differing from the base's own.
-        if row.site.moves:
-            return namesake and abs(gap) <= 1
-        if (row.repeats or candidate.repeats) and (self._renamed or not namesake):
+        if row.header.is_cast:
+            return same_name and abs(gap) <= 1
+        if (row.repeats or candidate.repeats) and (self._renamed or not same_name):
             return row.repeats and candidate.repeats and abs(gap) <= 1
-        reach = _PIR_REACH if row.site.name or candidate.site.name else _EAGER_REACH
-        return -reach <= gap and (gap <= reach or apart)
+        reach = _PIR_REACH if row.header.name or candidate.header.name else _EAGER_REACH
+        return -reach <= gap and (gap <= reach or diverged)
 
-    def _claimed(
-        self, candidate: Row, near: list[Row], rivals: list[Row], limit: float, gap: int | None
+    def _is_wanted_later(
+        self, candidate: LogRow, near: list[LogRow], later_rows: list[LogRow], limit: float, gap: int | None
     ) -> bool:
         """Say whether a candidate should be left for a later row.
 
@@ -222,14 +233,14 @@ class Pairing:
         out of place the candidate is for it, and the later row must be nearer or agree better.
         """
         distance = self._rules.distance
-        for rival in rivals:
-            expected = rival.position + self._shift
+        for later in later_rows:
+            expected = later.position + self._shift
             away = abs(candidate.position - expected)
-            if rival.repeats or (found := distance(candidate, rival)) > limit:
+            if later.repeats or (found := distance(candidate, later)) > limit:
                 continue
-            if gap is not None and away >= gap and max(found, _CLEARLY) >= limit:
+            if gap is not None and away >= gap and max(found, _CLEAR_MATCH) >= limit:
                 continue
             others = (row for row in near if row is not candidate and abs(row.position - expected) < away)
-            if not any(distance(row, rival) <= max(found, _CLEARLY) for row in others):
+            if not any(distance(row, later) <= max(found, _CLEAR_MATCH) for row in others):
                 return True
         return False

@@ -10,7 +10,7 @@ import math
 import statistics
 from collections import deque
 
-from cinnbisect.formats.foreign.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import LogRow
 from cinnbisect.model.result import Tolerance
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 
@@ -24,24 +24,24 @@ _LARGEST = {"float16": 65504.0, "bfloat16": 3.389532e38, "float32": 3.402824e38}
 _BACKWARD_ROWS = 64
 # Where a sum is exactly zero, rounding leaves about 1e-7 of its terms in float32. A row below this share
 # of the rows before it is taken for such a remainder. Half precision gets its default `rtol`.
-_RESIDUE = {"float16": 1e-2, "bfloat16": 3.2e-2, "float32": 1e-5}
-_FLOAT64_RESIDUE = 1e-12
+_REMAINDER_SHARE = {"float16": 1e-2, "bfloat16": 3.2e-2, "float32": 1e-5}
+_FLOAT64_REMAINDER_SHARE = 1e-12
 _RECENT_ROWS = 9  # their median stands for the size of the terms, so that a few odd rows do not decide it
 # Rounding can move a value onto zero or off it, as before a ReLU. So the counts of zeros may differ by
 # a few elements, plus a share of the tensor.
 _ZEROS_SLACK, _ZEROS_SHARE = 2, 0.1
 
 
-def magnitude(row: Row) -> float:
+def magnitude(row: LogRow) -> float:
     return row.max if row.max > -row.min else -row.min
 
 
-def beyond_range(base: Row, other: Row, factor: float) -> bool:
+def beyond_range(base: LogRow, other: LogRow, factor: float) -> bool:
     """Say whether the base's values cannot be held in the other's own dtype."""
-    return math.inf > magnitude(base) * factor > _LARGEST.get(other.site.dtype, math.inf)
+    return math.inf > magnitude(base) * factor > _LARGEST.get(other.header.dtype, math.inf)
 
 
-class Rules:
+class RowRules:
     """Judges one worker's rows in order. It has state, since the rows before a row set its tolerance."""
 
     def __init__(self, tolerance: Tolerance, loss_scale: float) -> None:
@@ -49,28 +49,28 @@ class Rules:
         self.rtol = _PRINTED if tolerance.rtol is None else tolerance.rtol
         self.dtypes: set[str] = set()
         self._backward_until = -1
-        self._recent: deque[Row] = deque(maxlen=_RECENT_ROWS)
+        self._recent: deque[LogRow] = deque(maxlen=_RECENT_ROWS)
         self._shared: set[tuple[int, int, int]] = set()  # the non-finite tensors that both logs have
 
-    def meet(self, dtype: str) -> None:
+    def note_dtype(self, dtype: str) -> None:
         """Widen ``rtol`` for all later rows: a float32 op that reads a float16 result is no more exact."""
         self.dtypes.add(dtype)
         if not self._fixed:
             self.rtol = max(self.rtol, DEFAULT_RTOL.get(dtype, DEFAULT_RTOL["float32"]))
 
-    def factor(self, base: Row, other: Row) -> float:
+    def factor(self, base: LogRow, other: LogRow) -> float:
         """Return what the base's numbers are multiplied by: the loss scale, or 1."""
-        site, scale = other.site, self._loss_scale
-        if scale == 1 or site.gradient:
+        header, scale = other.header, self._loss_scale
+        if scale == 1 or header.gradient:
             return scale
         # The loss itself is scaled, and a gradient is scaled until the optimizer has undone that.
-        if other.position <= self._backward_until or site.numel == 1 or "grad" in site.name.lower():
+        if other.position <= self._backward_until or header.numel == 1 or "grad" in header.name.lower():
             size = magnitude(base)
             if abs(magnitude(other) - size * scale) * min(1 / scale, 1) < abs(magnitude(other) - size):
                 return scale
         return 1.0
 
-    def distance(self, base: Row, other: Row) -> float:
+    def distance(self, base: LogRow, other: LogRow) -> float:
         """Return the largest difference, as a share of what is allowed. Up to 1 the rows agree."""
         if base.nan != other.nan or base.inf != other.inf:
             return math.inf
@@ -97,11 +97,11 @@ class Rules:
             largest = max(largest, abs(found - wanted) / allowed)
         return largest
 
-    def judge(self, base: Row, other: Row, distance: float) -> str:
+    def judge(self, base: LogRow, other: LogRow, distance: float) -> str:
         if distance <= 1 and (base.zero_text == other.zero_text or self._zeros_agree(base, other)):
             status = AGREES
             if other.nan or other.inf:
-                self._shared.add((other.site.numel, other.nan, other.inf))
+                self._shared.add((other.header.numel, other.nan, other.inf))
         elif other.nan > base.nan:
             status = NAN
         elif other.inf > base.inf or beyond_range(base, other, self.factor(base, other)):
@@ -113,38 +113,38 @@ class Rules:
         self._recent.append(base)
         return status
 
-    def alone(self, row: Row, in_base: bool) -> str:
+    def judge_unpaired(self, row: LogRow, in_base: bool) -> str:
         """Judge a row without a counterpart. It can be wrong only by holding a NaN or an infinity."""
-        if not (row.nan or row.inf) or (row.site.numel, row.nan, row.inf) in self._shared:
+        if not (row.nan or row.inf) or (row.header.numel, row.nan, row.inf) in self._shared:
             return BASE_ONLY if in_base else OTHER_ONLY
         # A row that only the base has may just mean that the other run ended sooner. But a cast that
         # overflows in the base alone is a real difference.
         if in_base:
-            return DEPARTS if row.site.moves else BASE_ONLY
+            return DEPARTS if row.header.is_cast else BASE_ONLY
         return NAN if row.nan else OVERFLOW
 
-    def _zeros_agree(self, base: Row, other: Row) -> bool:
+    def _zeros_agree(self, base: LogRow, other: LogRow) -> bool:
         """Half precision flushes small values to zero, so zeros are counted only in runs without it."""
         if self.rtol > DEFAULT_RTOL["float32"] or not (base.zero_text and other.zero_text):
             return True
         return (
-            abs(int(base.zero_text) - int(other.zero_text)) <= _ZEROS_SLACK + _ZEROS_SHARE * base.site.numel
+            abs(int(base.zero_text) - int(other.zero_text)) <= _ZEROS_SLACK + _ZEROS_SHARE * base.header.numel
         )
 
-    def _is_noise(self, base: Row, other: Row) -> bool:
+    def _is_noise(self, base: LogRow, other: LogRow) -> bool:
         """Say whether both rows are only the rounding error of a sum that is exactly zero.
 
         The gradient of the bias of attention's keys is such a sum.
         """
         if self._atol is not None or base.nan or base.inf or not self._recent:
             return False
-        if not (base.min < 0 < base.max or base.site.numel == 1):
+        if not (base.min < 0 < base.max or base.header.numel == 1):
             return False
-        residue = _RESIDUE.get(base.site.dtype, _FLOAT64_RESIDUE)
-        if magnitude(base) > residue * magnitude(self._recent[-1]) and magnitude(base) > residue * magnitude(
+        share = _REMAINDER_SHARE.get(base.header.dtype, _FLOAT64_REMAINDER_SHARE)
+        if magnitude(base) > share * magnitude(self._recent[-1]) and magnitude(base) > share * magnitude(
             self._recent[0]
         ):
             return False
         around = statistics.median_low(map(magnitude, self._recent))
         found = magnitude(other) / self.factor(base, other)
-        return magnitude(base) <= residue * around < math.inf and found <= self.rtol * around
+        return magnitude(base) <= share * around < math.inf and found <= self.rtol * around

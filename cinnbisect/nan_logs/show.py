@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cinnbisect.formats.foreign import nan_log
-from cinnbisect.formats.foreign.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import LogRow
 from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.formats.run_dir import is_run
+from cinnbisect.nan_logs.compare_worker import nonfinite_counts
 from cinnbisect.nan_logs.steps import StepCounter
-from cinnbisect.nan_logs.tally import specials
 from cinnbisect.report import wording
 from cinnbisect.report.terminal import Screen
 
@@ -24,10 +24,10 @@ class _FirstRow:
     """A rank's first row with a NaN, or its first with an infinity."""
 
     owner: RankLog
-    row: Row
+    row: LogRow
     step: int
     index: int  # among the rank's rows
-    before: list[Row]
+    before: list[LogRow]
 
     def order(self) -> tuple[int, int, int]:
         """Ranks run the same ops in step, while a launcher may print their lines in any order."""
@@ -41,7 +41,7 @@ class _LogSummary:
     infinities: list[_FirstRow] = field(default_factory=list)
 
     def read(self, owner: RankLog) -> None:
-        steps, recent = StepCounter(), deque[Row](maxlen=ROWS_BEFORE)
+        steps, recent = StepCounter(), deque[LogRow](maxlen=ROWS_BEFORE)
         for index, row in enumerate(owner.log):
             steps.advance(row)
             for count, found in ((row.nan, self.nans), (row.inf, self.infinities)):
@@ -85,23 +85,26 @@ def _print_first(
     screen: Screen, what: str, found: list[_FirstRow], several: bool, context: bool = True
 ) -> None:
     first, *later = found
-    owner, row, site = first.owner, first.row, first.row.site
+    owner, row, header = first.owner, first.row, first.row.header
     rank = f"rank {owner.rank}, " if several or owner.merged else ""
     # Below level 3 Paddle leaves out the finite rows, and with them the optimizer's.
     has_steps = any(not (earlier.nan or earlier.inf) for earlier in first.before)
-    when = f"{rank}{f'step {first.step}, ' * has_steps}{'backward' if site.gradient else 'forward'}"
-    screen.labelled(f"First {what}: ", f"{site.op} ({when})", "bold")
+    when = f"{rank}{f'step {first.step}, ' * has_steps}{'backward' if header.gradient else 'forward'}"
+    screen.labelled(f"First {what}: ", f"{header.op} ({when})", "bold")
     rows = [
         ("source", f"{owner.log.path.name}:{row.line}"),
         ("from", owner.origin),
-        ("tensor", site.name),
-        ("output", f"{specials(row)} among {wording.plural(site.numel, f'{site.dtype} element')}"),
+        ("tensor", header.name),
+        (
+            "output",
+            f"{nonfinite_counts(row)} among {wording.plural(header.numel, f'{header.dtype} element')}",
+        ),
         ("before", "\n".join(map(_numbers, first.before)) if context else ""),
         ("also on", wording.counted("rank", sorted(other.owner.rank for other in later)) if later else ""),
     ]
     screen.rows((label, text) for label, text in rows if text)
 
 
-def _numbers(row: Row) -> str:
-    extremes = f"min {row.min:.4g}, max {row.max:.4g}"
-    return f"line {row.line}: {row.site.op}, {extremes}{f', {specials(row)}' * bool(row.nan or row.inf)}"
+def _numbers(row: LogRow) -> str:
+    counts = f", {nonfinite_counts(row)}" if row.nan or row.inf else ""
+    return f"line {row.line}: {row.header.op}, min {row.min:.4g}, max {row.max:.4g}{counts}"

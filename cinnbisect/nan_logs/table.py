@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TextIO
 from xml.sax.saxutils import escape
 
-from cinnbisect.formats.foreign.nan_log import Row
+from cinnbisect.formats.foreign.nan_log import LogRow
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs.row_rules import WRONG
 from cinnbisect.report.tables import cell
@@ -42,11 +42,11 @@ def _csv_text(text: str) -> str:
     return '"' + safe.replace('"', '""') + '"' if re.search('[",\r\n]', safe) else safe
 
 
-def _is_finite(row: Row) -> bool:
+def _is_finite(row: LogRow) -> bool:
     return math.isfinite(row.max + row.min + row.mean)
 
 
-def _ratios(base: Row | None, other: Row | None, between: str) -> str:
+def _ratios(base: LogRow | None, other: LogRow | None, between: str) -> str:
     """Return the three ratios, of which those that are not finite stay empty."""
     if base is None or other is None:
         return between * 2
@@ -67,19 +67,19 @@ class CsvTable:
         self._worker = _csv_text(worker)
 
     @staticmethod
-    def _side(row: Row | None) -> str:
+    def _side(row: LogRow | None) -> str:
         if row is None:
             return "," * (len(_SIDE) - 1)
-        high, low, mean, site = row.max_text, row.min_text, row.mean_text, row.site
+        high, low, mean, header = row.max_text, row.min_text, row.mean_text, row.header
         if not _is_finite(row):
             high, low, mean = map(cell, (row.max, row.min, row.mean))
         counts = f"{row.nan},{row.inf}" if row.nan or row.inf else "0,0"
-        tensor, dtype = _csv_text(site.tensor), _csv_text(site.dtype)
+        tensor, dtype = _csv_text(header.tensor), _csv_text(header.dtype)
         return f"{row.line},{tensor},{dtype},{high},{low},{mean},{row.zero_text},{counts}"
 
-    def add(self, base: Row | None, other: Row | None, status: str, either: Row) -> None:
+    def add(self, base: LogRow | None, other: LogRow | None, status: str, either: LogRow) -> None:
         self._file.write(
-            f"{self._worker},{status},{_csv_text(either.site.op)},{either.site.numel},"
+            f"{self._worker},{status},{_csv_text(either.header.op)},{either.header.numel},"
             f"{self._side(base)},{self._side(other)},{_ratios(base, other, ',')}\r\n"
         )
 
@@ -117,7 +117,7 @@ class XlsxTable:
             self._file = None
 
     @staticmethod
-    def _side(row: Row | None) -> str:
+    def _side(row: LogRow | None) -> str:
         if row is None:
             return "<c/>" * len(_SIDE)
         if _is_finite(row):
@@ -127,19 +127,19 @@ class XlsxTable:
                 (_number if math.isfinite(n) else _text)(str(n)) for n in (row.max, row.min, row.mean)
             )
         return (
-            f"<c><v>{row.line}</v></c>{_text(row.site.tensor)}{_text(row.site.dtype)}{numbers}"
+            f"<c><v>{row.line}</v></c>{_text(row.header.tensor)}{_text(row.header.dtype)}{numbers}"
             f"{_number(row.zero_text)}<c><v>{row.nan}</v></c><c><v>{row.inf}</v></c>"
         )
 
-    def add(self, base: Row | None, other: Row | None, status: str, either: Row) -> None:
+    def add(self, base: LogRow | None, other: LogRow | None, status: str, either: LogRow) -> None:
         if self._rows == SHEET_ROWS:
             self.start(self._worker)
         self._rows += 1
         ratios = f"<c><v>{_ratios(base, other, '</v></c><c><v>')}</v></c>".replace("<c><v></v></c>", "<c/>")
         assert self._file is not None
         self._file.write(
-            f'<row r="{self._rows + 1}">{_text(self._worker)}{_text(status)}{_text(either.site.op)}'
-            f"<c><v>{either.site.numel}</v></c>{self._side(base)}{self._side(other)}{ratios}</row>"
+            f'<row r="{self._rows + 1}">{_text(self._worker)}{_text(status)}{_text(either.header.op)}'
+            f"<c><v>{either.header.numel}</v></c>{self._side(base)}{self._side(other)}{ratios}</row>"
         )
 
     def _write_frame(self, path: Path) -> None:

@@ -17,7 +17,7 @@ from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.ops import standards
 from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
 from cinnbisect.ops.metrics import Metrics
-from cinnbisect.ops.standards import Ruling
+from cinnbisect.ops.standards import GradeWithReason
 from cinnbisect.ops.tables import DETAILS, SUMMARY, assess, write_details, write_summary
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
@@ -107,7 +107,7 @@ def _grade_tables(base: Path, other: Path) -> list[Graded]:
     left, right = apex_details.read_details(base), apex_details.read_details(other)
     outputs: dict[tuple[str, Phase], list[GradedOutput]] = {}
     for key in right | left:
-        output = GradedOutput(key[2], Ruling("unchecked", "only one table has it"))
+        output = GradedOutput(key[2], GradeWithReason("unchecked", "only one table has it"))
         if key in left and key in right:
             before, after = left[key].figures, right[key].figures
             output.ruling = standards.apex_three_way(right[key].dtype, before, after)

@@ -13,7 +13,7 @@ from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards
 from cinnbisect.ops.draw_inputs import coarsest
 from cinnbisect.ops.metrics import Metrics, family
-from cinnbisect.ops.standards import BY_SEVERITY, Outputs, Ruling
+from cinnbisect.ops.standards import BY_SEVERITY, GradeWithReason, OutputPair
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 _SIDES = ("the base", "the other replay", "the reference")
@@ -22,7 +22,7 @@ _SIDES = ("the base", "the other replay", "the reference")
 @dataclass
 class GradedOutput:
     number: int
-    ruling: Ruling
+    ruling: GradeWithReason
     base_type: str = ""
     other_type: str = ""
     metrics: Metrics = field(default_factory=Metrics)  # against the reference, if there is one
@@ -35,13 +35,13 @@ class Graded:
 
     call: ReplayedCall
     phase: Phase
-    ruling: Ruling
+    ruling: GradeWithReason
     outputs: list[GradedOutput] = field(default_factory=list)
     base: Outcome | None = None
     other: Outcome | None = None
 
 
-def worst(outputs: list[GradedOutput]) -> Ruling:
+def worst(outputs: list[GradedOutput]) -> GradeWithReason:
     found = max(
         outputs, key=lambda output: (BY_SEVERITY.index(output.ruling.grade), output.ruling.error or 0)
     )
@@ -61,7 +61,7 @@ class Grader:
             for phase in PHASES:
                 outcomes = [found.outcomes.get(phase) if found else None for found in calls]
                 if any(outcomes[:2]):
-                    graded = Graded(call, phase, Ruling("pass"), [], *outcomes[:2])
+                    graded = Graded(call, phase, GradeWithReason("pass"), [], *outcomes[:2])
                     if self._grade(graded, calls, outcomes):
                         yield graded
 
@@ -77,13 +77,15 @@ class Grader:
         if not found[0] and not found[1] and graded.phase == "backward":
             return False
         if not found[0] or not found[-1 if len(found) > 2 else 0]:
-            graded.ruling = Ruling("unchecked", f"it gave no tensor in {_SIDES[2 if found[0] else 0]}")
+            graded.ruling = GradeWithReason(
+                "unchecked", f"it gave no tensor in {_SIDES[2 if found[0] else 0]}"
+            )
         elif len({len(tensors or ()) for tensors in found}) > 1:
             counts = [len(tensors or ()) for tensors in found]
             graded.ruling = (
-                Ruling("error", f"{counts[0]} outputs became {counts[1]}", None)
+                GradeWithReason("error", f"{counts[0]} outputs became {counts[1]}", None)
                 if counts[0] != counts[1]
-                else Ruling("unchecked", "the reference has other outputs")
+                else GradeWithReason("unchecked", "the reference has other outputs")
             )
         else:
             outputs = enumerate(zip(*filter(None, found)))
@@ -98,19 +100,19 @@ class Grader:
     ) -> GradedOutput:
         base, other, *reference = tensors
         types = type_name(base.dtype, base.shape), type_name(other.dtype, other.shape)
-        graded = GradedOutput(number, Ruling("pass"), *types)
+        graded = GradedOutput(number, GradeWithReason("pass"), *types)
         kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
         if kinds[0] != kinds[1]:
-            graded.ruling = Ruling("error", f"{graded.base_type} became {graded.other_type}", None)
+            graded.ruling = GradeWithReason("error", f"{graded.base_type} became {graded.other_type}", None)
         elif kinds[0] != kinds[-1]:
-            graded.ruling = Ruling("unchecked", "the reference has another type")
+            graded.ruling = GradeWithReason("unchecked", "the reference has another type")
         elif base.size:
             # Take the sensitivity from the reference or the base. A wrong kernel might report a large one,
             # and so excuse its own error.
             trusted = 2 if reference else 0
             known = calls[trusted].outcomes[phase].sensitivity[number : number + 1]
             pairs = [
-                Outputs(
+                OutputPair(
                     tensors[trusted],
                     tensors[side],
                     coarsest((calls[trusted].dtype, calls[side].dtype)),
@@ -124,7 +126,7 @@ class Grader:
             graded.ruling = self._rule(pairs, calls[0].api, any(call.random for call in calls))
         return graded
 
-    def _rule(self, pairs: list[Outputs], api: str, random: bool) -> Ruling:
+    def _rule(self, pairs: list[OutputPair], api: str, random: bool) -> GradeWithReason:
         pair, is_dropout = pairs[-1], "dropout" in api and pairs[-1].metrics.rmse is not None
         if not self._apex:
             three_way = len(pairs) > 1
@@ -145,28 +147,28 @@ class Grader:
             return standards.dropout(pair.metrics, strict=False)
         if is_dropout and api.endswith(".dropout") and pair.metrics.base_zeros:
             return ruling  # the masks are the same, so the values must be
-        return Ruling("unchecked", "it draws random numbers, and the two sides drew others")
+        return GradeWithReason("unchecked", "it draws random numbers, which differ between the two sides")
 
 
-def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> Ruling | None:
+def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> GradeWithReason | None:
     """Say why there are no outputs to compare. Only a failure where the base ran is the other's fault."""
     for side in (0, *range(2, len(calls)), 1):
         call, outcome = calls[side], outcomes[side]
         if call is None:
-            return Ruling("unchecked", f"{_SIDES[side]} lacks this call")
+            return GradeWithReason("unchecked", f"{_SIDES[side]} lacks this call")
         if outcome is None:
             forward = call.outcomes.get("forward")
             if forward is not None and forward.state != "ran":
-                return Ruling("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
+                return GradeWithReason("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
             if side == 1 and forward is not None and forward.inputs:
-                return Ruling("error", "it has no gradient, and the base has", None)
-            return Ruling("unchecked", f"it was not run in {_SIDES[side]}")
+                return GradeWithReason("error", "it gives no gradient, while the base does", None)
+            return GradeWithReason("unchecked", f"it was not run in {_SIDES[side]}")
         if side == 1 and outcome.state in ("failed", "crashed"):
-            return Ruling("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
+            return GradeWithReason("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
         if outcome.state != "ran":
-            return Ruling("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
+            return GradeWithReason("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
     if len({outcome.inputs for outcome in outcomes if outcome and outcome.inputs}) > 1:
-        return Ruling(
+        return GradeWithReason(
             "unchecked", "the replays had different inputs: another trace, --round-to or --statistics"
         )
     return None

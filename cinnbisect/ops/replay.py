@@ -17,7 +17,7 @@ from cinnbisect.formats.foreign import apex_trace
 from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops.draw_inputs import FLOATS
-from cinnbisect.ops.replay_call import CallReplay, Setup
+from cinnbisect.ops.replay_call import CallReplay, ReplaySetup
 from cinnbisect.ops.worker import CallWorker
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
@@ -30,7 +30,7 @@ _SHOWN = 4  # failed calls that are named on the screen; the table has all
 
 
 @dataclass
-class Chosen:
+class ChosenCall:
     name: str  # prefixed by `rank0_step0/` or the like, if the trace has several ranks or steps
     part: str
     call: TracedCall
@@ -66,11 +66,11 @@ def parse_dtypes(text: str) -> list[str]:
     return names
 
 
-def choose(trace: Trace, patterns: Sequence[str]) -> list[Chosen]:
+def choose(trace: Trace, patterns: Sequence[str]) -> list[ChosenCall]:
     """A pattern is a call's name, an API's, its last word, or a wildcard."""
     several = len(trace.parts) > 1
     calls = [
-        Chosen(f"{name}/{call.name}" if several else call.name, name, call)
+        ChosenCall(f"{name}/{call.name}" if several else call.name, name, call)
         for name, part in trace.parts.items()
         for call in part.calls
     ]
@@ -92,7 +92,7 @@ def choose(trace: Trace, patterns: Sequence[str]) -> list[Chosen]:
 
 def replay(
     trace: Trace,
-    calls: list[Chosen],
+    calls: list[ChosenCall],
     dtype: str,
     out: OutDir,
     worker: CallWorker,
@@ -104,7 +104,7 @@ def replay(
     worker.start()
     directory = out.own(dtype)
     store = TensorStore(directory / "tensors")
-    setup = Setup(worker, store, None if dtype == RECORDED else dtype, round_to, repeat)
+    setup = ReplaySetup(worker, store, None if dtype == RECORDED else dtype, round_to, repeat)
     content = ReplayFile(dtype, worker.device, worker.paddle, [], complete=False)
     try:
         for number, chosen in enumerate(calls, 1):

@@ -26,17 +26,17 @@ from cinnbisect.ops.worker import CallError, CallWorker
 Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
 
 # To measure sensitivity, a call is rerun with its inputs moved by up to this many times epsilon.
-_SMALL, _LARGE = 4, 32
+_SMALL_NUDGE, _LARGE_NUDGE = 4, 32
 # A smooth function's result moves eight times as far in the second rerun. At a jump, as of `floor` or a
 # tie in `max`, it moves equally far in both, which must not excuse an error. This ratio lies between.
-_SMOOTH = 3
+_SMOOTH_RATIO = 3
 # The gradients of these compute 1 - y from the rounded result y. Where y is close to 1 that loses most
 # digits, and moving the inputs does not show it. So their sensitivity has a lower bound.
 _SATURATING = ("softmax", "sigmoid", "tanh")
 
 
 @dataclass
-class Setup:
+class ReplaySetup:
     worker: CallWorker
     store: TensorStore
     dtype: str | None
@@ -45,7 +45,9 @@ class Setup:
 
 
 class CallReplay:
-    def __init__(self, call: TracedCall, data: Callable[[TracedTensor], Array | None], setup: Setup) -> None:
+    def __init__(
+        self, call: TracedCall, data: Callable[[TracedTensor], Array | None], setup: ReplaySetup
+    ) -> None:
         self._call, self._data, self._setup = call, data, setup
         self._arguments = msgspec.to_builtins({"args": call.args, "kwargs": call.kwargs})
         self._originals: Feeds = {}
@@ -157,7 +159,7 @@ class CallReplay:
             return []
         moves = []
         try:
-            for size in (_SMALL, _LARGE):
+            for size in (_SMALL_NUDGE, _LARGE_NUDGE):
                 moved = {
                     n: draw_inputs.nudged(array, size * step, draw_inputs.generator(n))
                     for n, array in feeds.items()
@@ -166,7 +168,7 @@ class CallReplay:
         except CallError:  # a nudged input may be out of the API's domain
             return []
         return [
-            min(large / (_LARGE * step), 1e300) if large >= _SMOOTH * small else 0.0
+            min(large / (_LARGE_NUDGE * step), 1e300) if large >= _SMOOTH_RATIO * small else 0.0
             for small, large in zip(*moves)
         ]
 

@@ -47,14 +47,14 @@ _PEAK_TO_RMS = (
 )
 
 
-class Ruling(NamedTuple):
+class GradeWithReason(NamedTuple):
     grade: Grade
     message: str = ""
     error: float | None = 0.0  # the `rtol` that would pass, where a rule knows it
 
 
 @dataclass
-class Outputs:
+class OutputPair:
     """One output of a call on two sides, with one shape and dtypes of one family."""
 
     base: Tensor
@@ -71,15 +71,15 @@ class Outputs:
         return coarsest((self.base.dtype, self.other.dtype, self.input_dtype))
 
 
-def exact(metrics: Metrics) -> Ruling:
+def exact(metrics: Metrics) -> GradeWithReason:
     if not metrics.unequal:
-        return Ruling("pass")
-    return Ruling(
+        return GradeWithReason("pass")
+    return GradeWithReason(
         "error", f"{round(metrics.unequal * metrics.size):,} of {metrics.size:,} elements differ", None
     )
 
 
-def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
+def default(outputs: OutputPair, tolerance: Tolerance) -> GradeWithReason:
     """The project's rule of agreement, at the less exact of the two precisions."""
     metrics, dtype = outputs.metrics, outputs.dtype
     if not is_inexact(outputs.base.dtype):
@@ -92,35 +92,35 @@ def default(outputs: Outputs, tolerance: Tolerance) -> Ruling:
     elif by_default and metrics.clearly_off > max(_CLEARLY_OFF_SHARE * metrics.size, _CLEARLY_OFF_COUNT):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
     elif found.error > max(_WARNING_SHARE * rtol, _WARNING_ROUNDINGS * machine_epsilon(dtype)):
-        return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
+        return GradeWithReason("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
-        return Ruling("pass", "", needed)
+        return GradeWithReason("pass", "", needed)
     rounding = (
         (_HALF_ROUNDINGS if machine_epsilon(dtype) > HALF_PRECISION else _ROUNDINGS)
         * machine_epsilon(dtype)
         * outputs.sensitivity
     )
     if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
-        return Ruling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
-    return Ruling("error", problem, needed)
+        return GradeWithReason("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
+    return GradeWithReason("error", problem, needed)
 
 
-def apex(outputs: Outputs) -> Ruling:
+def apex(outputs: OutputPair) -> GradeWithReason:
     """PaddleAPEX's direct standard."""
     metrics, dtype = outputs.metrics, outputs.other.dtype
     if not is_inexact(dtype):
         return exact(metrics)
     if "complex" in dtype:
-        return Ruling("error", "PaddleAPEX's standard does not compare complex numbers")
+        return GradeWithReason("error", "PaddleAPEX's standard does not compare complex numbers")
     if metrics.not_finite:
-        return Ruling("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
+        return GradeWithReason("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
     if metrics.size > 1 and min(metrics.base_zeros, metrics.other_zeros) < metrics.size:
         if metrics.cosine is None:
-            return Ruling("error", "one side is all zero")
+            return GradeWithReason("error", "one side is all zero")
         if metrics.cosine <= _APEX_COSINE:
-            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
+            return GradeWithReason("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
     if (metrics.max_abs_error or 0) < _APEX_SMALL_ERROR:
-        return Ruling("pass")
+        return GradeWithReason("pass")
     shares = [
         (1e-2, metrics.within_1_percent),
         (1e-3, metrics.within_0_1_percent),
@@ -129,21 +129,23 @@ def apex(outputs: Outputs) -> Ruling:
     grades: tuple[Grade, ...] = ("error", "warning")
     for grade, (limit, share) in zip(grades, shares if dtype in HALF else shares[1:]):
         if not (share or 0) > 1 - limit:
-            return Ruling(
+            return GradeWithReason(
                 grade, f"only {100 * (share or 0):.6g}% of the elements are within {100 * limit:g}%"
             )
-    return Ruling("pass")
+    return GradeWithReason("pass")
 
 
-def dropout(metrics: Metrics, strict: bool) -> Ruling:
+def dropout(metrics: Metrics, strict: bool) -> GradeWithReason:
     """Two masks can only be compared by how much they drop. ``strict`` is PaddleAPEX's rule."""
     before, after = metrics.base_zeros / metrics.size, metrics.other_zeros / metrics.size
     # The difference of two shares varies most at a rate of one half, with a variance of 0.5 / size.
     chance = 0 if strict else _DROPOUT_DEVIATIONS * math.sqrt(0.5 / metrics.size)
     if metrics.size >= _DROPOUT_SIZE and abs(after - before) >= max(_DROPOUT_GAP, chance):
-        return Ruling("error", f"{before:.0%} zeros became {after:.0%}", None)
+        return GradeWithReason("error", f"{before:.0%} zeros became {after:.0%}", None)
     return (
-        Ruling("pass") if strict else Ruling("unchecked", "its masks differ, and drop about the same share")
+        GradeWithReason("pass")
+        if strict
+        else GradeWithReason("unchecked", "its masks differ, and drop about the same share")
     )
 
 
@@ -155,7 +157,7 @@ def ratios(base: Mapping[str, float | None], other: Mapping[str, float | None]) 
     }
 
 
-def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> Ruling:
+def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> GradeWithReason:
     grades: tuple[Grade, ...] = ("error", "warning")
     for grade in grades:
         over = [
@@ -165,26 +167,32 @@ def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above:
         ]
         if over:
             told = ", ".join(f"{name} {found[name]:.3g} times" for name in over)
-            return Ruling(grade, f"further from the reference than the base is: {told}")
-    return Ruling("pass")
+            return GradeWithReason(grade, f"further from the reference than the base is: {told}")
+    return GradeWithReason("pass")
 
 
-def apex_three_way(dtype: str, base: Mapping[str, float | None], other: Mapping[str, float | None]) -> Ruling:
+def apex_three_way(
+    dtype: str, base: Mapping[str, float | None], other: Mapping[str, float | None]
+) -> GradeWithReason:
     if not is_inexact(dtype):
         if other.get("unequal") is None:
-            return Ruling("unchecked", "it has no figures")
-        return Ruling("error", "it differs from the reference", None) if other["unequal"] else Ruling("pass")
+            return GradeWithReason("unchecked", "it has no figures")
+        return (
+            GradeWithReason("error", "it differs from the reference", None)
+            if other["unequal"]
+            else GradeWithReason("pass")
+        )
     if dtype == "float64" or "complex" in dtype:
-        return Ruling("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
+        return GradeWithReason("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
     found = ratios(base, other)
     return (
         _by_ratio(found, APEX_LIMITS, 1)
         if found.keys() & APEX_LIMITS
-        else Ruling("unchecked", "it has no figures")
+        else GradeWithReason("unchecked", "it has no figures")
     )
 
 
-def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ruling:
+def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance) -> GradeWithReason:
     """Grade the other side by how much further from the reference it is than the base.
 
     ``base`` and ``other`` each pair the reference with one side. The base's error counts as at least
@@ -209,5 +217,7 @@ def default_three_way(base: Outputs, other: Outputs, tolerance: Tolerance) -> Ru
     )
     ruling = _by_ratio(found, _OUR_LIMITS, _OUR_WARNING_RATIO)._replace(error=after.error)
     if ruling.grade == "pass" and after.grade == "error":
-        return Ruling("warning", f"both sides are far from the reference: {after.message}", after.error)
+        return GradeWithReason(
+            "warning", f"both sides are far from the reference: {after.message}", after.error
+        )
     return ruling

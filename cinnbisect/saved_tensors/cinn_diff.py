@@ -16,7 +16,7 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.formats.foreign.padiff_cinn import (
     Cluster,
-    Part,
+    Computation,
     SavedTensor,
     read_clusters,
     read_saved_tensors,
@@ -33,7 +33,7 @@ _LIMITS = "these dumps hold the last step alone, and nothing in them can be repl
 
 
 @dataclass(eq=False)
-class _Seen:
+class _VariablePair:
     """A variable in both runs. One that is written in place has several of these."""
 
     name: str
@@ -42,17 +42,17 @@ class _Seen:
 
 
 @dataclass(eq=False)
-class _Unit:
+class _Producer:
     """What can be blamed: a fusion group, a whole cluster, or an op outside CINN."""
 
     name: str
     ops: list[str]
-    inputs: list[_Seen]
-    outputs: list[_Seen]
-    guessed: list[_Seen] = field(default_factory=list)  # inputs that it may or may not read
+    inputs: list[_VariablePair]
+    outputs: list[_VariablePair]
+    guessed: list[_VariablePair] = field(default_factory=list)  # inputs that it may or may not read
 
 
-class _Saved:
+class _SavedDirectory:
     def __init__(self, root: Path) -> None:
         self.all = read_saved_tensors(root)
         self._by_variable: dict[str, list[SavedTensor]] = defaultdict(list)
@@ -69,16 +69,16 @@ class _Saved:
         return max(files, key=fit).tensor if files else None
 
 
-class _Graph:
+class _VariableGraph:
     def __init__(self, base: Path, other: Path, tolerance: Tolerance) -> None:
-        self._base, self._other, self._tolerance = _Saved(base), _Saved(other), tolerance
+        self._base, self._other, self._tolerance = _SavedDirectory(base), _SavedDirectory(other), tolerance
         self._merge_identical_files()
         self.compared: dict[tuple[Tensor, Tensor], Comparison] = {}  # so that the walk need not read again
         self.clusters = read_clusters(other) or read_clusters(base)
         self.missing: list[str] = []  # results that one run alone has saved
-        self._written: dict[str, _Seen] = {}
-        self.units = [unit for cluster in self.clusters for unit in self._cluster(cluster)]
-        self.units += self._plain_ops()
+        self._written: dict[str, _VariablePair] = {}
+        self.producers = [producer for cluster in self.clusters for producer in self._cluster(cluster)]
+        self.producers += self._plain_ops()
 
     def _merge_identical_files(self) -> None:
         files, by_variable = [*self._base.all, *self._other.all], defaultdict(list)
@@ -88,44 +88,46 @@ class _Graph:
         for saved in files:
             saved.tensor = first[saved.tensor]
 
-    def _pair(self, name: str, cluster: Cluster, written: bool) -> _Seen | None:
+    def _pair(self, name: str, cluster: Cluster, written: bool) -> _VariablePair | None:
         names = [name, cluster.cinn_names.get(name, name)]
         ops = [cluster.makers[name]] if written and name in cluster.makers else cluster.ops
         base, other = (side.find(names, ops, written) for side in (self._base, self._other))
-        return _Seen(name, base, other) if base and other else None
+        return _VariablePair(name, base, other) if base and other else None
 
-    def _cluster(self, cluster: Cluster) -> list[_Unit]:
+    def _cluster(self, cluster: Cluster) -> list[_Producer]:
         paddle = {cinn: name for name, cinn in cluster.cinn_names.items()}
         parts = [
-            Part(g.name, g.ops, [paddle.get(n, n) for n in g.inputs], [paddle.get(n, n) for n in g.outputs])
+            Computation(
+                g.name, g.ops, [paddle.get(n, n) for n in g.inputs], [paddle.get(n, n) for n in g.outputs]
+            )
             for g in cluster.groups
         ] or [cluster]
         makers = {name: part for part in parts for name in part.outputs}
-        seen = {name: found for name in makers if (found := self._pair(name, cluster, True))}
-        self.missing += [name for name in cluster.outputs if name not in seen]
-        self._written.update(seen)
-        units = []
-        for part in (part for part in parts if any(name in seen for name in part.outputs)):
+        saved = {name: found for name in makers if (found := self._pair(name, cluster, True))}
+        self.missing += [name for name in cluster.outputs if name not in saved]
+        self._written.update(saved)
+        producers = []
+        for part in (part for part in parts if any(name in saved for name in part.outputs)):
             # A group whose result was not saved can only be judged together with the one that reads it.
             chain, inputs = [part], {}
             for member in chain:
                 for name in member.inputs:
-                    if name in makers and name not in seen and makers[name] is not member:
+                    if name in makers and name not in saved and makers[name] is not member:
                         chain += [makers[name]] * (makers[name] not in chain)
                     elif name not in inputs:
-                        made = seen.get(name) if makers.get(name, member) is not member else None
+                        made = saved.get(name) if makers.get(name, member) is not member else None
                         inputs[name] = made or self._pair(name, cluster, False)
             name = (
                 cluster.name if part is cluster else f"{cluster.name}/{'+'.join(p.name for p in chain[::-1])}"
             )
             ops, outputs = (
                 [op for p in chain[::-1] for op in p.ops],
-                [seen[n] for n in part.outputs if n in seen],
+                [saved[n] for n in part.outputs if n in saved],
             )
-            units.append(_Unit(name, ops, [found for found in inputs.values() if found], outputs))
-        return units
+            producers.append(_Producer(name, ops, [found for found in inputs.values() if found], outputs))
+        return producers
 
-    def _plain_ops(self) -> list[_Unit]:
+    def _plain_ops(self) -> list[_Producer]:
         """Return the ops outside CINN.
 
         A file's name has an op's type, but not which op of that type it was. So an output of `relu`
@@ -138,71 +140,75 @@ class _Graph:
         inner |= {name for c in self.clusters for group in c.groups for name in group.outputs}
         fused = any(saved.op.startswith("cinn_") for saved in self._other.all) or self.clusters
         self.missing += sorted(known[1] - known[0] - inner if fused else known[0] ^ known[1])
-        reads: dict[str, list[_Seen]] = defaultdict(list)
-        units = []
+        reads: dict[str, list[_VariablePair]] = defaultdict(list)
+        producers = []
         for saved in self._other.all:
             name, key = saved.variable, (saved.op, saved.written, saved.variable)
-            twin = base.get(key) or self._base.find([name], [], saved.written)
-            if twin is None or (saved.written and name in covered and saved.op.startswith("cinn_")):
+            counterpart = base.get(key) or self._base.find([name], [], saved.written)
+            if counterpart is None or (saved.written and name in covered and saved.op.startswith("cinn_")):
                 continue
-            seen = _Seen(name, twin, saved.tensor)
+            pair = _VariablePair(name, counterpart, saved.tensor)
             if saved.written:
-                self._written.setdefault(name, seen)
-                units.append(_Unit(saved.op, [saved.op], [], [seen], guessed=reads[saved.op]))
+                self._written.setdefault(name, pair)
+                producers.append(_Producer(saved.op, [saved.op], [], [pair], guessed=reads[saved.op]))
             else:
-                reads[saved.op].append(seen)
+                reads[saved.op].append(pair)
         given = {
-            seen.name: seen for found in reads.values() for seen in found if seen.name not in self._written
+            pair.name: pair for found in reads.values() for pair in found if pair.name not in self._written
         }
-        given |= {seen.name: seen for u in self.units for seen in u.inputs if seen.name not in self._written}
-        read = [seen for found in reads.values() for seen in found]
-        self.compared = compare_pairs(((seen.base, seen.other) for seen in read), self._tolerance)
-        errors = {seen: self._error(seen) for seen in read}
+        given |= {
+            pair.name: pair for u in self.producers for pair in u.inputs if pair.name not in self._written
+        }
+        read = [pair for found in reads.values() for pair in found]
+        self.compared = compare_pairs(((pair.base, pair.other) for pair in read), self._tolerance)
+        errors = {pair: self._error(pair) for pair in read}
         # An op is blamed only if none of its possible inputs explains its error, so the worst one decides.
-        for unit in units:
-            others = [seen for seen in unit.guessed if seen.name != unit.outputs[0].name]
-            unit.inputs = [max(others, key=errors.__getitem__)] if others else []
-        return [*(_Unit("input", [], [], [seen]) for seen in given.values()), *units]
+        for producer in producers:
+            others = [pair for pair in producer.guessed if pair.name != producer.outputs[0].name]
+            producer.inputs = [max(others, key=errors.__getitem__)] if others else []
+        return [*(_Producer("input", [], [], [pair]) for pair in given.values()), *producers]
 
-    def _error(self, seen: _Seen) -> tuple[bool, float]:
-        found = self.compared[seen.base, seen.other]
+    def _error(self, pair: _VariablePair) -> tuple[bool, float]:
+        found = self.compared[pair.base, pair.other]
         return not found.agrees, found.error
 
-    def in_order(self) -> list[_Unit]:
+    def in_order(self) -> list[_Producer]:
         """Sort topologically. Guessed inputs and writes in place make cycles, which keep the files' order."""
         writers: dict[str, int] = {}
-        for index, unit in enumerate(self.units):
-            for seen in unit.outputs:
-                writers.setdefault(seen.name, index)
+        for index, producer in enumerate(self.producers):
+            for pair in producer.outputs:
+                writers.setdefault(pair.name, index)
         graph: nx.DiGraph[int] = nx.DiGraph()
-        graph.add_nodes_from(range(len(self.units)))
-        for index, unit in enumerate(self.units):
-            graph.add_edges_from((writers[seen.name], index) for seen in unit.inputs if seen.name in writers)
+        graph.add_nodes_from(range(len(self.producers)))
+        for index, producer in enumerate(self.producers):
+            graph.add_edges_from(
+                (writers[pair.name], index) for pair in producer.inputs if pair.name in writers
+            )
         merged = nx.condensation(graph)
         members = {node: sorted(merged.nodes[node]["members"]) for node in merged}
         order = nx.lexicographical_topological_sort(merged, lambda node: members[node][0])
-        return [self.units[index] for node in order for index in members[node]]
+        return [self.producers[index] for node in order for index in members[node]]
 
 
-def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
-    graph, assembly = _Graph(base, other, tolerance), Assembly()
-    units, latest = graph.in_order(), dict[str, int]()
-    for unit in units:
-        inputs = [_read(assembly, latest, seen) for seen in unit.inputs]
-        outputs = [assembly.value(seen.base, seen.other, seen.name) for seen in unit.outputs]
-        latest.update(zip((seen.name for seen in unit.outputs), outputs))
-        assembly.node(unit.name, inputs, outputs)
+def compare_directories(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
+    graph, assembly = _VariableGraph(base, other, tolerance), Assembly()
+    producers, latest = graph.in_order(), dict[str, int]()
+    for producer in producers:
+        inputs = [_read(assembly, latest, pair) for pair in producer.inputs]
+        outputs = [assembly.value(pair.base, pair.other, pair.name) for pair in producer.outputs]
+        latest.update(zip((pair.name for pair in producer.outputs), outputs))
+        assembly.node(producer.name, inputs, outputs)
     calls = assembly.calls("cinn_diff")
     left, right = (Run(RunInfo(p.resolve().name, str(p), ""), [c]) for p, c in zip((base, other), calls))
     result = walk_runs(left, right, tolerance, compared=graph.compared)
     for group in result.groups:
-        group.ops = units[group.kernel_nodes[0]].ops or group.ops
+        group.ops = producers[group.kernel_nodes[0]].ops or group.ops
     for finding in result.findings:
         finding.ops = result.groups[finding.group].ops
         finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
     result.steps, result.notices = [], [*result.notices, _LIMITS]
     result.min_coverage = 1.0
-    if not units:
+    if not producers:
         result.rule_out_match("the two directories have no saved variable in common", first=True)
     elif result.unchecked:
         name = result.groups[min(result.unchecked)].kernels[0]
@@ -212,11 +218,11 @@ def compare_legacy(base: Path, other: Path, tolerance: Tolerance) -> Assessment:
     return result
 
 
-def _read(assembly: Assembly, latest: dict[str, int], seen: _Seen) -> int:
+def _read(assembly: Assembly, latest: dict[str, int], pair: _VariablePair) -> int:
     """Return an input's value: its last writer's, unless the variable has been overwritten since."""
-    number = latest.get(seen.name)
+    number = latest.get(pair.name)
     if number is not None and all(
-        identical(side[number], tensor) for side, tensor in zip(assembly.tensors, (seen.base, seen.other))
+        identical(side[number], tensor) for side, tensor in zip(assembly.tensors, (pair.base, pair.other))
     ):
         return number
-    return assembly.value(seen.base, seen.other, seen.name)
+    return assembly.value(pair.base, pair.other, pair.name)

@@ -15,17 +15,17 @@ from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.saved_tensors.cinn_diff import compare_legacy
+from cinnbisect.saved_tensors.cinn_diff import compare_directories
 from cinnbisect.saved_tensors.read_once import representatives
 
-_TENSORS, _LEGACY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
+_TENSORS, _DIRECTORY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
 
 
 def _kind(path: Path) -> str | None:
     if not path.is_dir():
         return _TENSORS if looks_like_tensor(path) else None
     if tensor_directory(path):
-        return _LEGACY
+        return _DIRECTORY
     from cinnbisect.layers.dumps.locate import find_dumps  # slow to import, and seldom needed
 
     return _MODEL if find_dumps(path) else None
@@ -42,11 +42,11 @@ def diff(base: Path, other: Path, tolerance: Tolerance) -> tuple[Result, tuple[R
         raise InputError(f"{base} is {kinds[0]}, and {other} is {kinds[1]}. Give two of one kind.")
     if kind == _MODEL:
         from cinnbisect.layers.dumps.locate import compare_dumps
-        from cinnbisect.layers.options import Rules
+        from cinnbisect.layers.options import LayerRules
 
-        outcome = compare_dumps(base, other, Rules(tolerance))
+        outcome = compare_dumps(base, other, LayerRules(tolerance))
     else:
-        outcome = (compare_legacy if kind == _LEGACY else _compare_files)(base, other, tolerance)
+        outcome = (compare_directories if kind == _DIRECTORY else _compare_files)(base, other, tolerance)
     return conclude(outcome), outcome.runs
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from layers import twins
-from layers.twins import (
+from layers import small_models
+from layers.small_models import (
     BadTanh,
     PaddleFunction,
     PaddleNet,
@@ -31,7 +31,7 @@ from cinnbisect.layers import InputError, auto_diff, check_dataloader, create_mo
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    twins.seed()
+    small_models.seed()
 
 
 @pytest.mark.parametrize("base", [TorchNet, PaddleNet])
@@ -49,7 +49,7 @@ def test_flipped_and_transposed_outputs_are_named_with_both_lines(fault):
     result = compared(TorchNet(), PaddleNet(PaddleFunction(fault)), data(4, 4))
     assert blamed(result) == [("middle", "forward")]
     assert result.findings[0].confirmed
-    lines = [line_of(twins.__file__, f"the {name} call") for name in ("torch", "Paddle")]
+    lines = [line_of(small_models.__file__, f"the {name} call") for name in ("torch", "Paddle")]
     assert [source.line for source in result.findings[0].sources] == lines
 
 
@@ -323,9 +323,9 @@ def test_a_custom_operator_with_a_wrong_gradient(monkeypatch):
 
 
 def test_a_third_party_function(monkeypatch):
-    monkeypatch.setattr(twins, "fused", lambda x: x.exp().sin(), raising=False)
-    monkeypatch.setenv("PADDLE_THIRDPARTY_API", "layers.twins.fused")
-    result = compared(TorchNet(glue=torch.cos), PaddleNet(glue=lambda x: twins.fused(x)), api=True)
+    monkeypatch.setattr(small_models, "fused", lambda x: x.exp().sin(), raising=False)
+    monkeypatch.setenv("PADDLE_THIRDPARTY_API", "layers.small_models.fused")
+    result = compared(TorchNet(glue=torch.cos), PaddleNet(glue=lambda x: small_models.fused(x)), api=True)
     assert result.findings[0].kernels == ["fused"]
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import paddle
 import pytest
 import torch
-from layers import twins
-from layers.twins import BadTanh, PaddleFunction, PaddleNet, TorchNet, data, sgd, tensor_for, tn
+from layers import small_models
+from layers.small_models import BadTanh, PaddleFunction, PaddleNet, TorchNet, data, sgd, tensor_for, tn
 from support import ROOT, cinnbisect, report, run
 
 from cinnbisect import layers
@@ -23,12 +23,12 @@ from cinnbisect.layers import (
     create_model,
 )
 from cinnbisect.layers.dumps.locate import compare_dumps
-from cinnbisect.layers.options import Rules
+from cinnbisect.layers.options import LayerRules
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    twins.seed()
+    small_models.seed()
 
 
 def train(proxy, steps=2, rate=0.1, dump=(), meddle=None):
@@ -54,7 +54,7 @@ def checks(*paths):
 
 
 def findings(*paths):
-    result = conclude(compare_dumps(*map(Path, paths), Rules()))
+    result = conclude(compare_dumps(*map(Path, paths), LayerRules()))
     return [(finding.layer, finding.step, finding.phase) for finding in result.findings]
 
 
@@ -138,7 +138,7 @@ def test_bfloat16_dumps():
 
 def test_a_flipped_relu_is_doubted_and_following_settles_it():
     def record(name, first, **options):
-        nudge = twins.TorchFunction(lambda x: x + torch.tensor([first] + [0.0] * 999))
+        nudge = small_models.TorchFunction(lambda x: x + torch.tensor([first] + [0.0] * 999))
         proxy = create_model(tn.Sequential(nudge, tn.ReLU()), name, **options)
         x = torch.linspace(0, 1, 1000, requires_grad=True)
         proxy.backward(proxy(x).sum())
@@ -146,7 +146,7 @@ def test_a_flipped_relu_is_doubted_and_following_settles_it():
         return Path(proxy.dump_path)
 
     base = record("base", 1e-9)
-    result = conclude(compare_dumps(base, record("alone", -1e-9), Rules()))
+    result = conclude(compare_dumps(base, record("alone", -1e-9), LayerRules()))
     assert (result.verdict, "ReLU's threshold" in result.reason) == ("inconclusive", True)
     assert check_report(base, record("following", -1e-9, follow=base))
     assert findings(base, record("wrong", 0.5, follow=base)) == [("0", 0, "forward")]
@@ -205,4 +205,4 @@ def test_a_compiled_custom_operator():
 
     triple = load("triple_op", ["op.cc"], build_directory=str(Path.cwd())).triple
     models = TorchNet(glue=lambda x: x * 2), PaddleNet(glue=triple)
-    assert twins.compared(*models, api=True, diff_phase="forward").findings[0].kernels == ["triple"]
+    assert small_models.compared(*models, api=True, diff_phase="forward").findings[0].kernels == ["triple"]

@@ -6,8 +6,19 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from layers import twins
-from layers.twins import PaddleFunction, PaddleNet, TorchNet, blamed, compared, data, pn, sgd, tensor_for, tn
+from layers import small_models
+from layers.small_models import (
+    PaddleFunction,
+    PaddleNet,
+    TorchNet,
+    blamed,
+    compared,
+    data,
+    pn,
+    sgd,
+    tensor_for,
+    tn,
+)
 
 from cinnbisect.layers import InputError, add_special_init, assign_weight, create_model
 from cinnbisect.layers.capture import copy_weights
@@ -43,7 +54,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    twins.seed()
+    small_models.seed()
     yield
     copy_weights.SPECIAL_INITS.clear()
 
@@ -116,7 +127,7 @@ def test_layers_pair_by_name_or_by_running_order(names):
     base, other = tn.Sequential(tn.Linear(4, 4), tn.Tanh(), tn.Linear(4, 4)), Renamed(names)
     assert compared(base, other, optimizers=sgd(base, other), steps=2).verdict == "match"
     (finding,) = compared(base, Renamed(names, paddle.sin)).findings
-    assert "no twin was found for the base's 1 (Tanh)" in finding.note
+    assert "no counterpart was found for the base's 1 (Tanh)" in finding.note
 
 
 def test_wrappers_and_idle_layers_on_one_side():

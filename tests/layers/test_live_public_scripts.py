@@ -7,8 +7,19 @@ import sys
 import paddle
 import pytest
 import torch
-from layers import twins
-from layers.twins import PaddleFunction, PaddleNet, TorchNet, blamed, compared, data, inputs, pn, sgd, tn
+from layers import small_models
+from layers.small_models import (
+    PaddleFunction,
+    PaddleNet,
+    TorchNet,
+    blamed,
+    compared,
+    data,
+    inputs,
+    pn,
+    sgd,
+    tn,
+)
 from paddle.nn.functional import silu
 from support import TESTS
 
@@ -19,7 +30,7 @@ IMAGE = data(2, 4, 5, 5)
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    twins.seed()
+    small_models.seed()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +114,10 @@ NORMS = {
     "group": (lambda: tn.GroupNorm(2, 4, affine=False), lambda: pn.GroupNorm(2, 4)),
     "layer": (lambda: tn.LayerNorm(5, elementwise_affine=False), lambda: pn.LayerNorm(5)),
     "no bias": (lambda: tn.LayerNorm(5, bias=False), lambda: pn.LayerNorm(5)),
-    "function": (lambda: twins.TorchFunction(tn.functional.instance_norm), lambda: pn.InstanceNorm2D(4)),
+    "function": (
+        lambda: small_models.TorchFunction(tn.functional.instance_norm),
+        lambda: pn.InstanceNorm2D(4),
+    ),
 }
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import SAMPLES, TESTS, cinnbisect, report, run
 
 from cinnbisect.formats.foreign import nan_log
-from cinnbisect.formats.foreign.nan_log import Log
+from cinnbisect.formats.foreign.nan_log import WorkerLog
 from cinnbisect.model.errors import InputError
 from cinnbisect.nan_logs import match_rows
 from cinnbisect.nan_logs import table as log_table
@@ -174,8 +174,8 @@ def test_other_text_is_skipped(tmp_path, encoding):
     text = f"训练 step 1\n[rank 0] {line('add', 2)}"
     text += f"\x1b[32m{line('exp').strip()}{line('log', nan=1)}see [PRECISION] above"
     (tmp_path / "log").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    log = Log(tmp_path / "log")
-    assert [(r.site.op, r.line, r.max, r.nan) for r in log] == [
+    log = WorkerLog(tmp_path / "log")
+    assert [(r.header.op, r.line, r.max, r.nan) for r in log] == [
         ("add", 2, 2, 0),
         ("exp", 3, 1, 0),
         ("log", 3, 1, 1),

@@ -32,7 +32,7 @@ def grades(*paths, apex=False):
 
 
 def outputs(base, other, **options):
-    return standards.Outputs(ArrayTensor(base), ArrayTensor(other), **options)
+    return standards.OutputPair(ArrayTensor(base), ArrayTensor(other), **options)
 
 
 def test_paddleapexs_standard_gives_its_verdicts_and_figures():

@@ -31,7 +31,7 @@ from cinnbisect.model.tensor import DTYPES, Array
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 
 
-class _Unsupported(Exception):
+class _NotReplayable(Exception):
     pass
 
 
@@ -64,7 +64,7 @@ def _tensor(entry: dict[str, Any]) -> TracedTensor:
         if entry.get(theirs) is not None and math.isfinite(number := float(entry[theirs])):
             fields[ours] = number
     if fields["dtype"] not in DTYPES:
-        raise _Unsupported(f"a tensor has the unknown dtype {fields['dtype']}")
+        raise _NotReplayable(f"a tensor has the unknown dtype {fields['dtype']}")
     return msgspec.convert(fields, TracedTensor)
 
 
@@ -73,7 +73,7 @@ def _plain(value: Any) -> Value:
         return Argument("float", text=repr(value))
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
-    raise _Unsupported(f"an argument is a {type(value).__name__}, which cannot be replayed")
+    raise _NotReplayable(f"an argument is a {type(value).__name__}, which cannot be replayed")
 
 
 def _value(entry: Any, inputs: list[TracedTensor], depth: int = 0) -> Value:
@@ -84,7 +84,7 @@ def _value(entry: Any, inputs: list[TracedTensor], depth: int = 0) -> Value:
     if isinstance(entry, str):
         return Argument("dtype", text=dtype_named(entry))
     if not isinstance(entry, dict) or "type" not in entry:
-        raise _Unsupported("PaddleAPEX could not record one of its arguments")
+        raise _NotReplayable("PaddleAPEX could not record one of its arguments")
     if entry["type"] == "paddle.Tensor":
         inputs.append(_tensor(entry))
         return Argument("tensor", len(inputs) - 1)
@@ -101,7 +101,7 @@ def _call(name: str, entry: dict[str, Any]) -> TracedCall:
         found = [value for value in entry.get("dout_list") or [] if isinstance(value, dict)]
         # Several gradients are listed in order of arrival, so we cannot tell which output each belongs to.
         call.gradients = {0: _tensor(found[0])} if len(found) == 1 else {}
-    except _Unsupported as reason:
+    except _NotReplayable as reason:
         call.skipped = str(reason)
     if call.api.endswith(("__getitem__", "__setitem__")) and len(call.args) > 1:
         # JSON has made a list of `x[0, 1:]`'s tuple. A list of numbers alone is a valid index too.

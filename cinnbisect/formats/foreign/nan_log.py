@@ -19,7 +19,7 @@ _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes first
 # is refused at once. At level 3 the rows begin with training, and at level 0 they end the file.
 SEARCHED_BYTES = 256 << 20
 _HOPELESS_ROWS = 1000  # unreadable rows before any readable one: the file is in another format
-_MAX_SITES = 200_000  # headers kept parsed: far more than one step has, yet a bound on memory
+_MAX_HEADERS = 200_000  # headers kept parsed: far more than one step has, yet a bound on memory
 _MAX_HEAD = 1100  # characters; `_ROW` accepts no longer header, so the quick path must not either
 
 _NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
@@ -35,7 +35,7 @@ _PLAIN_ROW = re.compile(
     r"\[PRECISION\] in \[device=[^,]*, ([^\]]*\], numel=[0-9]{1,19}), "
     rf"num_zero={_COUNT}, max={_PLAIN_NUMBER}, min={_PLAIN_NUMBER}, mean={_PLAIN_NUMBER}"
 )
-_SITE = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
+_HEADER = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
 _OPENING = re.compile(r"\[PRECISION\]\s*(?:\[|in?\b|$)")  # how a row begins, even a damaged one
 _SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6}e[-+][0-9]{2}")
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -44,7 +44,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+_?")
 _CAST_SUFFIX = re.compile(r"\.cast_(?:fp16|bf16|fp32)(?:_[0-9]+)?")
 # Names that only number a program's values. One more op shifts them all, so they cannot pair rows.
 _COUNTED = re.compile(r"(?:\w*(?:inner_var|middle|output|input|_grad|eager_\w*tmp|generated_tensor)_[0-9]+)?")
-_MOVES = frozenset(
+_CASTS_AND_COPIES = frozenset(
     {"cast", "cast_grad", "transfer_dtype", "transfer_layout", "onednn_to_paddle_layout", "share_buffer"}
     | {"memcpy", "memcpy_d2h", "memcpy_h2d", "shadow_feed", "feed"}
 )
@@ -53,7 +53,7 @@ _OPTIMIZER = re.compile(
 )
 
 
-class Site(Struct, gc=False):
+class RowHeader(Struct, gc=False):
     """The part of a row before its statistics. Every step repeats it, so it is parsed once."""
 
     op: str
@@ -61,14 +61,14 @@ class Site(Struct, gc=False):
     dtype: str
     numel: int
     name: str  # the tensor's, without what changes from run to run
-    key: str  # equal for the rows that may be partners
-    moves: bool  # a cast or a copy, which one run may have and the other lack
+    key: str  # equal for the rows that may be counterparts
+    is_cast: bool  # a cast or a copy, which one run may have and the other lack
     gradient: bool  # the op is a backward op
     optimizer: bool
 
 
-class Row(Struct, gc=False):
-    site: Site
+class LogRow(Struct, gc=False):
+    header: RowHeader
     line: int
     nan: int
     inf: int
@@ -84,18 +84,18 @@ class Row(Struct, gc=False):
     taken: bool = False
 
 
-def _site(text: str) -> Site | None:
-    found = _SITE.fullmatch(text)
+def _header(text: str) -> RowHeader | None:
+    found = _HEADER.fullmatch(text)
     if found is None:
         return None
     op, tensor, dtype, numel = found.groups()
     dtype = _DTYPES.get(dtype, dtype)
     name = _CAST_SUFFIX.sub("", _ADDRESS.sub("", tensor))
     plain = op.removeprefix("pd_op.").rstrip("_").removesuffix("_intermediate")
-    moves = plain in _MOVES
-    key = f"{plain} {numel} {dtype if moves else ''} {'' if _COUNTED.fullmatch(name) else name}"
+    is_cast = plain in _CASTS_AND_COPIES
+    key = f"{plain} {numel} {dtype if is_cast else ''} {'' if _COUNTED.fullmatch(name) else name}"
     optimizer = _OPTIMIZER.fullmatch(plain) is not None
-    return Site(op, tensor, dtype, int(numel), name, key, moves, plain.endswith("_grad"), optimizer)
+    return RowHeader(op, tensor, dtype, int(numel), name, key, is_cast, plain.endswith("_grad"), optimizer)
 
 
 def read_lines(path: Path) -> Iterator[list[str]]:
@@ -113,7 +113,7 @@ def read_lines(path: Path) -> Iterator[list[str]]:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-class Log:
+class WorkerLog:
     """One worker's rows. Lines of any other kind are skipped."""
 
     def __init__(self, path: Path, extract: Path | None = None) -> None:
@@ -121,15 +121,17 @@ class Log:
         self.path, self._extract = path, extract
         self.damaged = 0  # rows that were cut short or garbled
         self.first_damaged = 0
-        self._sites: dict[str, Site | None] = {}
+        self._headers: dict[str, RowHeader | None] = {}
 
-    def __iter__(self) -> Iterator[Row]:
-        sites, plain = self._sites, _PLAIN_ROW.fullmatch
+    def __iter__(self) -> Iterator[LogRow]:
+        headers, plain = self._headers, _PLAIN_ROW.fullmatch
         for number, line in self._numbered_lines():
             if found := plain(line):
                 head, zero, high, low, mean = found.groups()
-                if site := sites.get(head) or self._learn(head):
-                    yield Row(site, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean)
+                if header := headers.get(head) or self._parse_header(head):
+                    yield LogRow(
+                        header, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean
+                    )
                     continue
             if "PRECISION" in line:
                 yield from self._any_rows(line, number)
@@ -153,13 +155,13 @@ class Log:
         rows = f"{self.damaged:,} unreadable row{'s' * (self.damaged != 1)}"
         return f"{self.path} has {rows}, the first at line {self.first_damaged}"
 
-    def _learn(self, head: str) -> Site | None:
-        if len(self._sites) > _MAX_SITES:
-            self._sites.clear()
-        site = self._sites[head] = _site(head) if len(head) <= _MAX_HEAD else None
-        return site
+    def _parse_header(self, head: str) -> RowHeader | None:
+        if len(self._headers) > _MAX_HEADERS:
+            self._headers.clear()
+        header = self._headers[head] = _header(head) if len(head) <= _MAX_HEAD else None
+        return header
 
-    def _any_rows(self, line: str, number: int) -> list[Row]:
+    def _any_rows(self, line: str, number: int) -> list[LogRow]:
         """Take the rows of any line, even one that a launcher has prefixed or two threads have shared."""
         candidates = (self._row(found, number) for found in _ROW.finditer(" ".join(line.split())))
         rows = [row for row in candidates if row is not None]
@@ -170,13 +172,13 @@ class Log:
             self.first_damaged = self.first_damaged or number
         return rows
 
-    def _row(self, found: re.Match[str], number: int) -> Row | None:
+    def _row(self, found: re.Match[str], number: int) -> LogRow | None:
         head, nan, inf, zero, high, low, mean = found.groups("")
-        site = self._sites.get(head) or self._learn(head)
-        if site is None or _was_cut(mean, high):
+        header = self._headers.get(head) or self._parse_header(head)
+        if header is None or _was_cut(mean, high):
             return None
         nans, infs = (int(nan), int(inf)) if nan else (0, 0)
-        return Row(site, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
+        return LogRow(header, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
 
 
 def _was_cut(mean: str, high: str) -> bool:
@@ -240,7 +242,7 @@ def workers(path: Path) -> list[Path]:
     for file in files:
         if file != path and not file.resolve().is_relative_to(path.resolve()):
             raise InputError(f"{file} is a link that leads out of {path}. Copy the log there, or name it.")
-        log, marked = Log(file), has_mark(file)
+        log, marked = WorkerLog(file), has_mark(file)
         if not marked and _is_partly_searched(file):
             raise InputError(
                 f"{file} has no {MARK} line in its first or last {SEARCHED_BYTES >> 20} MB, so it is not "

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cinnbisect.formats.foreign import nan_log
 from cinnbisect.formats.foreign.launcher_prefix import parse_prefix
-from cinnbisect.formats.foreign.nan_log import MARK, Log
+from cinnbisect.formats.foreign.nan_log import MARK, WorkerLog
 from cinnbisect.model.errors import InputError
 
 _DEVICE = re.compile(r"\[device=([a-z_]{1,20}:[0-9]{1,4}),")  # `gpu:1` or `xpu:1`, and not `cpu`
@@ -29,7 +29,7 @@ class _Sender(NamedTuple):
 
 @dataclass
 class RankLog:
-    log: Log
+    log: WorkerLog
     rank: int
     # Where the log gives no rank and `rank` is only a count: the host and device that it stands for.
     origin: str = ""
@@ -49,7 +49,11 @@ def open_ranks(files: Sequence[Path]) -> Iterator[list[RankLog]]:
     if len(set(owners.values())) < 2:
         stated = next((sender.rank for sender in senders if sender.rank is not None), None)
         yield [
-            RankLog(Log(file), nan_log.worker_number(file) if stated is None else stated, merged=bool(stated))
+            RankLog(
+                WorkerLog(file),
+                nan_log.worker_number(file) if stated is None else stated,
+                merged=bool(stated),
+            )
             for file in files
         ]
         return
@@ -58,7 +62,7 @@ def open_ranks(files: Sequence[Path]) -> Iterator[list[RankLog]]:
         extracts = {owner: Path(scratch, str(rank)) for owner, rank in ranks.items()}
         _split(files[0], {sender: extracts[owner] for sender, owner in owners.items()})
         yield [
-            RankLog(Log(files[0], extracts[owner]), rank, _origin(owner), merged=True)
+            RankLog(WorkerLog(files[0], extracts[owner]), rank, _origin(owner), merged=True)
             for owner, rank in ranks.items()
         ]
 

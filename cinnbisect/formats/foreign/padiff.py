@@ -28,7 +28,7 @@ _MAPPED_BYTES = 32 << 20  # each mapping holds a file descriptor, so only large 
 T = TypeVar("T")
 
 
-class Entry(Struct):
+class ArrayEntry(Struct):
     path: str
     dtype: str = ""
 
@@ -38,21 +38,21 @@ class CallNode(Struct):
     route: str
     type: str = "net"
     # Early versions list bare paths.
-    fwd_outputs: list[Entry | str | None] = []
-    bwd_grads: list[Entry | str | None] = []
+    fwd_outputs: list[ArrayEntry | str | None] = []
+    bwd_grads: list[ArrayEntry | str | None] = []
     children: list[CallNode] = []
     stack: str = ""
 
 
-class LayerMap(Struct):
+class MappedRoutes(Struct):
     route: list[str] = []
 
 
-class Report(Struct):
+class CallReport(Struct):
     model_name: str
     framework: str
     tree: list[CallNode] | CallNode
-    layer_map: LayerMap | None = None
+    layer_map: MappedRoutes | None = None
 
 
 class LayerNode(Struct):
@@ -106,7 +106,7 @@ def source_of(stack: str) -> Source | None:
     return next((Source(found[1], int(found[2]), found[3].strip()) for found in frames), None)
 
 
-def read_array(directory: Path, entry: Entry | str) -> Array:
+def read_array(directory: Path, entry: ArrayEntry | str) -> Array:
     """A dump holds absolute paths. Only their last two components are used, so that it may be moved."""
     given = entry if isinstance(entry, str) else entry.path
     names = re.split(r"[\\/]", given)[-2:]

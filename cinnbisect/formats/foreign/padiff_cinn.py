@@ -39,7 +39,7 @@ class SavedTensor:
 
 
 @dataclass(eq=False)
-class Part:
+class Computation:
     """A cluster, or one of its fusion groups."""
 
     name: str
@@ -49,10 +49,10 @@ class Part:
 
 
 @dataclass(eq=False)
-class Cluster(Part):
+class Cluster(Computation):
     makers: dict[str, str] = field(default_factory=dict)  # the op that writes each variable
     cinn_names: dict[str, str] = field(default_factory=dict)  # by Paddle's name
-    groups: list[Part] = field(default_factory=list)  # their variables have CINN's names
+    groups: list[Computation] = field(default_factory=list)  # their variables have CINN's names
 
 
 def tensor_directory(path: Path) -> Path | None:
@@ -112,7 +112,7 @@ def read_clusters(root: Path) -> list[Cluster]:
     return clusters
 
 
-def _fits(cluster: Cluster, paddle_names: set[str], groups: list[Part]) -> bool:
+def _fits(cluster: Cluster, paddle_names: set[str], groups: list[Computation]) -> bool:
     """Say whether a compilation is this cluster's: its groups must write all of the cluster's outputs."""
     written = {name for group in groups for name in group.outputs}
     if paddle_names and not paddle_names.issuperset(cluster.outputs):
@@ -143,7 +143,7 @@ def _makers(path: Path, root: Path) -> dict[str, str]:
 @dataclass
 class _Dot:
     labels: dict[str, list[str]] = field(default_factory=dict)  # the lines of each node's label
-    homes: dict[str, str] = field(default_factory=dict)  # the subgraph in which it was declared
+    subgraphs: dict[str, str] = field(default_factory=dict)  # the subgraph in which it was declared
     edges: list[tuple[str, str]] = field(default_factory=list)
 
 
@@ -161,13 +161,13 @@ def _read_dot(path: Path, root: Path) -> _Dot:
             dot.edges.append((found["tail"], found["head"]))
         elif found["node"] and (label := _LABEL.search(found["attributes"])):
             dot.labels[found["node"]] = re.split(r"\\n|\n", label[1].strip('"'))
-            dot.homes[found["node"]] = scopes[-1] if scopes else ""
+            dot.subgraphs[found["node"]] = scopes[-1] if scopes else ""
     if scopes or "digraph" not in text:
         raise damaged(path, "it is not a whole dot graph")
     return dot
 
 
-def _compiled_graphs(root: Path) -> list[tuple[set[str], list[Part]]]:
+def _compiled_graphs(root: Path) -> list[tuple[set[str], list[Computation]]]:
     """Return each compilation's variables in Paddle's names, if known, and its groups after the last pass."""
     found = []
     for directory in _entries(root / "cinn_pass"):
@@ -178,22 +178,24 @@ def _compiled_graphs(root: Path) -> list[tuple[set[str], list[Part]]]:
     return found
 
 
-def _fusion_groups(dot: _Dot) -> list[Part]:
-    groups: dict[str, Part] = {}
+def _fusion_groups(dot: _Dot) -> list[Computation]:
+    groups: dict[str, Computation] = {}
     # A variable's label has its shape below its name. A node that is computed again ends in /k.
     names = {node: re.sub(r"/\d+$", "", label[0]) for node, label in dot.labels.items()}
     variables = {node for node, label in dot.labels.items() if any(line[:1] == "[" for line in label[1:])}
-    for node in (node for node in names if node not in variables and dot.homes[node]):
-        home = dot.homes[node]
-        groups.setdefault(home, Part(home.replace("cluster", "group"), [], [], [])).ops.append(names[node])
+    for node in (node for node in names if node not in variables and dot.subgraphs[node]):
+        subgraph = dot.subgraphs[node]
+        groups.setdefault(subgraph, Computation(subgraph.replace("cluster", "group"), [], [], [])).ops.append(
+            names[node]
+        )
     written: dict[str, dict[str, bool]] = defaultdict(dict)  # by variable and group: is it a recomputation?
     for tail, head in dot.edges:
-        if head in variables and tail not in variables and dot.homes.get(tail):
-            written[names[head]][dot.homes[tail]] = names[head] != dot.labels[head][0]
+        if head in variables and tail not in variables and dot.subgraphs.get(tail):
+            written[names[head]][dot.subgraphs[tail]] = names[head] != dot.labels[head][0]
     for name, writers in written.items():
         groups[min(writers, key=writers.__getitem__)].outputs.append(name)
     for tail, head in dot.edges:
-        home = dot.homes.get(head, "") if tail in variables and head not in variables else ""
-        if home and home not in written.get(names[tail], ()):
-            groups[home].inputs.append(names[tail])
+        subgraph = dot.subgraphs.get(head, "") if tail in variables and head not in variables else ""
+        if subgraph and subgraph not in written.get(names[tail], ()):
+            groups[subgraph].inputs.append(names[tail])
     return list(groups.values())

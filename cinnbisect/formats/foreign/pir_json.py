@@ -52,40 +52,42 @@ class _Attribute(Struct, rename={"name": "N", "value": "AT"}):
     value: _Tagged
 
 
-class _Operand(Struct, rename={"id": "%"}):
+class _JsonOperand(Struct, rename={"id": "%"}):
     id: int
 
 
-class _Result(Struct, rename={"id": "%", "type": "TT"}):
+class _JsonResult(Struct, rename={"id": "%", "type": "TT"}):
     id: int
     type: _Tagged | None = None
 
 
-class _Argument(Struct, rename={"id": "#", "type": "TT"}):
+class _JsonArgument(Struct, rename={"id": "#", "type": "TT"}):
     id: int
     type: _Tagged
 
 
-class _Block(Struct):
+class _JsonBlock(Struct):
     ops: list[dict[str, Any]]
-    args: list[_Argument] = []
+    args: list[_JsonArgument] = []
 
 
-class _Region(Struct):
-    blocks: list[_Block]
+class _JsonRegion(Struct):
+    blocks: list[_JsonBlock]
 
 
-class _Program(Struct):
-    regions: list[_Region]
+class _JsonProgram(Struct):
+    regions: list[_JsonRegion]
 
 
-class _Op(Struct, rename={"name": "#", "attributes": "A", "operands": "I", "results": "O", "marks": "OA"}):
+class _JsonOp(
+    Struct, rename={"name": "#", "attributes": "A", "operands": "I", "results": "O", "marks": "OA"}
+):
     name: str
     attributes: list[_Attribute]
-    operands: list[_Operand]
-    results: list[_Result]
+    operands: list[_JsonOperand]
+    results: list[_JsonResult]
     marks: list[_Attribute] = []
-    regions: list[_Region] = []
+    regions: list[_JsonRegion] = []
 
     def attribute(self, name: str) -> Any:
         return next((a.value.data for a in (*self.attributes, *self.marks) if a.name == name), None)
@@ -93,7 +95,7 @@ class _Op(Struct, rename={"name": "#", "attributes": "A", "operands": "I", "resu
 
 class _Parameter(Struct, rename={"attributes": "A", "result": "O", "marks": "OA"}):
     attributes: tuple[int, int, int, str]
-    result: _Result
+    result: _JsonResult
     marks: list[int] = []  # the first says whether it is saved
 
 
@@ -179,10 +181,10 @@ def _model(document: dict[str, Any]) -> PirModel:
     version = document["base_code"].get("version")
     if type(version) is not int or not 0 <= version < 1000:
         raise ValueError("its `base_code` has no usable version")
-    program = _convert(document.get("program"), _Program, "its program")
+    program = _convert(document.get("program"), _JsonProgram, "its program")
     if [len(region.blocks) for region in program.regions] != [1]:
         raise ValueError("its program is not one region of one block")
-    reader = _Reader()
+    reader = _ProgramReader()
     reader.block(program.regions[0].blocks[0], ())
     model = reader.finish()
     if not model.outputs:
@@ -225,7 +227,7 @@ def _full_name(short: str) -> str:
     return full
 
 
-class _Reader:
+class _ProgramReader:
     def __init__(self) -> None:
         self.model = PirModel()
         self._visible = {0}  # 0 is an optional operand that was left out
@@ -246,7 +248,7 @@ class _Reader:
         }
         return model
 
-    def block(self, block: _Block, route: tuple[int, ...]) -> None:
+    def block(self, block: _JsonBlock, route: tuple[int, ...]) -> None:
         """Each operand must have been made earlier, here or further out, which rules out cycles."""
         own = [argument.id for argument in block.args]
         for index, argument in enumerate(block.args):
@@ -273,7 +275,7 @@ class _Reader:
         return [op.result.id]
 
     def _op(self, raw: dict[str, Any], route: tuple[int, ...]) -> list[int]:
-        op: _Op = _convert(raw, _Op, f"the op at position {route[-1]}")
+        op: _JsonOp = _convert(raw, _JsonOp, f"the op at position {route[-1]}")
         name, operands = _full_name(op.name), tuple(operand.id for operand in op.operands)
         for number in set(operands) - self._visible:
             raise ValueError(f"{name} reads the value {number}, which no op before it makes")
@@ -289,7 +291,7 @@ class _Reader:
         self._add_to_signature(name, op)
         return [result.id for result in op.results]
 
-    def _add_to_signature(self, name: str, op: _Op) -> None:
+    def _add_to_signature(self, name: str, op: _JsonOp) -> None:
         model = self.model
         if name == "pd_op.fetch":
             label = op.attribute("name")

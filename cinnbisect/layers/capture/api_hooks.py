@@ -21,8 +21,8 @@ _METHODS = [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", 
 _SPELLINGS = {"truediv": "divide", "div": "divide", "sub": "subtract", "mul": "multiply", "cat": "concat"}
 _SPELLINGS |= {"permute": "transpose", "view": "reshape", "clamp": "clip", "to": "cast", "astype": "cast"}
 # These compute nothing. Some, such as `register_hook`, must also get the user's own tensor, not our alias.
-_PASSED_OVER = ("__get__", "__set__", "size", "dim", "numel", "register_hook", "backward", "requires_grad_")
-_PASSED_OVER_PREFIXES = ("is_", "in_", "set_", "get_", "enable_", "disable_", "retain_", "create_")
+_NOT_RECORDED = ("__get__", "__set__", "size", "dim", "numel", "register_hook", "backward", "requires_grad_")
+_NOT_RECORDED_PREFIXES = ("is_", "in_", "set_", "get_", "enable_", "disable_", "retain_", "create_")
 
 
 def enabled_by_environment() -> bool:
@@ -45,7 +45,7 @@ def _shown(name: str) -> str:
 
 
 def _is_wanted(name: str) -> bool:
-    return name not in _PASSED_OVER and not name.startswith(_PASSED_OVER_PREFIXES)
+    return name not in _NOT_RECORDED and not name.startswith(_NOT_RECORDED_PREFIXES)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from cinnbisect.layers.capture.inventory import Inventory
-from cinnbisect.layers.match_layers import Twins, map_entries, pair_layers, pair_weights, unpaired_weights
-from cinnbisect.layers.options import Rules, choice
-from cinnbisect.layers.trace import Layer, Trace, Weights
+from cinnbisect.layers.match_layers import (
+    LayerPairing,
+    map_entries,
+    pair_layers,
+    pair_weights,
+    unpaired_weights,
+)
+from cinnbisect.layers.options import LayerRules, choice
+from cinnbisect.layers.trace import Layer, ModelTrace, Weights
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor
 
@@ -34,59 +40,63 @@ def add_special_init(
     SPECIAL_INITS[base_framework, base, raw_framework, raw] = func
 
 
-def _renamed(base: Trace, source: Weights, other: Inventory, twins: Twins, path: str) -> dict[str, Tensor]:
-    twin = twins.weighted[path]
-    names, own = pair_weights(base.layers[twin], other.layers[path]), source.get(twin, {})
+def _renamed(
+    base: ModelTrace, source: Weights, other: Inventory, pairing: LayerPairing, path: str
+) -> dict[str, Tensor]:
+    counterpart = pairing.weighted[path]
+    names, own = pair_weights(base.layers[counterpart], other.layers[path]), source.get(counterpart, {})
     return {name: own[theirs] for name, theirs in names.items() if theirs in own}
 
 
-def write_paired(base: Trace, source: Weights, other: Inventory, twins: Twins) -> None:
-    for path, twin in twins.weighted.items():
-        if base.layers[twin].assigned and other.layers[path].assigned:
-            other.write(path, _renamed(base, source, other, twins, path))
+def write_paired(base: ModelTrace, source: Weights, other: Inventory, pairing: LayerPairing) -> None:
+    for path, counterpart in pairing.weighted.items():
+        if base.layers[counterpart].assigned and other.layers[path].assigned:
+            other.write(path, _renamed(base, source, other, pairing, path))
 
 
-def share_gradients(base: Trace, other: Trace, target: Inventory, twins: Twins) -> None:
+def share_gradients(base: ModelTrace, other: ModelTrace, target: Inventory, pairing: LayerPairing) -> None:
     """Give the other model the base's gradients, after its own have been recorded.
 
     Adam divides a gradient by its own size. Where the gradient is only rounding error, two healthy
     models would therefore take quite different steps.
     """
-    for path, twin in twins.weighted.items():
-        if base.layers[twin].hidden or other.layers[path].hidden:
+    for path, counterpart in pairing.weighted.items():
+        if base.layers[counterpart].hidden or other.layers[path].hidden:
             continue
         if other.layers[path].mapped is not None:  # its weights may be laid out in an unknown way
-            start, own = _renamed(base, base.before or {}, target, twins, path), (other.before or {})[path]
-            if not all(Rules().agree(weight, own[name]) for name, weight in start.items()):
+            start, own = _renamed(base, base.before or {}, target, pairing, path), (other.before or {})[path]
+            if not all(LayerRules().agree(weight, own[name]) for name, weight in start.items()):
                 continue
-        target.write(path, _renamed(base, base.grads or {}, target, twins, path), gradients=True)
+        target.write(path, _renamed(base, base.grads or {}, target, pairing, path), gradients=True)
 
 
-def copy_weights(base: Trace, layers: dict[str, Any], other: Trace, target: Inventory) -> str:
+def copy_weights(base: ModelTrace, layers: dict[str, Any], other: ModelTrace, target: Inventory) -> str:
     """Copy ``base.before``, or return why not. Nothing is copied unless everything can be.
 
     ``layers`` are the base's layer objects, for the functions of ``add_special_init``. A dump has none.
     """
-    twins = pair_layers(base, other)
-    if twins.map_problem:
-        return twins.map_problem
+    pairing = pair_layers(base, other)
+    if pairing.map_problem:
+        return pairing.map_problem
     special, theirs = {}, map_entries(base)
     for entry, path in map_entries(other).items():
         key = base.framework, base.layers[theirs[entry]].kind, other.framework, other.layers[path].kind
         if key in SPECIAL_INITS and layers:
             special[entry] = SPECIAL_INITS[key], layers[theirs[entry]], target.objects[path]
 
-    def needed(lone: list[Layer]) -> list[Layer]:
+    def needed(unpaired: list[Layer]) -> list[Layer]:
         return [
-            layer for layer in lone if layer.assigned and not layer.hidden and layer.mapped not in special
+            layer for layer in unpaired if layer.assigned and not layer.hidden and layer.mapped not in special
         ]
 
     if problem := unpaired_weights(
-        ("the base", "the other"), needed(twins.lone_base), needed(twins.lone_other)
+        ("the base", "the other"), needed(pairing.unpaired_base), needed(pairing.unpaired_other)
     ):
         return problem
-    twins.weighted = {p: twin for p, twin in twins.weighted.items() if other.layers[p].mapped not in special}
-    write_paired(base, base.before or {}, target, twins)
+    pairing.weighted = {
+        p: counterpart for p, counterpart in pairing.weighted.items() if other.layers[p].mapped not in special
+    }
+    write_paired(base, base.before or {}, target, pairing)
     for function, source, destination in special.values():
         function(source, destination)
     return ""

@@ -12,21 +12,23 @@ with the base's as soon as it exists. There are three cases:
 
 from __future__ import annotations
 
-from cinnbisect.layers.match_layers import Matcher, Twins
-from cinnbisect.layers.options import Rules
-from cinnbisect.layers.trace import Layer, Trace
+from cinnbisect.layers.match_layers import CallMatcher, LayerPairing
+from cinnbisect.layers.options import LayerRules
+from cinnbisect.layers.trace import Layer, ModelTrace
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.identical import identical
 
 
-class Guide:
-    def __init__(self, base: Trace, layers: dict[str, Layer], twins: Twins, rules: Rules) -> None:
+class BaseFollower:
+    def __init__(
+        self, base: ModelTrace, layers: dict[str, Layer], pairing: LayerPairing, rules: LayerRules
+    ) -> None:
         self.base, self.rules = base, rules.for_same_inputs(base)
-        self.matcher = Matcher(base.layers, layers, twins)
-        self._rounding = Rules().for_same_inputs(base).tolerance
+        self.matcher = CallMatcher(base.layers, layers, pairing)
+        self._rounding = LayerRules().for_same_inputs(base).tolerance
 
-    def settle(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
+    def reconcile(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
         """Return what to record, and whether the model's tensor must be replaced by the base's.
 
         ``judged`` is false for a layer's input. Two models may encode an input differently, as with

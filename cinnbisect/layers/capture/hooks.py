@@ -14,11 +14,11 @@ import numpy as np
 from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.api_hooks import watching_apis
-from cinnbisect.layers.capture.follow_base import Guide
+from cinnbisect.layers.capture.follow_base import BaseFollower
 from cinnbisect.layers.capture.inventory import Inventory, caller, tracking_variances
 from cinnbisect.layers.capture.patches import patched
-from cinnbisect.layers.match_layers import Scope
-from cinnbisect.layers.trace import LayerCall, Slot, input_twins, plain_kind, twins_of
+from cinnbisect.layers.match_layers import CallScope
+from cinnbisect.layers.trace import LayerCall, Slot, counterparts_of, input_counterparts, plain_kind
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
 from cinnbisect.numerics.identical import identical
 
@@ -26,7 +26,7 @@ Function = Callable[..., Any]
 
 
 @dataclass(eq=False)
-class _Seen:
+class _LiveTensor:
     """A framework's tensor and what we recorded of it. Holding it keeps its ``id`` from being reused."""
 
     tensor: Any
@@ -43,12 +43,12 @@ class _Frame:
     """A layer's call that is still running."""
 
     call: LayerCall
-    scope: Scope | None
+    scope: CallScope | None
     shows_apis: bool
 
 
 @dataclass
-class _Manner:
+class _CallTraits:
     """What a call needs besides the usual recording."""
 
     in_place: bool = False
@@ -56,7 +56,7 @@ class _Manner:
     first_output_only: bool = False
 
 
-def _turned(array: Array, swapped: bool) -> Array:
+def _swap_time_and_batch(array: Array, swapped: bool) -> Array:
     return array.swapaxes(0, 1) if swapped else array
 
 
@@ -69,16 +69,18 @@ def _in_declared_order(function: Function, args: Sequence[Any], kwargs: dict[str
     return [*args, *(kwargs[name] for name in dict.fromkeys([*names, *kwargs]))]
 
 
-class Recorder:
+class LayerRecorder:
     """Records one step. The model is changed only while it is being called."""
 
-    def __init__(self, inventory: Inventory, guide: Guide | None = None, apis: bool = False) -> None:
-        self.inventory, self.guide, self.calls = inventory, guide, list[LayerCall]()
+    def __init__(
+        self, inventory: Inventory, follower: BaseFollower | None = None, apis: bool = False
+    ) -> None:
+        self.inventory, self.follower, self.calls = inventory, follower, list[LayerCall]()
         self._framework, self._apis = inventory.framework, apis
         self._patches = contextlib.ExitStack()
         self._stack: list[_Frame] = []
-        self._seen: dict[int, _Seen] = {}
-        self._watched: list[_Seen] = []
+        self._seen: dict[int, _LiveTensor] = {}
+        self._watched: list[_LiveTensor] = []
         self._last_gradient: Tensor | None = None
         self._busy = False  # API calls are not recorded now: they are ours, or inside a recorded one
 
@@ -124,7 +126,7 @@ class Recorder:
         return unwatched
 
     @contextlib.contextmanager
-    def _being(self, busy: bool) -> Iterator[None]:
+    def _busy_set_to(self, busy: bool) -> Iterator[None]:
         before, self._busy = self._busy, busy
         try:
             yield
@@ -134,42 +136,45 @@ class Recorder:
     def _layer_call(self, path: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         layer, live = self.inventory.layers[path], self.inventory.objects[path]
         call = LayerCall(path, caller() if path else layer.source, random=layouts.draws(layer.family, live))
-        twin, scope = self._twin(path), self._stack[-1].scope if self._stack else None
+        counterpart, scope = self._counterpart(path), self._stack[-1].scope if self._stack else None
         (self._stack[-1].call.children if self._stack else self.calls).append(call)
-        if twin is not None and self.guide is not None:
-            scope = Scope(self.guide.matcher, twin)
+        if counterpart is not None and self.follower is not None:
+            scope = CallScope(self.follower.matcher, counterpart)
         attention = plain_kind(layer.family) == layouts.ATTENTION and layer.source is None
-        manner = _Manner(getattr(live, "inplace", False) is True, 0, attention)
+        traits = _CallTraits(getattr(live, "inplace", False) is True, 0, attention)
         if layer.source is None and layouts.time_major(self._framework.name, layer.family, live):
-            manner.swapped_inputs = 3 if attention else 1
+            traits.swapped_inputs = 3 if attention else 1
         self._stack.append(_Frame(call, scope, layer.source is not None and not layer.compiled))
         try:
-            with self._being(True):
-                args, kwargs, aliases = self._enter(call, twin, live.forward, args, kwargs, manner)
-                with self._being(False):
+            with self._busy_set_to(True):
+                args, kwargs, aliases = self._enter(call, counterpart, live.forward, args, kwargs, traits)
+                with self._busy_set_to(False):
                     output = function(*args, **kwargs)
                 for tensor, seen in aliases:
                     if self._framework.version(seen.tensor) != seen.version:  # it was written in place
                         self._framework.adopt(tensor, seen.tensor)
                         output = nests.substitute(output, {id(seen.tensor): tensor})
-                return self._leave(call, twin, output, manner)
+                return self._leave(call, counterpart, output, traits)
         finally:
             self._stack.pop()
 
-    def _twin(self, path: str) -> LayerCall | None:
+    def _counterpart(self, path: str) -> LayerCall | None:
         if self._stack:
             scope = self._stack[-1].scope
-            return scope.twin_of(path) if scope else None
-        roots = self.guide.base.calls[len(self.calls) :] if self.guide else []
+            return scope.counterpart_of(path) if scope else None
+        roots = self.follower.base.calls[len(self.calls) :] if self.follower else []
         return roots[0] if roots else None
 
     def _api_call(self, name: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._busy or not self._stack or not self._stack[-1].shows_apis:
             return function(*args, **kwargs)
-        call, manner = LayerCall(name, caller()), _Manner(name.endswith("_") or bool(kwargs.get("inplace")))
-        with self._being(True):
-            args, kwargs, _ = self._enter(call, None, function, args, kwargs, manner)
-            output = self._leave(call, None, function(*args, **kwargs), manner)
+        call, traits = (
+            LayerCall(name, caller()),
+            _CallTraits(name.endswith("_") or bool(kwargs.get("inplace"))),
+        )
+        with self._busy_set_to(True):
+            args, kwargs, _ = self._enter(call, None, function, args, kwargs, traits)
+            output = self._leave(call, None, function(*args, **kwargs), traits)
         if call.outputs:
             self._stack[-1].call.apis.append(call)
         return output
@@ -177,45 +182,49 @@ class Recorder:
     def _enter(
         self,
         call: LayerCall,
-        twin: LayerCall | None,
+        counterpart: LayerCall | None,
         function: Function,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        manner: _Manner,
-    ) -> tuple[Sequence[Any], dict[str, Any], list[tuple[Any, _Seen]]]:
+        traits: _CallTraits,
+    ) -> tuple[Sequence[Any], dict[str, Any], list[tuple[Any, _LiveTensor]]]:
         """Record the inputs. Return the new arguments, and each replaced tensor with its stand-in."""
         framework, call.finished, swaps = self._framework, False, []
         found = nests.leaves(_in_declared_order(function, args, kwargs), framework.is_tensor)
         distinct = list({id(tensor): (label, tensor) for label, tensor in found}.values())
-        twins = input_twins([label for label, _ in distinct], twin.inputs if twin else [])
+        counterparts = input_counterparts(
+            [label for label, _ in distinct], counterpart.inputs if counterpart else []
+        )
         # One model may pass the same tensor as query, key and value, and the other three equal ones.
         # Their input gradients then differ with good reason, so they are not made to follow the base's.
-        comparable = twin is not None and len(twin.inputs) == len(distinct)
-        for number, ((label, tensor), base) in enumerate(zip(distinct, twins)):
-            swapped = number < manner.swapped_inputs and tensor.ndim == 3
+        comparable = counterpart is not None and len(counterpart.inputs) == len(distinct)
+        for number, ((label, tensor), base) in enumerate(zip(distinct, counterparts)):
+            swapped = number < traits.swapped_inputs and tensor.ndim == 3
             slot, seen = self._observe(label, tensor, base, swapped, False)
             call.inputs.append(slot)
             if framework.tracked(seen.tensor):
-                if not manner.in_place:
+                if not traits.in_place:
                     seen = self._aliased(seen)
-                agrees = self.guide and base and self.guide.rules.agree(base.value, slot.value)
+                agrees = self.follower and base and self.follower.rules.agree(base.value, slot.value)
                 self._watch(seen, slot, base if comparable and agrees else None)
             if seen.tensor is not tensor:
                 swaps.append((tensor, seen))
         args, kwargs = nests.substitute((args, kwargs), {id(tensor): seen.tensor for tensor, seen in swaps})
         return args, kwargs, swaps
 
-    def _leave(self, call: LayerCall, twin: LayerCall | None, output: Any, manner: _Manner) -> Any:
+    def _leave(self, call: LayerCall, counterpart: LayerCall | None, output: Any, traits: _CallTraits) -> Any:
         framework, swaps = self._framework, dict[int, Any]()
         is_model = len(self._stack) == 1 and self._stack[0].call is call
         found = list(nests.leaves(output, self._is_result if is_model else framework.is_tensor))
-        found = found[:1] if manner.first_output_only else found
-        twins = twins_of([label for label, _ in found], twin.outputs if twin else [])
-        for number, ((label, tensor), base) in enumerate(zip(found, twins)):
+        found = found[:1] if traits.first_output_only else found
+        counterparts = counterparts_of(
+            [label for label, _ in found], counterpart.outputs if counterpart else []
+        )
+        for number, ((label, tensor), base) in enumerate(zip(found, counterparts)):
             if not framework.is_tensor(tensor):
                 call.outputs.append(Slot(label, ArrayTensor(np.array(tensor))))
                 continue
-            swapped = bool(manner.swapped_inputs) and number == 0 and tensor.ndim == 3
+            swapped = bool(traits.swapped_inputs) and number == 0 and tensor.ndim == 3
             slot, seen = self._observe(label, swaps.get(id(tensor), tensor), base, swapped, True)
             call.outputs.append(slot)
             if framework.tracked(seen.tensor):
@@ -234,7 +243,7 @@ class Recorder:
 
     def _observe(
         self, label: str, tensor: Any, base: Slot | None, swapped: bool, is_output: bool
-    ) -> tuple[Slot, _Seen]:
+    ) -> tuple[Slot, _LiveTensor]:
         """Record a tensor's elements. The second result holds the tensor that the model continues with."""
         framework, seen = self._framework, self._seen.get(id(tensor))
         if seen and (seen.version, seen.swapped) != (framework.version(tensor), swapped):
@@ -242,52 +251,60 @@ class Recorder:
         # A write through `.data` or NumPy leaves the version as it was, so outputs are always read again.
         if seen and not is_output:
             return Slot(label, seen.value), seen
-        array = _turned(framework.host(tensor), swapped)
+        array = _swap_time_and_batch(framework.host(tensor), swapped)
         if seen and identical(seen.value, ArrayTensor(array)) and (base is None or base.value is seen.value):
             return Slot(label, seen.value), seen
-        if base is None or self.guide is None:
+        if base is None or self.follower is None:
             slot = Slot(label, ArrayTensor(array.copy()))
         else:
-            value, gives_way = self.guide.settle(base.value, array, is_output)
-            slot = Slot(label, value, passed=base.value if gives_way and value is not base.value else None)
-            if gives_way:
+            value, replaced = self.follower.reconcile(base.value, array, is_output)
+            slot = Slot(label, value, passed=base.value if replaced and value is not base.value else None)
+            if replaced:
                 # Other tensors may share this memory. Overwrite it only with a change as small as rounding,
                 # and never if it may be a weight; otherwise continue with a copy.
                 if slot.passed or not tensor.is_contiguous() or (tensor.is_leaf and is_output):
                     tensor, seen = tensor.contiguous().clone(), None
-                framework.overwrite(tensor, _turned(base.value.array(), swapped))
-        seen = seen or _Seen(tensor, framework.version(tensor), slot.value, swapped)
+                framework.overwrite(tensor, _swap_time_and_batch(base.value.array(), swapped))
+        seen = seen or _LiveTensor(tensor, framework.version(tensor), slot.value, swapped)
         seen.value, self._seen[id(tensor)] = slot.passed or slot.value, seen
         return slot, seen
 
-    def _aliased(self, seen: _Seen) -> _Seen:
+    def _aliased(self, seen: _LiveTensor) -> _LiveTensor:
         alias = self._framework.alias(seen.tensor)
-        self._seen[id(alias)] = _Seen(alias, self._framework.version(alias), seen.value, seen.swapped, True)
+        self._seen[id(alias)] = _LiveTensor(
+            alias, self._framework.version(alias), seen.value, seen.swapped, True
+        )
         return self._seen[id(alias)]
 
-    def _watch(self, seen: _Seen, slot: Slot, twin: Slot | None) -> None:
+    def _watch(self, seen: _LiveTensor, slot: Slot, counterpart: Slot | None) -> None:
         slot.tracked = True
         if not seen.slots:
             seen.tensor.register_hook(functools.partial(self._on_gradient, seen.slots, seen.swapped))
             self._watched.append(seen)
-        seen.slots.append((slot, twin))
+        seen.slots.append((slot, counterpart))
 
     def _on_gradient(self, slots: list[tuple[Slot, Slot | None]], swapped: bool, grad: Any) -> Any:
         if not slots or grad is None or not self._framework.is_tensor(grad):
             return None
-        array = _turned(self._framework.host(grad), swapped)
-        base = next((twin.grad for _, twin in reversed(slots) if twin and twin.grad), None)
-        gives_way, last = False, self._last_gradient
+        array = _swap_time_and_batch(self._framework.host(grad), swapped)
+        base = next(
+            (counterpart.grad for _, counterpart in reversed(slots) if counterpart and counterpart.grad), None
+        )
+        replaced, last = False, self._last_gradient
         if earlier := slots[0][0].grad:  # a second backward pass through a graph that was kept
             value: Tensor = ArrayTensor(earlier.array() + array)
-        elif base is not None and self.guide is not None:
-            value, gives_way = self.guide.settle(base, array, True)
+        elif base is not None and self.follower is not None:
+            value, replaced = self.follower.reconcile(base, array, True)
         else:
             value = last if last and identical(last, ArrayTensor(array)) else ArrayTensor(array.copy())
         self._last_gradient = value
         for slot, _ in slots:
-            slot.grad, slot.grad_passed = value, base if gives_way and value is not base else None
-        return self._framework.like(grad, _turned(base.array(), swapped)) if base and gives_way else None
+            slot.grad, slot.grad_passed = value, base if replaced and value is not base else None
+        return (
+            self._framework.like(grad, _swap_time_and_batch(base.array(), swapped))
+            if base and replaced
+            else None
+        )
 
     def _forget_tensors(self) -> None:
         """Let go of the step's tensors, and give up on the gradients of views that were written in place.

@@ -26,7 +26,7 @@ MODES = ("self", "sublayers", "all")
 
 
 @dataclass
-class Marks:
+class LayerList:
     """A black, white or unassigned list. It covers the layers in ``own``, and the sublayers of ``below``."""
 
     own: list[Any] = field(default_factory=list)
@@ -38,9 +38,9 @@ class Marks:
 
 @dataclass
 class Selection:
-    black: Marks = field(default_factory=Marks)
-    white: Marks | None = None
-    unassigned: Marks = field(default_factory=Marks)
+    black: LayerList = field(default_factory=LayerList)
+    white: LayerList | None = None
+    unassigned: LayerList = field(default_factory=LayerList)
     mapped: list[Any] = field(default_factory=list)
 
     def hides(self, layer: Any, above: list[Any]) -> bool:
@@ -95,12 +95,18 @@ class Inventory:
         self._visit("", model, (0, 1), [], None, False)
 
     def _visit(
-        self, path: str, live: Any, place: tuple[int, int], above: list[Any], mapped: int | None, shut: bool
+        self,
+        path: str,
+        live: Any,
+        place: tuple[int, int],
+        above: list[Any],
+        mapped: int | None,
+        inside_compiled: bool,
     ) -> None:
         self._seen.add(id(live))
         framework, selection = self.framework, self._selection
         family = self._family(live)
-        whole = layouts.is_whole(framework.name, family)
+        whole = layouts.counts_as_one_layer(framework.name, family)
         entry = next((n for n, item in enumerate(selection.mapped) if item is live), None)
         layer = Layer(path, type(live).__name__, family, place=place, compiled=framework.is_compiled(live))
         layer.settings = layouts.settings_of(framework.name, family, live)
@@ -111,15 +117,17 @@ class Inventory:
         self.layers[path], self.objects[path], self.tensors[path] = layer, live, self._weights(live, whole)
         blanks = {name: np.broadcast_to(False, list(t.shape)) for name, t in self.tensors[path].items()}
         layer.shapes = {name: view.shape for name, view in self.in_common_layout(path, blanks).items()}
-        if not shut:
+        if not inside_compiled:
             self.reachable.append(path)
             self.watched += [path] if path and not layer.hidden and mapped is None else []
         children = [] if whole else list(live.named_children())
-        shut = shut or layer.compiled
+        inside_compiled = inside_compiled or layer.compiled
         for number, (name, child) in enumerate(children):
             if id(child) not in self._seen:
                 inner = f"{path}.{name}" if path else name
-                self._visit(inner, child, (number, len(children)), [*above, live], layer.mapped, shut)
+                self._visit(
+                    inner, child, (number, len(children)), [*above, live], layer.mapped, inside_compiled
+                )
 
     def _family(self, live: Any) -> str:
         if original := getattr(live, "original_name", ""):  # what a TorchScript layer was

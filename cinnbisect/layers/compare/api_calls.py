@@ -8,34 +8,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cinnbisect.layers.capture.api_hooks import plain_name
-from cinnbisect.layers.match_layers import CallPair
-from cinnbisect.layers.options import Rules
+from cinnbisect.layers.match_layers import LayerCallPair
+from cinnbisect.layers.options import LayerRules
 from cinnbisect.layers.trace import LayerCall, Slot
 from cinnbisect.model.tensor import Tensor
 
 Calls = tuple[LayerCall | None, LayerCall | None]  # the base's and the other's; None if that side has none
 
 
-def differing_calls(rules: Rules, pair: CallPair, backward: bool) -> Calls:
+def differing_calls(rules: LayerRules, pair: LayerCallPair, backward: bool) -> Calls:
     base, other = _own_functions(pair, 0), _own_functions(pair, 1)
     if not any(call.apis for side in (0, 1) for call in pair.own_calls(side)):
         return None, None
     return (_in_backward if backward else _in_forward)(rules, base, other)
 
 
-def _own_functions(pair: CallPair, side: int) -> list[LayerCall]:
+def _own_functions(pair: LayerCallPair, side: int) -> list[LayerCall]:
     """Return one side's API calls. An unpaired layer such as ``nn.GELU`` stands for its function."""
     calls = pair.own_calls(side)
     layers = [call for call in calls[1:] if not (call.children or call.apis)]
     return [*layers, *(api for call in calls for api in call.apis)]
 
 
-def _agree(rules: Rules, left: Sequence[Slot], right: Sequence[Slot], grads: bool = False) -> bool:
+def _agree(rules: LayerRules, left: Sequence[Slot], right: Sequence[Slot], grads: bool = False) -> bool:
     pairs = [(a.grad, b.grad) if grads else (a.value, b.value) for a, b in zip(left, right)]
     return all(a is b or (a and b and rules.agree(a, b)) for a, b in pairs)
 
 
-def _in_backward(rules: Rules, base: list[LayerCall], other: list[LayerCall]) -> Calls:
+def _in_backward(rules: LayerRules, base: list[LayerCall], other: list[LayerCall]) -> Calls:
     """Find the last two calls that agree in everything but the gradients of their inputs."""
     found = (
         (a, b)
@@ -48,7 +48,7 @@ def _in_backward(rules: Rules, base: list[LayerCall], other: list[LayerCall]) ->
     return next(found, (None, None))
 
 
-def _in_forward(rules: Rules, base: list[LayerCall], other: list[LayerCall]) -> Calls:
+def _in_forward(rules: LayerRules, base: list[LayerCall], other: list[LayerCall]) -> Calls:
     """Find two calls that read the same tensor, and whose results the opposite model never computes."""
     same = [(a, b) for a in base for b in other if _agree(rules, a.outputs, b.outputs)]
     left = _with_lasting_effect(base, {a for a, _ in same})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cinnbisect.layers.compare.api_calls import differing_calls
-from cinnbisect.layers.compare.step_graph import Site, StepGraph
-from cinnbisect.layers.trace import Layer, LayerCall, Trace, descend
+from cinnbisect.layers.compare.step_graph import NodeOrigin, StepGraph
+from cinnbisect.layers.trace import Layer, LayerCall, ModelTrace, descend
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding
 from cinnbisect.report import wording
@@ -19,19 +19,19 @@ _OPENINGS = {
 }
 
 
-def layers_of(step: StepGraph, site: Site) -> tuple[Layer, Layer]:
-    twin = site.call.base.path if site.call else step.twins.weighted.get(site.path, "")
-    return step.base.layers[twin], step.other.layers[site.path]
+def layers_of(step: StepGraph, origin: NodeOrigin) -> tuple[Layer, Layer]:
+    counterpart = origin.call.base.path if origin.call else step.pairing.weighted.get(origin.path, "")
+    return step.base.layers[counterpart], step.other.layers[origin.path]
 
 
-def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]:
+def describe(finding: Finding, step: StepGraph, origin: NodeOrigin) -> dict[str, object]:
     """Fill in a finding, and return the facts that go into the result's details."""
-    layers, backward = layers_of(step, site), finding.phase == "backward"
+    layers, backward = layers_of(step, origin), finding.phase == "backward"
     tensor = step.assembly.labels[finding.value.value] if finding.value else ""
-    sources, notes = _sources(step, site), [_opening(site, tensor, backward)]
-    finding.layer = site.path or step.other.name
+    sources, notes = _sources(step, origin), [_opening(origin, tensor, backward)]
+    finding.layer = origin.path or step.other.name
     finding.ops = [name.replace(layers[1].kind, layers[0].kind) for name in finding.kernels]
-    calls = differing_calls(step.rules, site.call, backward) if site.call else (None, None)
+    calls = differing_calls(step.rules, origin.call, backward) if origin.call else (None, None)
     if any(calls):
         left, right = (_function_name(trace, call) for trace, call in zip((step.base, step.other), calls))
         notes.append(_functions_note(left, right, backward))
@@ -39,17 +39,17 @@ def describe(finding: Finding, step: StepGraph, site: Site) -> dict[str, object]
         finding.ops, finding.kernels = [left] if left else finding.ops, [right] if right else finding.kernels
     finding.sources = list(dict.fromkeys(source for source in sources if source))
     notes += setting_differences(*layers)
-    notes += _hints(step, site)
+    notes += _hints(step, origin)
     for side, layer, source in zip(("base ", "other"), layers, sources):
-        if site.role not in ("inputs", "loss"):
+        if origin.role not in ("inputs", "loss"):
             place = f" at {wording.places([source])}   {source.text}" if source else ""
             notes.append(f"{side} {layer.title}{place}")
-    finding.note, finding.evidence = "\n".join(notes), _evidence(finding, site)
-    facts = {"role": site.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
+    finding.note, finding.evidence = "\n".join(notes), _evidence(finding, origin)
+    facts = {"role": origin.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
     return {**facts, "base_source": sources[0], "other_source": sources[1]}
 
 
-def _function_name(trace: Trace, call: LayerCall | None) -> str:
+def _function_name(trace: ModelTrace, call: LayerCall | None) -> str:
     if call is None:
         return ""
     is_layer = any(call is found for found in descend(trace.calls))
@@ -66,29 +66,31 @@ def _functions_note(base: str, other: str, backward: bool) -> str:
     return f"the base calls {base} where the other calls {other}"
 
 
-def _evidence(finding: Finding, site: Site) -> str:
-    if site.role in ("inputs", "weights"):
+def _evidence(finding: Finding, origin: NodeOrigin) -> str:
+    if origin.role in ("inputs", "weights"):
         return "the two were compared directly"
     if finding.confirmed:
         return "on the very same inputs, the base gives another result"
     return "its inputs agree with the base's, and its result does not"
 
 
-def _opening(site: Site, tensor: str, backward: bool) -> str:
-    if site.role != "code":
-        return _OPENINGS[site.role].format(tensor)
-    if site.neighbour is None:
+def _opening(origin: NodeOrigin, tensor: str, backward: bool) -> str:
+    if origin.role != "code":
+        return _OPENINGS[origin.role].format(tensor)
+    if origin.neighbour is None:
         return f"its own code, outside its paired sublayers, makes a different {tensor}"
-    name = site.neighbour.other.path
+    name = origin.neighbour.other.path
     return f"its own code {'after' if backward else 'before'} {name} gives that layer a different {tensor}"
 
 
-def _sources(step: StepGraph, site: Site) -> tuple[Source | None, Source | None]:
-    base, other = layers_of(step, site)
-    call = site.neighbour or site.call or next((p for p in step.pairs if p.other.path == site.path), None)
+def _sources(step: StepGraph, origin: NodeOrigin) -> tuple[Source | None, Source | None]:
+    base, other = layers_of(step, origin)
+    call = (
+        origin.neighbour or origin.call or next((p for p in step.pairs if p.other.path == origin.path), None)
+    )
     if call is None:
         return base.source, other.source
-    if site.role == "code" and site.neighbour is None:
+    if origin.role == "code" and origin.neighbour is None:
         return base.source or call.base.source, other.source or call.other.source
     return call.base.source, call.other.source
 
@@ -101,14 +103,16 @@ def setting_differences(base: Layer, other: Layer) -> list[str]:
     ]
 
 
-def _hints(step: StepGraph, site: Site) -> list[str]:
-    if site.call is None:
+def _hints(step: StepGraph, origin: NodeOrigin) -> list[str]:
+    if origin.call is None:
         return []
-    hints, base, other = [], *layers_of(step, site)
+    hints, base, other = [], *layers_of(step, origin)
     for side, (name, trace) in enumerate((("base", step.base), ("other", step.other))):
-        if lone := dict.fromkeys(trace.layers[call.path].title for call in site.call.own_calls(side)[1:]):
-            hints.append(f"no twin was found for the {name}'s {wording.listed(list(lone))}")
-    weights = step.weights_of(site.path, lambda trace: trace.before or trace.after)
+        if unpaired := dict.fromkeys(
+            trace.layers[call.path].title for call in origin.call.own_calls(side)[1:]
+        ):
+            hints.append(f"no counterpart was found for the {name}'s {wording.listed(list(unpaired))}")
+    weights = step.weights_of(origin.path, lambda trace: trace.before or trace.after)
     if apart := [name for name, a, b in weights if a and b and not step.rules.agree(a, b)]:
         hints.append(f"its weights differ too: {wording.listed(apart)}")
     if base.compiled or other.compiled:

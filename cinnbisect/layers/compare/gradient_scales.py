@@ -15,7 +15,7 @@ from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import rms_of
 
 # An estimate that is only good to an order of magnitude is used at a tenth, so that it hides no fault.
-ROUGH = 0.1
+ROUGH_ESTIMATE_SHARE = 0.1
 
 
 def at_least(tensor: Tensor, scale: float) -> Tensor:
@@ -33,12 +33,12 @@ def _norm(tensors: Iterable[Tensor | None]) -> float:
 
 def of_output(layer: Layer, inputs: Sequence[Slot]) -> float:
     """Average pooling adds up its input, and behind a norm those terms cancel."""
-    return ROUGH * rms_of(inputs[0].value) if "AvgPool" in layer.family and inputs else 0.0
+    return ROUGH_ESTIMATE_SHARE * rms_of(inputs[0].value) if "AvgPool" in layer.family and inputs else 0.0
 
 
 def of_loss(outputs: Sequence[Slot]) -> float:
     """Each output element adds about its value times its gradient to the loss."""
-    return ROUGH * _norm(slot.value for slot in outputs) * _norm(slot.grad for slot in outputs)
+    return ROUGH_ESTIMATE_SHARE * _norm(slot.value for slot in outputs) * _norm(slot.grad for slot in outputs)
 
 
 def of_gradient(slot: Slot, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> float:
@@ -53,16 +53,16 @@ def of_weight_gradient(name: str, size: int, inputs: Sequence[Slot], outputs: Se
     if name.endswith("bias"):
         return terms
     factor = max((rms_of(slot.value) for slot in inputs if is_inexact(slot.value.dtype)), default=0.0)
-    return ROUGH * terms * min(factor, 1.0)
+    return ROUGH_ESTIMATE_SHARE * terms * min(factor, 1.0)
 
 
 def of_siblings(gradients: Iterable[Tensor | None]) -> float:
     """Without the output's gradient, a bias is measured by the gradients of the layer's other weights."""
-    return ROUGH * max(
+    return ROUGH_ESTIMATE_SHARE * max(
         (rms_of(found) for found in gradients if found and is_inexact(found.dtype)), default=0.0
     )
 
 
 def of_running_mean(variance: Tensor | None) -> float:
     """The mean of centred data is near zero, while its terms are as large as the standard deviation."""
-    return ROUGH * math.sqrt(rms_of(variance)) if variance else 0.0
+    return ROUGH_ESTIMATE_SHARE * math.sqrt(rms_of(variance)) if variance else 0.0

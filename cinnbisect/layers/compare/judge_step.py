@@ -14,10 +14,10 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.layers import identity_weights
 from cinnbisect.layers.compare import explain
-from cinnbisect.layers.compare.step_graph import Site, StepGraph
+from cinnbisect.layers.compare.step_graph import NodeOrigin, StepGraph
 from cinnbisect.layers.match_layers import unpaired_weights
-from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
-from cinnbisect.layers.trace import Layer, Trace, descend
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, LayerRules
+from cinnbisect.layers.trace import Layer, ModelTrace, descend
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Finding
 from cinnbisect.model.run import Run, RunInfo
@@ -27,8 +27,10 @@ from cinnbisect.report import wording
 
 # Rounding moves about one activation in a million across a threshold such as ReLU's, which changes the
 # few gradient elements that depend on it. A wrong formula changes far more than this share.
-KINK_SHARE = 0.005
-KINK = "a few elements of its gradient differ, as when rounding moves an input across a ReLU's threshold"
+THRESHOLD_CROSSED_SHARE = 0.005
+THRESHOLD_CROSSED = (
+    "a few elements of its gradient differ, as when rounding moves an input across a ReLU's threshold"
+)
 # Two gradients that differ by this much of their own size are taken for rounding error around zero,
 # since they have agreed at the scale of their terms.
 NOISY_GRADIENT_RTOL = 1e-3
@@ -38,16 +40,18 @@ _FOLLOW = (
 )
 
 
-def _info(trace: Trace) -> RunInfo:
+def _info(trace: ModelTrace) -> RunInfo:
     paddle = trace.version if trace.framework == "paddle" else ""
     return RunInfo(f"{trace.name} ({trace.framework})", compiler="", paddle=paddle)
 
 
-def unpairable(base: Trace, other: Trace, reason: str) -> Assessment:
+def unpairable(base: ModelTrace, other: ModelTrace, reason: str) -> Assessment:
     return not_compared(_info(base), _info(other), reason)
 
 
-def judge_step(ranks: Sequence[tuple[Trace, Trace]], rules: Rules, drifted: bool = False) -> Assessment:
+def judge_step(
+    ranks: Sequence[tuple[ModelTrace, ModelTrace]], rules: LayerRules, drifted: bool = False
+) -> Assessment:
     """Compare one step, given the base's trace and the other's on each rank."""
     base, other = ranks[0]
     rules = rules.for_same_inputs(base) if other.followed or base.followed else rules
@@ -58,7 +62,7 @@ def judge_step(ranks: Sequence[tuple[Trace, Trace]], rules: Rules, drifted: bool
     _review(result, steps)
     result.min_coverage = 1.0
     if result.unchecked:
-        result.rule_out_match(_doubt(result, other), first=True)
+        result.rule_out_match(_why_unchecked(result, other), first=True)
     if not result.groups:
         result.rule_out_match("the dumps hold nothing to compare", first=True)
     result.obstacles[:0] = [Reason(Code.PARTLY_COMPARED, text) for s in steps for text in _problems(s)]
@@ -73,44 +77,44 @@ def _review(result: Assessment, steps: list[StepGraph]) -> None:
     for finding in result.findings:
         step, group = steps[finding.call], result.groups[finding.group]
         index = group.kernel_nodes[0]
-        site, (base, other) = step.sites[index], step.assembly.tensors
+        origin, (base, other) = step.origins[index], step.assembly.tensors
         same = all(identical(base[v], other[v]) for v in step.assembly.nodes[index].inputs)
         finding.confirmed = same and not (step.base.from_padiff or step.other.from_padiff)
-        if doubt := "" if same else _rounding(finding, step, site):
+        if doubt := "" if same else _rounding(finding, step, origin):
             group.status, group.reason = "unchecked", doubt
             for check in group.checks:
                 check.status, check.reason = "unchecked", doubt
             result.unchecked = {group.id: Reason(Code.ROUNDING, doubt), **result.unchecked}
             continue
         # Report a layer once: its fault shows in each call, and mostly in its gradients and new weights too.
-        fault = site.path if site.role not in ("inputs", "loss") else (site.role,)
+        fault = origin.path if origin.role not in ("inputs", "loss") else (origin.role,)
         if fault not in kept:
             kept[fault] = finding
-            details.append(explain.describe(finding, step, site))
+            details.append(explain.describe(finding, step, origin))
         kept[fault].ranks = sorted({*kept[fault].ranks, finding.rank})
     result.findings = list(kept.values())
     result.details["layers"] = {"findings": msgspec.to_builtins(details)}
 
 
-def _rounding(finding: Finding, step: StepGraph, site: Site) -> str:
+def _rounding(finding: Finding, step: StepGraph, origin: NodeOrigin) -> str:
     """Say how rounding can explain a backward finding whose inputs were not identical, if it can."""
     output = finding.output
     if output is None or output.base_type or finding.value is None or finding.phase == "forward":
         return ""
     base, other = (side[finding.value.value] for side in step.assembly.tensors)
-    if site.role in ("layer", "code"):
+    if origin.role in ("layer", "code"):
         finite = (output.base_nan, output.base_inf) == (output.other_nan, output.other_inf)
-        return KINK if finite and output.off <= KINK_SHARE * other.size else ""
+        return THRESHOLD_CROSSED if finite and output.off <= THRESHOLD_CROSSED_SHARE * other.size else ""
     label = step.assembly.labels[finding.value.value]
-    for name, left, right in step.weights_of(site.path, lambda trace: trace.grads):
-        if site.role == "optimizer" and name == label and left and right and left.shape == base.shape:
+    for name, left, right in step.weights_of(origin.path, lambda trace: trace.grads):
+        if origin.role == "optimizer" and name == label and left and right and left.shape == base.shape:
             off = off_elements(base.array(), other.array(), *limits(base, step.rules.tolerance))
             if off_elements(left.array(), right.array(), NOISY_GRADIENT_RTOL, 0.0)[off].all():
                 return MAGNIFIED
     return ""
 
 
-def _doubt(result: Assessment, other: Trace) -> str:
+def _why_unchecked(result: Assessment, other: ModelTrace) -> str:
     number, reason = next(iter(result.unchecked.items()))
     group = result.groups[number]
     what = f"{group.layer or other.name} ({group.kernels[0]}, {group.phase})"
@@ -121,18 +125,19 @@ def _doubt(result: Assessment, other: Trace) -> str:
     return f"{what} differs and cannot be blamed: {why}. {advice}"
 
 
-def _is_excused(layer: Layer) -> bool:
+def _is_left_out(layer: Layer) -> bool:
     return layer.hidden or not layer.assigned or layer.mapped is not None
 
 
 def _problems(step: StepGraph) -> list[str]:
     """Return the reasons why a step is no match even if everything that was compared agrees."""
-    base, other, parts, found = step.base, step.other, set(step.rules.parts), [step.twins.map_problem]
+    base, other, parts, found = step.base, step.other, set(step.rules.parts), [step.pairing.map_problem]
     if parts & {GRADS, WEIGHTS}:
-        lone = (
-            [x for x in side if not _is_excused(x)] for side in (step.twins.lone_base, step.twins.lone_other)
+        unpaired = (
+            [x for x in side if not _is_left_out(x)]
+            for side in (step.pairing.unpaired_base, step.pairing.unpaired_other)
         )
-        found.append(unpaired_weights(("the base", "the other"), *lone))
+        found.append(unpaired_weights(("the base", "the other"), *unpaired))
         found += _trained_extra_weights(step)
     if parts & {FORWARD, BACKWARD}:
         if len(base.calls) != len(other.calls):
@@ -148,16 +153,16 @@ def _problems(step: StepGraph) -> list[str]:
         paired = {pair.other for pair in step.pairs}
         for call in (call for call in descend(other.calls) if call not in paired):
             if any(slot.passed or slot.grad_passed for slot in (*call.inputs, *call.outputs)):
-                found.append(f"{call.path} was given the tensors of a layer that is not its twin")
-    blind = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
-    if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not blind:
+                found.append(f"{call.path} was given the tensors of a layer that is not its counterpart")
+    lacks_gradients = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
+    if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not lacks_gradients:
         found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass")
     return [problem for problem in found if problem]
 
 
 def _trained_extra_weights(step: StepGraph) -> Iterator[str]:
     """Once an optimizer has moved a norm's extra ones and zeros, the models no longer compute the same."""
-    for name, trace, set_aside in zip(("base", "other"), (step.base, step.other), step.twins.set_aside):
+    for name, trace, set_aside in zip(("base", "other"), (step.base, step.other), step.pairing.set_aside):
         for path, names in set_aside.items():
             after = {n: w.array() for n, w in (trace.after or {}).get(path, {}).items() if n in names}
             if len(identity_weights.identity_names(after)) < len(after):
@@ -168,13 +173,15 @@ def _trained_extra_weights(step: StepGraph) -> Iterator[str]:
 
 
 def _notices(step: StepGraph, result: Assessment) -> list[str]:
-    base, other, twins, parts, found = step.base, step.other, step.twins, set(step.rules.parts), []
-    left_out = [layer.path for layer in (*twins.lone_base, *twins.lone_other) if _is_excused(layer)]
+    base, other, pairing, parts, found = step.base, step.other, step.pairing, set(step.rules.parts), []
+    left_out = [
+        layer.path for layer in (*pairing.unpaired_base, *pairing.unpaired_other) if _is_left_out(layer)
+    ]
     if (left_out := [*step.skipped, *left_out]) and parts & {GRADS, WEIGHTS}:
         found.append(
             f"the weights of these mapped or listed layers were not compared: {wording.listed(left_out)}"
         )
-    for name, set_aside in zip(("base", "other"), twins.set_aside):
+    for name, set_aside in zip(("base", "other"), pairing.set_aside):
         if set_aside:
             found.append(
                 f"only the {name} has weights of ones and zeros in {wording.listed(list(set_aside))}. "
@@ -195,7 +202,7 @@ def _notices(step: StepGraph, result: Assessment) -> list[str]:
     return found[: wording.MAX_NAMES] + [f"and {rest} more such notes"] * (rest > 0)
 
 
-class Steps:
+class StepOutcomes:
     """Gathers steps in order. The first with a finding ends the comparison, since the rest inherit it."""
 
     def __init__(self) -> None:

@@ -16,9 +16,17 @@ import numpy as np
 
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.layers.compare import gradient_scales
-from cinnbisect.layers.match_layers import CallPair, Matcher, pair_layers, pair_weights
-from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, Rules
-from cinnbisect.layers.trace import STATISTICS, Slot, Trace, Weights, ancestors, input_twins, twins_of
+from cinnbisect.layers.match_layers import CallMatcher, LayerCallPair, pair_layers, pair_weights
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, LayerRules
+from cinnbisect.layers.trace import (
+    STATISTICS,
+    ModelTrace,
+    Slot,
+    Weights,
+    ancestors,
+    counterparts_of,
+    input_counterparts,
+)
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import rms_of
@@ -26,21 +34,21 @@ from cinnbisect.numerics.identical import identical
 
 # We cannot see which tensors the code between two layers reads, so we assume the latest ones. With no
 # limit, a container of n layers would have n * n edges.
-RECENT = 32
+RECENT_TENSORS = 32
 
 Role = Literal["inputs", "layer", "code", "loss", "weights", "statistics", "optimizer"]
 Slots = list[tuple[Slot, Slot]]
 
 
 @dataclass
-class Site:
+class NodeOrigin:
     """What a node stands for."""
 
     role: Role
     path: str  # in the other model
-    call: CallPair | None = None
+    call: LayerCallPair | None = None
     # For code between layers: the call whose input it computes, or in backward whose output it reads.
-    neighbour: CallPair | None = None
+    neighbour: LayerCallPair | None = None
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
@@ -52,46 +60,46 @@ def _both_or_zeros(base: Tensor | None, other: Tensor | None) -> tuple[Tensor, T
     return (base or _zeros_like(present), other or _zeros_like(present)) if present else None
 
 
-def _within(pairs: Iterable[CallPair]) -> Iterator[CallPair]:
+def _within(pairs: Iterable[LayerCallPair]) -> Iterator[LayerCallPair]:
     for pair in pairs:
         yield pair
         yield from _within(pair.children)
 
 
-def outputs_of(pair: CallPair) -> Slots:
-    twins = twins_of([slot.label for slot in pair.other.outputs], pair.base.outputs)
-    return [(twin, slot) for twin, slot in zip(twins, pair.other.outputs) if twin]
+def outputs_of(pair: LayerCallPair) -> Slots:
+    counterparts = counterparts_of([slot.label for slot in pair.other.outputs], pair.base.outputs)
+    return [(counterpart, slot) for counterpart, slot in zip(counterparts, pair.other.outputs) if counterpart]
 
 
 class StepGraph:
-    def __init__(self, base: Trace, other: Trace, rules: Rules, drifted: bool = False) -> None:
+    def __init__(self, base: ModelTrace, other: ModelTrace, rules: LayerRules, drifted: bool = False) -> None:
         """``drifted``: the weights differed after an earlier step already, so that is no new fault here."""
         self.base, self.other, self.rules, self._drifted = base, other, rules, drifted
-        self.twins, self.assembly, self.sites = pair_layers(base, other), Assembly(), list[Site]()
-        matcher = Matcher(base.layers, other.layers, self.twins)
+        self.pairing, self.assembly, self.origins = pair_layers(base, other), Assembly(), list[NodeOrigin]()
+        matcher = CallMatcher(base.layers, other.layers, self.pairing)
         self.roots = [matcher.pair(left, right) for left, right in zip(base.calls, other.calls)]
         self.pairs = list(_within(self.roots))
         self.skipped: list[str] = []  # mapped layers whose weights are laid out in an unknown way
-        self._blind = base.from_padiff or other.from_padiff
+        self._lacks_inputs = base.from_padiff or other.from_padiff
         self._numbers: dict[tuple[Tensor, Tensor], int] = {}
-        self._met: set[Tensor] = set()  # the base's tensors that have a value in the graph
-        self._calls: dict[str, list[CallPair]] = defaultdict(list)
+        self._known_base: set[Tensor] = set()  # the base's tensors that have a value in the graph
+        self._calls: dict[str, list[LayerCallPair]] = defaultdict(list)
         for pair in self.pairs:
             self._calls[pair.other.path].append(pair)
         # The layers with weights, by the innermost layer around them whose calls were recorded.
         self._owned: dict[str, list[str]] = defaultdict(list)
         for path in filter(self._is_compared, other.layers):
             self._owned[next((p for p in ancestors(path) if p in self._calls), "")].append(path)
-        self._inputs: dict[CallPair, Slots] = {}
-        self._read: dict[CallPair, list[int]] = {}  # the values that each call's backward pass may read
+        self._inputs: dict[LayerCallPair, Slots] = {}
+        self._read: dict[LayerCallPair, list[int]] = {}  # the values that each call's backward pass may read
         self._weights: dict[str, list[int]] = defaultdict(list)
         self._grads: dict[str, list[int]] = defaultdict(list)
         self._build()
 
     def _is_compared(self, path: str) -> bool:
-        if path not in self.twins.weighted:
+        if path not in self.pairing.weighted:
             return False
-        base, other = self.base.layers[self.twins.weighted[path]], self.other.layers[path]
+        base, other = self.base.layers[self.pairing.weighted[path]], self.other.layers[path]
         if base.hidden or other.hidden:
             return False
         start = self.weights_of(path, lambda trace: trace.before) if other.mapped is not None else []
@@ -101,32 +109,37 @@ class StepGraph:
         return True
 
     def weights_of(
-        self, path: str, part: Callable[[Trace], Weights | None]
+        self, path: str, part: Callable[[ModelTrace], Weights | None]
     ) -> list[tuple[str, Tensor | None, Tensor | None]]:
         """Return a layer's weights, or their gradients, on both sides. Empty unless both have that part."""
-        twin, left, right = self.twins.weighted.get(path), part(self.base), part(self.other)
-        if twin is None or left is None or right is None:
+        counterpart, left, right = self.pairing.weighted.get(path), part(self.base), part(self.other)
+        if counterpart is None or left is None or right is None:
             return []
-        names = pair_weights(self.base.layers[twin], self.other.layers[path])
-        return [(name, left.get(twin, {}).get(names[name]), right.get(path, {}).get(name)) for name in names]
+        names = pair_weights(self.base.layers[counterpart], self.other.layers[path])
+        return [
+            (name, left.get(counterpart, {}).get(names[name]), right.get(path, {}).get(name))
+            for name in names
+        ]
 
     def _build(self) -> None:
         parts, results = self.rules.parts, list[int]()
         for root in self.roots:
             results += self._forward(root, [])
-        losses, loss_site = list[int](), Site("loss", "")
+        losses, loss_origin = list[int](), NodeOrigin("loss", "")
         if self.base.loss and self.other.loss:
             outputs = [slot for call in self.base.calls for slot in call.outputs]
             number = self._value(
                 self.base.loss, self.other.loss, "loss", losses, lambda: gradient_scales.of_loss(outputs)
             )
-            self._emit(loss_site, results, losses, FORWARD in parts)
+            self._emit(loss_origin, results, losses, FORWARD in parts)
             results.append(number)
         if self.base.has_backward and self.other.has_backward and {BACKWARD, GRADS} & set(parts):
             for root in reversed(self.roots):
-                self._backward(root, loss_site, results, [])
+                self._backward(root, loss_origin, results, [])
             for path in reversed(self._owned[""] if not self.roots else []):
-                self._emit(Site("layer", path), [], self._weight_gradients(path, [], []), True, "backward")
+                self._emit(
+                    NodeOrigin("layer", path), [], self._weight_gradients(path, [], []), True, "backward"
+                )
         for paths in self._owned.values() if WEIGHTS in parts else ():
             for path in paths:
                 self._update(path)
@@ -142,9 +155,9 @@ class StepGraph:
                 left, left if same else self.rules.reduced(other), label
             )
             # A base's tensor that comes again, now on both sides, has replaced a wrong one. No code made it.
-            if not (same and base in self._met):
+            if not (same and base in self._known_base):
                 new.append(self._numbers[base, other])
-            self._met.add(base)
+            self._known_base.add(base)
         return self._numbers[base, other]
 
     def _handed_on(self, base: Tensor, other: Tensor, passed: Tensor | None) -> int:
@@ -152,30 +165,37 @@ class StepGraph:
         return self._value(base, passed or other, "the base's tensor", [])
 
     def _emit(
-        self, site: Site, inputs: Iterable[int], outputs: list[int], wanted: bool, phase: Phase = "forward"
+        self,
+        origin: NodeOrigin,
+        inputs: Iterable[int],
+        outputs: list[int],
+        wanted: bool,
+        phase: Phase = "forward",
     ) -> None:
         if not (outputs and wanted):
             return
-        pair, layer = site.call, self.other.layers[site.path]
-        name = {"layer": layer.kind, "code": f"{layer.kind}.forward"}.get(site.role, site.role)
+        pair, layer = origin.call, self.other.layers[origin.path]
+        name = {"layer": layer.kind, "code": f"{layer.kind}.forward"}.get(origin.role, origin.role)
         kind = "random" if pair and pair.draws else "compute"
-        source = (site.neighbour or pair).other.source if pair else layer.source
-        self.assembly.node(name, inputs, outputs, phase, kind=kind, source=source, layer=site.path)
-        self.sites.append(site)
+        source = (origin.neighbour or pair).other.source if pair else layer.source
+        self.assembly.node(name, inputs, outputs, phase, kind=kind, source=source, layer=origin.path)
+        self.origins.append(origin)
 
-    def _paired_inputs(self, pair: CallPair) -> Slots:
+    def _paired_inputs(self, pair: LayerCallPair) -> Slots:
         """Return the inputs to compare. They serve only to decide whether to blame the layer or its caller.
 
         Ignore a differing input when the outputs agree: the models encode it differently, as with masks.
         """
-        if self._blind:
+        if self._lacks_inputs:
             return []
-        twins = input_twins([slot.label for slot in pair.other.inputs], pair.base.inputs)
-        found = [(a, b) for a, b in zip(twins, pair.other.inputs) if a and a.value.dtype == b.value.dtype]
+        counterparts = input_counterparts([slot.label for slot in pair.other.inputs], pair.base.inputs)
+        found = [
+            (a, b) for a, b in zip(counterparts, pair.other.inputs) if a and a.value.dtype == b.value.dtype
+        ]
         alike = [(a, b) for a, b in found if self.rules.agree(a.value, b.value)]
-        return alike if len(alike) < len(found) and self._is_unharmed(pair) else found
+        return alike if len(alike) < len(found) and self._outputs_agree(pair) else found
 
-    def _is_unharmed(self, pair: CallPair) -> bool:
+    def _outputs_agree(self, pair: LayerCallPair) -> bool:
         """Say whether a call's outputs agree, and those of its first sublayer.
 
         A wrong input shows in the first sublayer. That layer's output is then replaced by the base's,
@@ -185,27 +205,27 @@ class StepGraph:
             self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)
         ):
             return False
-        return not pair.children or self._is_unharmed(pair.children[0])
+        return not pair.children or self._outputs_agree(pair.children[0])
 
-    def _forward(self, pair: CallPair, around: list[int]) -> list[int]:
+    def _forward(self, pair: LayerCallPair, around: list[int]) -> list[int]:
         """``around`` is what the enclosing layer's code can read. Return the call's output values."""
         path, wanted, new = pair.other.path, FORWARD in self.rules.parts, list[int]()
         self._inputs[pair] = self._paired_inputs(pair)
         read = [self._value(a.value, b.value, f"input {b.label}", new) for a, b in self._inputs[pair]]
-        feeder = Site("code", pair.parent.other.path, pair.parent, pair) if pair.parent else None
-        self._emit(feeder or Site("inputs", ""), around, new, wanted)
-        if self._blind:
-            read = around[-RECENT:]
+        feeder = NodeOrigin("code", pair.parent.other.path, pair.parent, pair) if pair.parent else None
+        self._emit(feeder or NodeOrigin("inputs", ""), around, new, wanted)
+        if self._lacks_inputs:
+            read = around[-RECENT_TENSORS:]
         for owned in self._owned[path]:
             read += self._starting_weights(owned)
         latest: list[int] = []
         for child in pair.children:
-            latest = [*latest, *self._forward(child, read + latest)][-RECENT:]
+            latest = [*latest, *self._forward(child, read + latest)][-RECENT_TENSORS:]
         new, outputs = [], outputs_of(pair)
         for a, b in outputs:
             scale = partial(gradient_scales.of_output, self.base.layers[pair.base.path], pair.base.inputs)
             self._value(a.value, b.value, f"output {b.label}".strip(), new, scale)
-        self._emit(Site("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
+        self._emit(NodeOrigin("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
         results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
         self._read[pair] = read + latest + results
         return results
@@ -215,8 +235,8 @@ class StepGraph:
             new: list[int] = []
             for name, base, other in self.weights_of(path, lambda trace: trace.before):
                 if base and other:
-                    self._weights[path].append(self._value(base, _or_same(base, other), name, new))
-            self._emit(Site("weights", path), [], new, not self._drifted)
+                    self._weights[path].append(self._value(base, _base_if_identical(base, other), name, new))
+            self._emit(NodeOrigin("weights", path), [], new, not self._drifted)
         return self._weights.get(path, [])
 
     def _gradients(
@@ -231,18 +251,20 @@ class StepGraph:
                 handed.append(self._handed_on(*both, b.grad_passed))
         return handed
 
-    def _backward(self, pair: CallPair, reader: Site, around: list[int], later: Sequence[Slot]) -> list[int]:
+    def _backward(
+        self, pair: LayerCallPair, reader: NodeOrigin, around: list[int], later: Sequence[Slot]
+    ) -> list[int]:
         """``reader`` is the code that used the call's outputs, and ``later`` what that code computed."""
         path, new, outputs = pair.other.path, list[int](), outputs_of(pair)
         given = self._gradients(outputs, "output", new, pair.base.outputs, later)
         results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
         self._emit(reader, around + results, new, True, "backward")
-        given = given or around[-RECENT:]
+        given = given or around[-RECENT_TENSORS:]
         latest, later = list[int](), pair.base.outputs
         for child in reversed(pair.children):
             reads = self._read[pair] + given + latest
-            latest = [*latest, *self._backward(child, Site("code", path, pair, child), reads, later)][
-                -RECENT:
+            latest = [*latest, *self._backward(child, NodeOrigin("code", path, pair, child), reads, later)][
+                -RECENT_TENSORS:
             ]
             later = child.base.inputs
         new = []
@@ -250,7 +272,7 @@ class StepGraph:
             self._inputs_with_gradients(pair), "input", new, pair.base.inputs, pair.base.outputs
         )
         self._read[pair] += given + latest
-        site, calls = Site("code" if pair.children else "layer", path, pair), self._calls[path]
+        origin, calls = NodeOrigin("code" if pair.children else "layer", path, pair), self._calls[path]
         read = self._read[pair]
         if pair is calls[0]:  # a weight's gradient sums over all calls, and backward ends with the first
             read = [value for call in calls for value in self._read[call]]
@@ -258,12 +280,12 @@ class StepGraph:
             new += [
                 value for owned in self._owned[path] for value in self._weight_gradients(owned, inputs, sums)
             ]
-        self._emit(site, read, new, True, "backward")
+        self._emit(origin, read, new, True, "backward")
         return handed or given + latest
 
-    def _inputs_with_gradients(self, pair: CallPair) -> Slots:
+    def _inputs_with_gradients(self, pair: LayerCallPair) -> Slots:
         base, other = ([slot for slot in call.inputs if slot.tracked] for call in (pair.base, pair.other))
-        if self._blind:
+        if self._lacks_inputs:
             return list(zip(base, other)) if len(base) == len(other) else []
         return self._inputs[pair] if len(pair.base.inputs) == len(pair.other.inputs) else []
 
@@ -287,23 +309,25 @@ class StepGraph:
         moved: dict[bool, list[int]] = {True: [], False: []}
         for name, base, other in self.weights_of(path, lambda trace: trace.after):
             if base and other:
-                scale = partial(self._spread, path) if name == "_mean" else float
-                self._value(base, _or_same(base, other), name, moved[name in STATISTICS], scale)
+                scale = partial(self._running_mean_scale, path) if name == "_mean" else float
+                self._value(base, _base_if_identical(base, other), name, moved[name in STATISTICS], scale)
         owner = next((self._calls[p] for p in ancestors(path) if p in self._calls), [])
         read = [value for call in owner for value in self._read[call]] if len(self.rules.parts) > 1 else []
-        self._emit(Site("statistics", path), read, moved[True], True, "backward")
+        self._emit(NodeOrigin("statistics", path), read, moved[True], True, "backward")
         stepped = path in self._weights and path in self._grads
         read = self._weights.get(path, []) + self._grads.get(path, [])
-        self._emit(Site("optimizer" if stepped else "weights", path), read, moved[False], True, "backward")
+        self._emit(
+            NodeOrigin("optimizer" if stepped else "weights", path), read, moved[False], True, "backward"
+        )
 
-    def _spread(self, path: str) -> float:
+    def _running_mean_scale(self, path: str) -> float:
         found = self.weights_of(path, lambda trace: trace.after)
         return gradient_scales.of_running_mean(
             next((base for name, base, _ in found if name == "_variance"), None)
         )
 
 
-def _or_same(base: Tensor, other: Tensor) -> Tensor:
+def _base_if_identical(base: Tensor, other: Tensor) -> Tensor:
     """Return ``base`` if the two are identical. Weights mostly are, and this is quicker than comparing."""
     in_memory = isinstance(base, ArrayTensor) and isinstance(other, ArrayTensor)
     return base if in_memory and identical(base, other) else other

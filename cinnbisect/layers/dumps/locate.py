@@ -10,11 +10,11 @@ from cinnbisect.analysis.verdict import (
     Assessment,
 )
 from cinnbisect.formats.foreign import padiff
-from cinnbisect.layers.compare.judge_step import Steps, judge_step
+from cinnbisect.layers.compare.judge_step import StepOutcomes, judge_step
 from cinnbisect.layers.dumps import native
-from cinnbisect.layers.dumps.padiff import drop_lone_statistics, read_padiff
-from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, Rules
-from cinnbisect.layers.trace import Trace
+from cinnbisect.layers.dumps.padiff import drop_unpaired_statistics, read_padiff
+from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, LayerRules
+from cinnbisect.layers.trace import ModelTrace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.reasons import Code
 
@@ -50,11 +50,11 @@ def require_dumps(path: Path) -> Places:
     return found
 
 
-def read_trace(directory: Path) -> Trace:
+def read_trace(directory: Path) -> ModelTrace:
     return native.read_dump(directory) if native.is_dump(directory) else read_padiff(directory)
 
 
-def compare_dumps(base: Path, other: Path, rules: Rules) -> Assessment:
+def compare_dumps(base: Path, other: Path, rules: LayerRules) -> Assessment:
     left, right = require_dumps(base), require_dumps(other)
     if len(left) == len(right) == 1 and any(_ANY in place for place in (*left, *right)):
         right = dict(zip(left, right.values()))
@@ -63,25 +63,25 @@ def compare_dumps(base: Path, other: Path, rules: Rules) -> Assessment:
         by_step[place[0]].append(place)
     if not by_step:
         raise InputError(f"{base} and {other} have no step and rank in common. Give paths of the same depth.")
-    steps = Steps()
+    steps = StepOutcomes()
     for places in by_step.values():
         if steps.verdict != "mismatch":
             steps.add(_judge([(left[p], right[p]) for p in places], rules, steps.verdict != "match"))
     seen = steps.finish()
     seen.base.path, seen.other.path = str(base), str(other)
-    if lone := sorted(left.keys() ^ right.keys()):
+    if unpaired := sorted(left.keys() ^ right.keys()):
         seen.rule_out_match(
-            f"{(left | right)[lone[0]]} has no counterpart in the other dump", Code.PARTLY_COMPARED
+            f"{(left | right)[unpaired[0]]} has no counterpart in the other dump", Code.PARTLY_COMPARED
         )
     return seen
 
 
-def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) -> Assessment:
+def _judge(directories: list[tuple[Path, Path]], rules: LayerRules, drifted: bool) -> Assessment:
     ranks, notices, gaps = [], [], []
     for paths in directories:
         base, other = map(read_trace, paths)
         ranks.append((base, other))
-        if drop_lone_statistics(base, other) and WEIGHTS in rules.parts:
+        if drop_unpaired_statistics(base, other) and WEIGHTS in rules.parts:
             notices.append("PaDiff does not save torch's running statistics, so they were not compared")
         held = _held(base), _held(other)
         for part in rules.parts:
@@ -96,7 +96,7 @@ def _judge(directories: list[tuple[Path, Path]], rules: Rules, drifted: bool) ->
     return seen
 
 
-def _held(trace: Trace) -> set[str]:
+def _held(trace: ModelTrace) -> set[str]:
     present = {FORWARD: trace.calls or None, BACKWARD: trace.calls or None}
     return {
         part

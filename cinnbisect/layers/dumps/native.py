@@ -13,7 +13,7 @@ from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import Count, TensorEntry, damaged
 from cinnbisect.formats.tensor_files import TensorFiles, verify
-from cinnbisect.layers.trace import Layer, LayerCall, Slot, Trace, Weights, descend
+from cinnbisect.layers.trace import Layer, LayerCall, ModelTrace, Slot, Weights, descend
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import Tensor
@@ -24,7 +24,7 @@ TENSORS = "layers.tensors"
 MAX_DEPTH = 100  # of calls within calls: beyond real models, and within Python's recursion limit
 
 
-class _Slot(Struct, omit_defaults=True):
+class _StoredSlot(Struct, omit_defaults=True):
     """Here and below, a number stands for an entry of the file's ``tensors``."""
 
     label: str
@@ -35,22 +35,22 @@ class _Slot(Struct, omit_defaults=True):
     grad_passed: Count | None = None
 
 
-class _Call(Struct, omit_defaults=True):
+class _StoredCall(Struct, omit_defaults=True):
     path: str
     source: Source | None = None
-    inputs: list[_Slot] = []
-    outputs: list[_Slot] = []
-    children: list[_Call] = []
-    apis: list[_Call] = []
+    inputs: list[_StoredSlot] = []
+    outputs: list[_StoredSlot] = []
+    children: list[_StoredCall] = []
+    apis: list[_StoredCall] = []
     random: bool = False
     finished: bool = True
 
 
-class _Version(Struct):
+class _DumpVersion(Struct):
     cinnbisect_layers: int
 
 
-class _Part(_Version, omit_defaults=True):
+class _DumpFile(_DumpVersion, omit_defaults=True):
     name: str
     framework: str
     version: str
@@ -59,7 +59,7 @@ class _Part(_Version, omit_defaults=True):
     followed: bool
     layers: list[Layer]
     tensors: list[TensorEntry] = []
-    calls: list[_Call] = []
+    calls: list[_StoredCall] = []
     loss: Count | None = None
     before: dict[str, dict[str, Count]] | None = None
     after: dict[str, dict[str, Count]] | None = None
@@ -70,7 +70,7 @@ def is_dump(directory: Path) -> bool:
     return any((directory / name).is_file() for name in FILES.values())
 
 
-class _Writer:
+class _DumpWriter:
     def __init__(self, store: TensorStore) -> None:
         self._store, self._numbers, self.entries = store, dict[Tensor, int](), list[TensorEntry]()
 
@@ -90,30 +90,30 @@ class _Writer:
             path: {name: self.put(tensor) for name, tensor in own.items()} for path, own in weights.items()
         }
 
-    def slots(self, slots: list[Slot]) -> list[_Slot]:
+    def slots(self, slots: list[Slot]) -> list[_StoredSlot]:
         return [
-            _Slot(
+            _StoredSlot(
                 s.label, self.put(s.value), s.tracked, *map(self.optional, (s.grad, s.passed, s.grad_passed))
             )
             for s in slots
         ]
 
-    def call(self, call: LayerCall) -> _Call:
+    def call(self, call: LayerCall) -> _StoredCall:
         slots = self.slots(call.inputs), self.slots(call.outputs)
         inner = [self.call(c) for c in call.children], [self.call(c) for c in call.apis]
-        return _Call(call.path, call.source, *slots, *inner, call.random, call.finished)
+        return _StoredCall(call.path, call.source, *slots, *inner, call.random, call.finished)
 
 
-def write_dump(trace: Trace, directory: Path, parts: Collection[str]) -> None:
+def write_dump(trace: ModelTrace, directory: Path, parts: Collection[str]) -> None:
     """Replace some parts of the dump in a directory. Whatever else it holds stays."""
     try:
         store, replaced = TensorStore(directory / TENSORS), _digests(directory, parts)
         for name in parts:
             writer, facts = (
-                _Writer(store),
+                _DumpWriter(store),
                 (trace.name, trace.framework, trace.version, trace.step, trace.rank),
             )
-            part = _Part(DUMP_FORMAT, *facts, trace.followed, list(trace.layers.values()), writer.entries)
+            part = _DumpFile(DUMP_FORMAT, *facts, trace.followed, list(trace.layers.values()), writer.entries)
             if name == "calls":
                 part.calls, part.loss = (
                     [writer.call(call) for call in trace.calls],
@@ -142,17 +142,17 @@ def _digests(directory: Path, parts: Iterable[str]) -> set[str]:
     return found
 
 
-def _read_part(directory: Path, name: str) -> _Part:
+def _read_part(directory: Path, name: str) -> _DumpFile:
     path = directory / FILES[name]
     content = run_files.read_bytes(path, directory)
-    if (version := run_files.decode(path, content, _Version).cinnbisect_layers) != DUMP_FORMAT:
+    if (version := run_files.decode(path, content, _DumpVersion).cinnbisect_layers) != DUMP_FORMAT:
         raise InputError(
             f"{path} has format {version}, and this release reads {DUMP_FORMAT}. Upgrade cinnbisect."
         )
-    return run_files.decode(path, content, _Part)
+    return run_files.decode(path, content, _DumpFile)
 
 
-class _Reader:
+class _DumpReader:
     def __init__(self, path: Path, tensors: list[Tensor]) -> None:
         self._path, self._tensors = path, tensors
 
@@ -171,7 +171,7 @@ class _Reader:
             path: {name: self.get(number) for name, number in own.items()} for path, own in listed.items()
         }
 
-    def slots(self, slots: list[_Slot]) -> list[Slot]:
+    def slots(self, slots: list[_StoredSlot]) -> list[Slot]:
         return [
             Slot(
                 s.label,
@@ -183,7 +183,7 @@ class _Reader:
             for s in slots
         ]
 
-    def call(self, call: _Call, depth: int = 0) -> LayerCall:
+    def call(self, call: _StoredCall, depth: int = 0) -> LayerCall:
         if depth > MAX_DEPTH:
             raise damaged(self._path, f"its calls are nested more than {MAX_DEPTH} deep")
         slots = self.slots(call.inputs), self.slots(call.outputs)
@@ -191,7 +191,7 @@ class _Reader:
         return LayerCall(call.path, call.source, *slots, children, apis, call.random, call.finished)
 
 
-def read_dump(directory: Path) -> Trace:
+def read_dump(directory: Path) -> ModelTrace:
     """Read the parts that a directory holds, and check every tensor against its checksum."""
     files = TensorFiles(run_files.inside(directory / TENSORS, directory))
     known: dict[object, Tensor] = {}  # one layer's output and the next one's input must be one object again
@@ -199,8 +199,8 @@ def read_dump(directory: Path) -> Trace:
     for name in (name for name, file in FILES.items() if (directory / file).is_file()):
         part, path = _read_part(directory, name), directory / FILES[name]
         tensors = [known.setdefault((e.digest, e.dtype, e.shape), files.open(e, path)) for e in part.tensors]
-        reader, layers = _Reader(path, tensors), {layer.path: layer for layer in part.layers}
-        trace = trace or Trace(part.name, part.framework, layers, part.version, part.step, part.rank)
+        reader, layers = _DumpReader(path, tensors), {layer.path: layer for layer in part.layers}
+        trace = trace or ModelTrace(part.name, part.framework, layers, part.version, part.step, part.rank)
         trace.followed |= part.followed
         if name == "calls":
             trace.calls, trace.loss = [reader.call(call) for call in part.calls], reader.optional(part.loss)

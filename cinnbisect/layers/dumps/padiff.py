@@ -10,19 +10,19 @@ import numpy as np
 from cinnbisect.formats.foreign import padiff
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.layers import identity_weights, layouts
-from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, Slot, Trace, Weights, plain_kind
+from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, ModelTrace, Slot, Weights, plain_kind
 from cinnbisect.model.tensor import Array, ArrayTensor
 
 _UNSAVED = ArrayTensor(np.empty(0, np.float32))  # PaDiff keeps an input's gradient, and not the input
 
 
-def read_padiff(directory: Path) -> Trace:
-    report = padiff.read(directory, padiff.REPORT, padiff.Report)
+def read_padiff(directory: Path) -> ModelTrace:
+    report = padiff.read(directory, padiff.REPORT, padiff.CallReport)
     files = {name: padiff.read(directory, name, padiff.Parameters) for name in padiff.PARAMETER_FILES}
     first = report or next(found for found in files.values() if found)
     if first.framework not in ("paddle", "torch"):
         raise damaged(directory, f"its framework is {first.framework!r}, and not paddle or torch")
-    trace = Trace(first.model_name, first.framework, {}, from_padiff=True)
+    trace = ModelTrace(first.model_name, first.framework, {}, from_padiff=True)
     for name, found in files.items():
         if found is not None:
             # A dump does not say whether the optimizer had run, so its weights count as the step's result.
@@ -44,11 +44,11 @@ def read_padiff(directory: Path) -> Trace:
     return trace
 
 
-def _path(trace: Trace, route: str) -> str:
+def _path(trace: ModelTrace, route: str) -> str:
     return route.removeprefix(trace.name).removeprefix(".")
 
 
-def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -> Weights:
+def _weights(trace: ModelTrace, directory: Path, root: padiff.LayerNode, part: str) -> Weights:
     found: Weights = {}
 
     def arrays(node: padiff.LayerNode, whole: bool, prefix: str = "") -> dict[str, Array]:
@@ -63,7 +63,7 @@ def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -
         return own
 
     def visit(node: padiff.LayerNode, path: str, place: tuple[int, int]) -> None:
-        whole = layouts.is_whole(trace.framework, node.name)
+        whole = layouts.counts_as_one_layer(trace.framework, node.name)
         layer = trace.layers.setdefault(path, Layer(path, node.name, node.name, place=place))
         layer.hidden = not node.available
         own = layouts.common_layout(trace.framework, node.name, arrays(node, whole))
@@ -78,7 +78,7 @@ def _weights(trace: Trace, directory: Path, root: padiff.LayerNode, part: str) -
     return found
 
 
-def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> LayerCall:
+def _call(trace: ModelTrace, directory: Path, node: padiff.CallNode, path: str) -> LayerCall:
     trace.layers.setdefault(path, Layer(path, node.name, node.name))
     call = LayerCall(path, padiff.source_of(node.stack))
     attention = plain_kind(node.name) == layouts.ATTENTION
@@ -91,7 +91,7 @@ def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> La
             call.inputs.append(
                 Slot(str(number), _UNSAVED, ArrayTensor(padiff.read_array(directory, entry)), True)
             )
-    whole = layouts.is_whole(trace.framework, node.name)
+    whole = layouts.counts_as_one_layer(trace.framework, node.name)
     for child in [] if whole else node.children:
         # PaDiff gives an API call no path. Make one up, so that it is paired like a layer without weights.
         inner = f"{path}.{child.name.rpartition('.')[2]}()".lstrip(".") if child.type == "api" else None
@@ -101,7 +101,7 @@ def _call(trace: Trace, directory: Path, node: padiff.CallNode, path: str) -> La
     return call
 
 
-def drop_lone_statistics(base: Trace, other: Trace) -> bool:
+def drop_unpaired_statistics(base: ModelTrace, other: ModelTrace) -> bool:
     """torch keeps running statistics in buffers, which PaDiff does not save. Say if any were dropped."""
     if not any(trace.from_padiff and trace.framework == "torch" for trace in (base, other)):
         return False
