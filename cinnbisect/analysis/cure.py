@@ -39,7 +39,7 @@ def _replacements(walk: Walk) -> Iterator[Replacement]:
     for value in graph.inputs.values():
         offer(value)
     for unit in sorted((u for u in walk.alignment.units if not u.name), key=lambda unit: unit.kernels):
-        writes_in_place = any(graph.nodes[index].name.endswith("_") for index in unit.kernels)
+        writes_in_place = any(graph.nodes[index].writes_in_place for index in unit.kernels)
         if unit.kind == "compute" and unit in walk.outcomes and not writes_in_place:
             yield from _replacement(walk, unit, holders, known)
         for value in unit.outputs:

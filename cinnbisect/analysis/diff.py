@@ -14,6 +14,7 @@ from cinnbisect.analysis.verdict import (
     has_crashed,
 )
 from cinnbisect.analysis.walk.blame import BlamingWalk
+from cinnbisect.analysis.walk.body_walk import BodyWalk
 from cinnbisect.analysis.walk.follow_symptom import follow_symptom
 from cinnbisect.analysis.walk.judge import Judge, Replayer
 from cinnbisect.analysis.walk.overwrites import account_for_overwrites
@@ -28,7 +29,8 @@ from cinnbisect.model.tensor import Tensor
 
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
-    search = BlamingWalk(value_map, pair.call.watched)
+    bodies, watched = pair.programs.other.bodies, pair.call.watched
+    search = BodyWalk(value_map, watched, bodies) if bodies else BlamingWalk(value_map, watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
         search.set_aside(

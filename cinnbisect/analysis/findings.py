@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.calls import CallPair, ProgramPair
+from cinnbisect.analysis.held_ops import Holding, held_ops
+from cinnbisect.analysis.walk.body_walk import BodyWalk
 from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
-from cinnbisect.model.graph import Node, Source
+from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.reasons import Reason
 from cinnbisect.model.result import Check, Finding, Group, Pair
 
@@ -53,12 +55,15 @@ class Collector:
         self.groups: list[Group] = []
         self.changed: int | None = None  # see `Coverage`
         self._ids: dict[Unit, int] = {}
+        self._holdings: dict[Unit, Holding] = {}  # for the kernels of a compiler that describes them
         self._findings: list[_Dated] = []
         self._reasons: list[tuple[Group, Check, Reason]] = []
         self._differing: list[tuple[Moment, Group, Check]] = []
 
     def add(self, pair: CallPair, turn: int, walk: Walk) -> None:
         """``turn`` counts the calls of one rank within one step."""
+        if isinstance(walk, BodyWalk) and any(unit not in self._ids for unit in walk.outcomes):
+            self._holdings = held_ops(walk) | self._holdings
         for unit in pair.programs.alignment.units:
             outcome = walk.outcomes.get(unit)
             if outcome is None:
@@ -85,7 +90,7 @@ class Collector:
                 len(self.groups), programs.other.name, unit.phase, _kernel_names(programs, [unit]), [], []
             )
             group.members = [name for node in kernels for name in node.members]
-            group.kernel_nodes = list(unit.kernels)
+            group.kernel_nodes, group.function = list(unit.kernels), "".join(n.function for n in kernels[-1:])
             parents = (
                 alignment.units[index] for index in alignment.graph.predecessors(alignment.position(unit))
             )
@@ -96,7 +101,11 @@ class Collector:
             if alignment.kernels is not alignment.ops:
                 self.changed = (self.changed or 0) + (not unit.survivor and not unit.name)
         group = self.groups[self._ids[unit]]
-        if not group.ops:
+        if holding := self._holdings.get(unit):
+            group.op_nodes, group.role = holding.ops, holding.role
+            _describe(group, [alignment.ops.nodes[index] for index in holding.ops or holding.serves])
+            group.ops = group.ops if holding.ops else []
+        elif not group.ops:
             group.op_nodes = _shown_ops(programs, unit, (*unit.ops, *outcome.ops))
             _describe(group, [alignment.ops.nodes[index] for index in group.op_nodes])
         return group
@@ -106,7 +115,10 @@ class Collector:
         ops = programs.alignment.ops
         indices = [index for member in fault.units for index in (*member.ops, *walk.outcomes[member].ops)]
         indices = _shown_ops(programs, unit, indices)
-        if not indices and fault.value and fault.value.base_value in ops.producers:
+        holdings = [self._holdings[member] for member in fault.units if member in self._holdings]
+        if len(holdings) == len(fault.units) and fault.kind != "rewrite":
+            indices = sorted({index for holding in holdings for index in holding.ops})
+        elif not indices and fault.value and fault.value.base_value in ops.producers:
             indices = [ops.producers[fault.value.base_value]]  # a kernel was put in behind this op
         ordered = sorted(set(fault.units), key=programs.alignment.position)
         ruling, kernels = fault.ruling, _kernel_names(programs, ordered)
@@ -115,6 +127,12 @@ class Collector:
         )
         _describe(finding, [ops.nodes[index] for index in indices])
         finding.output, finding.proof, finding.note = ruling.comparison, ruling.proof, fault.note
+        groups = [self.groups[self._ids[member]] for member in ordered]
+        if not indices and holdings:
+            finding.sources, finding.layer = groups[-1].sources, groups[-1].layer
+            finding.note = finding.note or f"this kernel holds no op: it {groups[-1].role}"
+        finding.functions = [group.function for group in groups if group.function]
+        finding.source = _line_of_output(ops, fault, finding.sources)
         finding.kind, finding.evidence = fault.kind, fault.evidence
         finding.groups = [self._ids[member] for member in ordered]
         finding.call, finding.base_call, finding.value = pair.index, pair.base_index, fault.value
@@ -181,6 +199,12 @@ class Collector:
             for group, check, reason in sorted(self._reasons, key=lambda entry: entry[0].id)
             if reason.blocks_match
         ]
+
+
+def _line_of_output(ops: Graph, fault: Fault, sources: list[Source]) -> Source | None:
+    """A kernel's last op may belong to another output than the wrong one."""
+    behind = (ops.nodes[index] for index in reversed(fault.cut.ops))
+    return next((node.source for node in behind if node.source in sources), None)
 
 
 def _pairs(walk: Walk, values: Iterable[int]) -> list[Pair]:

@@ -8,8 +8,10 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cinnbisect.agent.common.cinn_dump import DumpError
 from cinnbisect.agent.common.settings import CURE_FILE, WATCH_FILE
 from cinnbisect.formats import run_files
+from cinnbisect.formats.kernel_bodies import read_bodies
 from cinnbisect.formats.run_files import (
     MARKER,
     RUN_FORMAT,
@@ -160,8 +162,16 @@ class _RunReader:
         identity = hashlib.sha256(
             content.partition(b'"data":')[2].rpartition(b'"replay_values"')[0] or content
         )
-        program = Program(stored.key, stored.name, stored.ops, kernels, replay and replay.absolute())
-        return self._programs.setdefault(identity.digest(), program)
+        if identity.digest() not in self._programs:
+            program = Program(stored.key, stored.name, stored.ops, kernels, replay and replay.absolute())
+            try:
+                program.bodies = read_bodies(path, self._root, stored.ops, kernels)
+            except DumpError as error:
+                self._run.info.notices.append(
+                    f"CINN's dump beside {path} was not used ({error}), so kernels were judged as black boxes"
+                )
+            self._programs[identity.digest()] = program
+        return self._programs[identity.digest()]
 
     def finish(self) -> StoredRun:
         info, processes = self._run.info, self._processes

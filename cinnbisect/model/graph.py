@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import networkx as nx
 from msgspec import Struct
@@ -34,6 +34,11 @@ class Value(Struct, frozen=True, array_like=True):
     dtype: str
     shape: tuple[int, ...]
 
+    def fits(self, other: Value) -> bool:
+        """Say whether both may be the type of one tensor."""
+        sizes = all(ours == theirs or min(ours, theirs) < 0 for ours, theirs in zip(self.shape, other.shape))
+        return self.dtype == other.dtype and len(self.shape) == len(other.shape) and sizes
+
 
 class Node(Struct, frozen=True, omit_defaults=True):
     """An op or a kernel. Its inputs and outputs are positions in ``Graph.values``."""
@@ -53,6 +58,13 @@ class Node(Struct, frozen=True, omit_defaults=True):
     origin: str = ""  # the traced op behind it: "7", its gradient "7.grad", or a sum of gradients "7.sum"
     members: tuple[str, ...] = ()  # for a kernel: what the compiler says it fused
     yields: tuple[str, ...] = ()  # for a kernel: the member that computes each output
+    function: str = ""  # for a kernel: the name of the generated function
+    numbers: tuple[float, ...] = ()  # for a kernel: its constants, of which a dump keeps only six digits
+    params: dict[str, Any] | None = None  # for an op in a kernel's body: its attributes, by name
+
+    @property
+    def writes_in_place(self) -> bool:
+        return any(name.endswith("_") for name in (self.name, *self.members))
 
 
 class Graph(Struct, dict=True):

@@ -21,6 +21,7 @@ FindingKind = Literal[
     "value",  # its output is outside the tolerance
     "overwrite",  # it writes to memory that holds another value
     "cure",  # its recorded output shows nothing, but replacing it removes the symptom
+    "rewrite",  # each kernel computes its own body rightly, but the bodies do not compute what the ops do
     "distribution",  # its random numbers are drawn wrongly
 ]
 
@@ -74,6 +75,8 @@ class Group(Struct):
     inputs: list[Pair] = []
     outputs: list[Pair] = []
     checks: list[Check] = []
+    function: str = ""  # the name of the generated function, where the compiler gives it
+    role: str = ""  # what a kernel does that stands for no op, such as joining weights
 
 
 class Finding(Struct):
@@ -103,6 +106,8 @@ class Finding(Struct):
     inherited_by: int = 0
     workaround: str = ""
     kind: FindingKind = "value"
+    functions: list[str] = []  # the generated functions' names
+    source: Source | None = None  # of the op that computes the wrong output; one of `sources`
     # Whether the symptom went when the call ran again with the group's ops in place of its kernels.
     cured: bool | None = None  # None if that was not tried
     cure: str = ""  # the same in words

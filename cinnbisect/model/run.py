@@ -55,6 +55,9 @@ class Program:
     ops: Graph
     kernels: Graph
     replay: Path | None = None  # the ops in Paddle's own format
+    # What each kernel computes by the compiler's own account, by its position in `kernels`. The values
+    # `input:0` and `output:0` of a body are the kernel's first input and output.
+    bodies: Mapping[int, Graph] = field(default_factory=dict)
 
 
 @dataclass(eq=False)

@@ -27,7 +27,7 @@ def print_groups(screen: Screen, groups: Sequence[Group], compared: bool) -> Non
             group.phase,
             wording.places(group.sources) or group.layer,
             wording.listed(group.kernels),
-            wording.op_chain(group.ops) if group.ops != group.kernels else "",
+            (wording.op_chain(group.ops) or group.role) if group.ops != group.kernels else "",
         ]
         for group in groups
     ]
@@ -61,6 +61,8 @@ def print_group(
         ("program", group.program),
         ("phase", group.phase * (compared or bool(group.sources))),
         ("kernel" if len(group.kernels) == 1 else "kernels", ", ".join(group.kernels)),
+        ("function", group.function),
+        ("role", group.role),
         ("ops", " → ".join(name.removeprefix("pd_op.") for name in group.ops)),
         ("members", " → ".join(group.members)),
         ("layer", group.layer),

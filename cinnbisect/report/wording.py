@@ -15,7 +15,7 @@ from cinnbisect.model.run import RunInfo
 
 MAX_NAMES = 12
 WORST_FIRST: tuple[Status, ...] = ("wrong", "inherits", "unchecked", "agrees")
-_IDENTITY = ("kernel", "kernels", "fuses", "op", "source", "layer")
+_IDENTITY = ("kernel", "kernels", "function", "fuses", "op", "source", "layer")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -134,9 +134,10 @@ def proof_text(proof: Proof) -> str:
 
 def finding_rows(finding: Finding) -> list[tuple[str, str]]:
     """Return the labelled lines that describe a finding."""
-    quoted = finding.sources[-1].text if finding.sources else ""
+    quoted = (finding.source or finding.sources[-1]).text if finding.sources else ""
     rows = [
         ("kernel" if len(finding.kernels) == 1 else "kernels", listed(finding.kernels)),
+        ("function", listed(finding.functions)),
         (
             "fuses" if len(finding.ops) > 1 else "op",
             op_chain(finding.ops) if finding.ops != finding.kernels else "",

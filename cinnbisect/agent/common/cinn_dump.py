@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import ast
 import codecs
+import contextlib
 import itertools
 import re
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+SUFFIX = ".cinn.txt"  # in a run, as in program-0.forward.cinn.txt; not .py, because it is data
 MAX_BYTES = 256 << 20
 MAX_NESTING = 64
 # A syntax tree takes some 100 bytes for each byte of text. Declarations, nine tenths of a dump, are
@@ -52,6 +55,7 @@ class Op:
     inputs: list[str] = field(default_factory=list)  # variables, each meaning its latest assignment
     outputs: list[str] = field(default_factory=list)
     blocks: list[list[Op]] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)  # the same as `attrs`, as numbers and lists
 
     @property
     def is_group(self) -> bool:
@@ -188,13 +192,32 @@ def _value_text(node: ast.expr) -> str:
     return f"[{', '.join(parts)}]" if _method(node).endswith("array") else ":".join(parts)
 
 
-def _attrs_text(node: ast.expr | None) -> str:
+def _param(node: ast.expr) -> Any:
+    """Return ``[1, 2]`` for ``self.a_array(self.a_i64(1), self.a_i64(2))``. Floats are dumped as text."""
+    if isinstance(node, ast.UnaryOp):
+        return -_param(node.operand)
+    if not isinstance(node, ast.Call):
+        return node.value if isinstance(node, ast.Constant) else None
+    kind, parts = _method(node), [_param(argument) for argument in node.args]
+    if kind.endswith("array"):
+        return parts
+    if kind in ("a_f32", "a_f64", "a_scalar") and parts:
+        with contextlib.suppress(ValueError, TypeError):
+            return float(parts[0])
+    return parts[0] if parts else None
+
+
+def _attributes(node: ast.expr | None) -> dict[str, ast.expr]:
     pairs: list[tuple[str, ast.expr]] = []
     if isinstance(node, ast.Dict):
         pairs = [(_value_text(key), value) for key, value in zip(node.keys, node.values) if key]
     elif isinstance(node, ast.Call):
         pairs = [(keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg]
-    shown = {name: _value_text(value) for name, value in pairs if not _INCIDENTAL.match(name)}
+    return {name: value for name, value in pairs if not _INCIDENTAL.match(name)}
+
+
+def _attrs_text(attributes: dict[str, ast.expr]) -> str:
+    shown = {name: _value_text(value) for name, value in attributes.items()}
     return ", ".join(f"{name}={text}" for name, text in sorted(shown.items()) if text)
 
 
@@ -208,8 +231,10 @@ def _declarations(statements: list[ast.stmt]) -> dict[str, Op]:
                 [_type(node) for node in _elements(_keyword(call, side))]
                 for side in ("output_types", "input_types")
             )
-            attrs = _attrs_text(_keyword(call, "attrs"))
-            declared[_attribute(statement.targets[0])] = Op(name, number, outputs, inputs, attrs)
+            attributes = _attributes(_keyword(call, "attrs"))
+            op = Op(name, number, outputs, inputs, _attrs_text(attributes))
+            op.params = {key: _param(value) for key, value in attributes.items()}
+            declared[_attribute(statement.targets[0])] = op
     return declared
 
 
@@ -251,6 +276,7 @@ class _ProgramReader:
     def _op(self, call: ast.Call, results: list[ast.expr], depth: int) -> Op:
         declared = self._declared[_attribute(call.args[0])]
         op = Op(declared.name, declared.id, list(declared.output_types), attrs=declared.attrs)
+        op.params = declared.params
         op.outputs = [node.id for node in results if isinstance(node, ast.Name)]
         for node, kind in zip(
             call.args[1:], itertools.chain(declared.input_types, itertools.repeat(_OPAQUE))

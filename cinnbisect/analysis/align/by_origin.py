@@ -80,7 +80,7 @@ def _anchor_inputs(anchors: Anchors, base: _ByOrigin, other: _ByOrigin, key: Key
         for value in side.flow_into(key):
             by_type[side.graph.values[value]][which].append(value)
     for olds, news in by_type.values():
-        for new in news:
+        for new in (new for new in news if not anchors.may_be_transposed(new)):
             writer = other.key_of(new)
             same = [old for old in olds if base.key_of(old) == writer]
             if len(same) != sum(other.key_of(value) == writer for value in news):

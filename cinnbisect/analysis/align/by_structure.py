@@ -68,6 +68,8 @@ class Anchors:
     def __init__(self, ops: Graph, kernels: Graph, saved: bool) -> None:
         """``saved`` says whether both programs keep the same values for their backward halves."""
         self.ops, self.kernels = ops, kernels
+        counts = [sum("format=NHWC" in node.attrs for node in graph.nodes) for graph in (ops, kernels)]
+        self._layout_changed = counts[1] > counts[0]
         self.inputs = {
             value: ops.inputs[label] for label, value in kernels.inputs.items() if label in ops.inputs
         }
@@ -84,6 +86,11 @@ class Anchors:
         self._read_as: dict[int, dict[int, None]] = {}
         for value, base_value in self.outputs.values():
             self.read_as(value, base_value)
+
+    def may_be_transposed(self, value: int) -> bool:
+        """Say whether a value may be NHWC where the base's is NCHW, with nothing in its shape to show it."""
+        shape = self.kernels.values[value].shape
+        return self._layout_changed and len(shape) == 4 and len(set(shape[1:])) == 1
 
     def read_as(self, value: int, base_value: int) -> None:
         self._read_as.setdefault(value, {})[base_value] = None
@@ -119,6 +126,12 @@ class Anchors:
             return False
         if [self.kernels.values[v] for v in kernel.outputs] != [self.ops.values[v] for v in op.outputs]:
             return False
+        # Of two reshapes or casts in a row, CINN keeps the second and gives it the first one's input.
+        operands = zip(kernel.inputs, op.inputs)
+        if not all(self.kernels.values[new].fits(self.ops.values[old]) for new, old in operands):
+            return False
+        if any(map(self.may_be_transposed, kernel.outputs)):
+            return False
         # Folding a batch norm keeps the convolution and swaps its filter for a computed one.
         return not any(
             old not in self.ops.producers and new in self.kernels.producers
@@ -146,7 +159,7 @@ class Anchors:
             if label.startswith("state:"):
                 written = self.kernels.inputs.get(label.removeprefix("state:"), -1)
                 readers = self.kernels.consumers.get(written, ())
-                writers = tuple(index for index in readers if self.kernels.nodes[index].name.endswith("_"))
+                writers = tuple(index for index in readers if self.kernels.nodes[index].writes_in_place)
                 name = "no write" if op.name else "stray write"
                 stray = () if op.name else tuple(self.ops.consumers.get(base_value, ())[:1])
                 unit = Unit(writers, (), (value,), op.phase, op.block, stray, name=name)

@@ -28,6 +28,7 @@ class BlamingWalk(Walk):
     def __init__(self, value_map: ValueMap, watched: bool = False) -> None:
         super().__init__(value_map, watched)
         self._disputes = Disputes(self)
+        self.cleared_by_body: set[Unit] = set()  # see `BodyWalk`
         # For each unpaired value, the later groups that were replayed through it and came out right.
         self._cleared_by: dict[int, list[Attempt]] = defaultdict(list)
 
@@ -42,7 +43,7 @@ class BlamingWalk(Walk):
         for unit in units:
             attempt = self.start(unit)
             if attempt is not None:
-                self._visit(attempt)
+                self.visit(attempt)
             self._note_missing(unit)
             for gradient in lone.get(unit, ()):
                 self.check_lone_gradient(gradient)
@@ -63,7 +64,7 @@ class BlamingWalk(Walk):
                     Reason(Code.UNEXPLAINED, f"{UNEXPLAINED}: the compiled run lacks its output"),
                 )
 
-    def _visit(self, attempt: Attempt) -> None:
+    def visit(self, attempt: Attempt) -> None:
         unit, guessed = attempt.unit, False
         worst = self.worst_ruling(attempt)
         if worst is not None and worst[0].confirmed:
@@ -213,6 +214,8 @@ class BlamingWalk(Walk):
                     self.value_map.note_cleared(value)
             elif value in self.in_doubt:
                 self.set_aside([writer], "inherits", DOUBTFUL)
+            elif writer in self.cleared_by_body:
+                continue
             elif value not in self._cleared_by:
                 if self._was_read(value):
                     self.set_aside([writer], "unchecked", UNPAIRED)

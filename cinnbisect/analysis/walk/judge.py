@@ -17,6 +17,7 @@ from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import compare, limits, rms_of, widen
+from cinnbisect.numerics.run_body import replay_body
 
 # Without replay, a group is blamed only if it multiplies its inputs' error by this much. Healthy
 # normalizations and softmaxes reach about 30.
@@ -64,7 +65,9 @@ class Judge:
 
     @property
     def can_replay(self) -> bool:
-        return self._replayer is not None and self.program.replay is not None
+        return self._replayer is replay_body or (
+            self._replayer is not None and self.program.replay is not None
+        )
 
     def strict(self) -> Judge:
         """Return a judge without any tolerance. It excuses only what rounding does to the ops themselves."""

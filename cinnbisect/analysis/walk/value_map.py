@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_structure import Alignment, Unit
 from cinnbisect.analysis.align.by_values import Learned, Match, Meaning, best_matches
 from cinnbisect.analysis.align.subgraphs import Cut, Cutter
 from cinnbisect.analysis.walk.judge import Judge
-from cinnbisect.model.tensor import Tensor
+from cinnbisect.model.tensor import Tensor, View
 from cinnbisect.numerics.compare import compare
 
 Reading = dict[int, Tensor]  # the base values that one compiled value stands for
@@ -97,6 +98,21 @@ class ValueMap:
         """Say whether an unpaired value and its inputs are, bit for bit, those cleared in an earlier call."""
         digests = self._digests(value)
         return None not in digests and self._cleared.get(value) == digests
+
+    @contextlib.contextmanager
+    def corrected(self, right: Mapping[int, Tensor]) -> Iterator[None]:
+        """Within this block, pair some wrong values by what they should have been."""
+        recorded, self.tensors = self.tensors, {**self.tensors, **right}
+        try:
+            yield
+        finally:
+            self.tensors = recorded
+        for value in right:  # their readers were given the wrong ones, and must be replayed on those
+            for base_value, seen in list(self.readings.get(value, {}).items()):
+                wrong = recorded[value]
+                if wrong.size == seen.size and wrong.dtype == seen.dtype:
+                    wrong = View(wrong, seen.shape, isinstance(seen, View) and seen.negated)
+                self.settle(value, {base_value: wrong})
 
     def recorded(self, unit: Unit) -> list[int]:
         return [value for value in unit.outputs if value in self.tensors]

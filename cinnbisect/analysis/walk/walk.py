@@ -110,6 +110,10 @@ class Walk:
         # A value that is only rounding noise around zero differs between any two runs. So a difference
         # counts as inherited only if one of the group's inputs differs too.
         outcome.differs = outcome.differs and (doubtful or self._reads_difference(cut))
+        if not any(value in value_map.readings for value in unit.outputs):
+            # Nothing in the base run compares with its outputs, so they differ if its inputs do.
+            writers = (self.outcomes.get(self.alignment.writer(value) or unit) for value in unit.inputs)
+            outcome.differs = any(state and (state.differs or state.status == "wrong") for state in writers)
         if not attempt.failed:
             used = {
                 v for v in unit.inputs if any(known in cut.feeds for known in value_map.readings.get(v, ()))

@@ -1,0 +1,154 @@
+"""The ops that CINN fuses, in NumPy. With them a kernel's body runs where there is no CINN and no Paddle.
+
+An op is left out if its meaning has changed between Paddle's releases, as that of ``round`` has. A kernel
+that holds such an op is judged like a black box.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from cinnbisect.model.tensor import Array
+
+Params = Mapping[str, Any]
+Rule = Callable[..., Any]  # takes the op's attributes, and then its operands
+
+_SAME_NAME = """abs ceil cos cosh exp expm1 floor isfinite isinf isnan log log10 log1p log2 negative
+    reciprocal sign sin sinh sqrt square tan tanh trunc add subtract multiply maximum minimum remainder equal
+    not_equal greater_equal less_equal logical_and logical_not logical_or logical_xor bitwise_and bitwise_not
+    bitwise_or bitwise_xor where"""
+_WITHOUT_ATTRIBUTES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+    },
+    "greater_than": np.greater,
+    "less_than": np.less,
+    "elementwise_pow": np.power,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "divide": lambda x, y: x / y if x.dtype.kind in "fc" else np.sign(x) * np.sign(y) * (abs(x) // abs(y)),
+    "gather_nd": lambda x, index: x[tuple(np.moveaxis(index, -1, 0))],
+    # Each result is converted to its declared dtype afterwards, which is all that a cast does.
+    **dict.fromkeys(("cast", "assign", "share_data_"), lambda x: x),
+    "assign_out_": lambda x, _: x,
+}
+
+
+def _integers(params: Params, name: str, operand: Array | None = None) -> list[int]:
+    """CINN's own form of an op has as an attribute what Paddle's takes as a tensor."""
+    return [int(number) for number in np.ravel(params[name] if operand is None else operand)]
+
+
+def _reduce(function: Rule, params: Params, x: Array, axes: Array | None = None) -> Any:
+    chosen = _integers(params, "axis" if "axis" in params else "dim", axes)  # `dim` in older releases
+    everything = not chosen or params.get("reduce_all") or not x.ndim
+    # Paddle adds narrow floats up in a wider type, and NumPy adds along a slow axis one by one.
+    wide = x.astype(np.float64) if x.dtype.kind == "f" and function in (np.sum, np.var) else x
+    keep = bool(params.get("keepdim", params.get("keep_dim")))
+    return function(wide, axis=None if everything else tuple(chosen), keepdims=keep)
+
+
+def _scale(params: Params, x: Array, factor: Array | None = None) -> Any:
+    scale, bias = params["scale"] if factor is None else factor.item(), params["bias"]
+    return x * scale + bias if params["bias_after_scale"] else (x + bias) * scale
+
+
+def _reshape(params: Params, x: Array, shape: Array | None = None) -> Any:
+    sizes = _integers(params, "shape", shape)
+    return x.reshape([x.shape[axis] if size == 0 and x.size else size for axis, size in enumerate(sizes)])
+
+
+def _expand(params: Params, x: Array, shape: Array | None = None) -> Any:
+    sizes = _integers(params, "out_shape", shape)
+    own = (1,) * (len(sizes) - x.ndim) + x.shape
+    return np.broadcast_to(x, [old if size < 0 else size for size, old in zip(sizes, own)])
+
+
+def _slice(params: Params, x: Array, starts: Array | None = None, ends: Array | None = None) -> Any:
+    index = [slice(None)] * x.ndim
+    for axis, *bounds in zip(
+        params["axes"], _integers(params, "starts", starts), _integers(params, "ends", ends)
+    ):
+        index[axis] = slice(*bounds)
+    return x[tuple(index)].squeeze(tuple(params.get("decrease_axis") or ()))
+
+
+def _gather(params: Params, x: Array, index: Array, axis: Array | None = None) -> Any:
+    (along,) = _integers(params, "axis", axis)
+    flat = index.ndim <= 1 or (index.ndim == 2 and index.shape[1] == 1)
+    return (
+        np.take(x, index.ravel() if index.ndim else index, along)
+        if flat
+        else np.take_along_axis(x, index, along)
+    )
+
+
+_SIZE_RULES: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Div": lambda left, right: left // right,
+    "Reciprocal": lambda size: Fraction(1) / size,  # older releases have this in place of Div
+    "Negative": lambda size: -size,
+    "Max": max,
+    "Min": min,
+    "Broadcast": max,
+}
+
+
+def _generate_shape(params: Params, *operands: Array) -> Any:
+    """Each symbol is bound to one of an operand's sizes, or to one of its elements."""
+    symbols = {
+        name: int(operands[slot].shape[at] if kind.startswith("Shape") else operands[slot].flat[at])
+        for kind, name, slot, at in params["symbol_bindings"]
+    }
+
+    def size_of(expression: Any) -> Any:
+        if isinstance(expression, list):
+            return _SIZE_RULES[expression[0]](*map(size_of, expression[1:]))
+        return symbols[expression] if isinstance(expression, str) else expression
+
+    return np.array([int(size_of(expression)) for expression in params["output_dim_exprs"]])
+
+
+def _ignoring_attributes(function: Callable[..., Any], _: Params, *operands: Array) -> Any:
+    return function(*operands)
+
+
+_REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "prod", "all", "any")}
+
+# By the op's name without its dialect.
+RULES: dict[str, Rule] = {
+    **{name: functools.partial(_ignoring_attributes, found) for name, found in _WITHOUT_ATTRIBUTES.items()},
+    **{
+        prefix + name: functools.partial(_reduce, found)
+        for name, found in _REDUCTIONS.items()
+        for prefix in ("", "reduce_")
+    },
+    "variance": functools.partial(_reduce, np.var),
+    "scale": _scale,
+    "reshape": _reshape,
+    "broadcast": _expand,
+    "expand": _expand,
+    "slice": _slice,
+    "gather": _gather,
+    "generate_shape": _generate_shape,
+    "full": lambda params: np.broadcast_to(params["value"], params["shape"]),
+    "full_int_array": lambda params: np.array(params["value"], np.int64),
+    "assign_value": lambda params: np.reshape(params["values"], params["shape"]),
+    "pow": lambda params, x: x ** params["y"],
+    "transpose": lambda params, x: x.transpose(params["perm"]),
+    "concat": lambda params, *parts: np.concatenate(parts, params["axis"]),
+    "reverse": lambda params, x: np.flip(x, tuple(params["axis"])),
+    "tril": lambda params, x: np.tril(x, params["diagonal"]),
+    "isclose": lambda params, x, y: np.isclose(x, y, params["rtol"], params["atol"], params["equal_nan"]),
+}
