@@ -29,8 +29,8 @@ from cinnbisect.model.tensor import Tensor
 
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
-    bodies, watched = pair.programs.other.bodies, pair.call.watched
-    search = BodyWalk(value_map, watched, bodies) if bodies else BlamingWalk(value_map, watched)
+    program, watched = pair.programs.other, pair.call.watched
+    search = BodyWalk(value_map, watched, program) if program.bodies else BlamingWalk(value_map, watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
         search.set_aside(

@@ -33,7 +33,6 @@ _BECOMES = {
     "sigmoid": "exp",
     "pow": "elementwise_pow",
 }
-_COPIES = ("pd_op.assign",)  # CINN drops them
 _CONSTANT_OPS = ("full", "full_int_array", "broadcast", "reshape", "cast", "share_data_", "generate_shape")
 
 
@@ -62,18 +61,18 @@ def held_ops(walk: BodyWalk) -> dict[Unit, Holding]:
             held.setdefault(earlier, set()).update(share)
             ops -= share
         held[unit] |= ops
-    nodes = walk.alignment.ops.nodes
-    holdings = {
-        unit: Holding(
-            [i for i in sorted(ops) if nodes[i].kind != "constant" and nodes[i].name not in _COPIES]
-        )
-        for unit, ops in held.items()
-    }
+    holdings = {unit: Holding(_without_dropped(walk, unit, ops)) for unit, ops in held.items()}
     for unit in reversed(made):  # its readers are then described already
         if not holdings[unit].ops:
             holdings[unit].role = _role(walk, unit)
             holdings[unit].serves = _served(walk, unit, holdings)
     return holdings
+
+
+def _without_dropped(walk: BodyWalk, unit: Unit, ops: set[int]) -> list[int]:
+    """CINN drops copies, and reshapes that undo each other."""
+    nodes, dropped = walk.alignment.ops.nodes, {"assign", "reshape"}.difference(_members(walk, unit))
+    return [i for i in sorted(ops) if nodes[i].kind != "constant" and _short(nodes[i].name) not in dropped]
 
 
 def _members(walk: BodyWalk, unit: Unit) -> list[str]:
@@ -101,7 +100,7 @@ def _share_of(walk: BodyWalk, earlier: Unit, reader: Attempt, ops: set[int]) -> 
     """Return those of ``ops`` that an earlier kernel computes, whose own output has no counterpart."""
     value_map, graph = walk.value_map, walk.alignment.ops
     names = set(_members(walk, earlier))
-    body = body_of(walk.bodies, earlier, value_map)
+    body = body_of(walk.program, earlier, value_map)
     if body is None:
         # An ordinary op that the compiler built stands for those of its kind. One that is fused, such as
         # `fused_gemm_epilogue`, has another name, and takes whatever the reader cannot have computed.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,32 +12,50 @@ from typing import Any
 from cinnbisect.agent.common import cinn_dump
 from cinnbisect.agent.common.cinn_dump import DumpError, Fusion
 from cinnbisect.formats import run_files
+from cinnbisect.formats.run_files import ProgramFile
 from cinnbisect.model.graph import Graph, Node, Value
 
 _NUMBER = re.compile(r"(?<==)-?\d+\.\d*(?:e[-+]\d+)?|(?<==)-?\d+e[-+]\d+")
 
 
-def read_bodies(program: Path, root: Path, ops: Graph, kernels: Graph) -> dict[int, Graph]:
+def read_bodies(program: Path, root: Path, stored: ProgramFile) -> dict[int, Graph]:
     """``program`` is the path of ``program-N.json``. Raise ``DumpError`` if a dump does not fit it."""
-    bodies = {}
-    exact = _by_dumped_form(float(text) for node in ops.nodes for text in _NUMBER.findall(node.attrs))
+    bodies, kernels = {}, stored.kernels or stored.ops
+    exact = _by_dumped_form(float(text) for node in stored.ops.nodes for text in _NUMBER.findall(node.attrs))
     for half in ("forward", "backward"):
         path = program.with_suffix(f".{half}{cinn_dump.SUFFIX}")
-        if not path.exists():
+        if half in stored.dump_crc32:
+            if zlib.crc32(run_files.read_bytes(path, root)) != stored.dump_crc32[half]:
+                raise run_files.damaged(path, "its checksum does not match")
+        elif not path.exists():
             continue
-        fusions = cinn_dump.read(run_files.inside(path, root))[-1].fusions()
-        made = [i for i, node in enumerate(kernels.nodes) if node.yields and node.block.startswith(half)]
-        if [_outline(kernels.nodes[index]) for index in made] != [
-            (fusion.members, len(fusion.inputs), len(fusion.yields)) for fusion in fusions
-        ]:
-            raise DumpError(f"{path.name} describes other kernels than the program has")
-        for index, fusion in zip(made, fusions):
-            bodies[index] = _body(fusion, exact | _by_dumped_form(kernels.nodes[index].numbers))
+        waiting: dict[object, list[Fusion]] = defaultdict(list)
+        for fusion in reversed(cinn_dump.read(run_files.inside(path, root))[-1].fusions()):
+            waiting[(*fusion.members, len(fusion.inputs), *sorted(fusion.yields))].append(fusion)
+        for index, node in enumerate(kernels.nodes):
+            if node.yields and node.block.startswith(half):
+                fusions = waiting[(*node.members, len(node.inputs), *sorted(node.yields))]
+                if not fusions:
+                    raise DumpError(f"{path.name} describes other kernels than the program has")
+                body = _body(fusions.pop(), exact | _by_dumped_form(node.numbers))
+                bodies[index] = _in_kernels_order(body, node, kernels)
     return bodies
 
 
-def _outline(kernel: Node) -> tuple[list[str], int, int]:
-    return list(kernel.members), len(kernel.inputs), len(kernel.outputs)
+def _in_kernels_order(body: Graph, kernel: Node, kernels: Graph) -> Graph:
+    """CINN orders a kernel's outputs by their addresses, so a dump from another launch has another order."""
+    if not all(kernels.values[value].fits(body.values[slot]) for slot, value in enumerate(kernel.inputs)):
+        raise DumpError("a fusion op has other operands than its kernel")
+    left, ordered = list(body.outputs.values()), {}
+    for slot, (value, name) in enumerate(zip(kernel.outputs, kernel.yields)):
+        fitting = (r for r in left if kernels.values[value].fits(body.values[r]))
+        found = next((r for r in fitting if (body.producer(r) or Node("")).name == name), None)
+        if found is None:
+            raise DumpError("a fusion op has other results than its kernel")
+        left.remove(found)
+        ordered[f"output:{slot}"] = found
+    body.outputs = ordered
+    return body
 
 
 def _by_dumped_form(numbers: Iterable[float]) -> dict[float, float]:

@@ -165,7 +165,8 @@ class _RunReader:
         if identity.digest() not in self._programs:
             program = Program(stored.key, stored.name, stored.ops, kernels, replay and replay.absolute())
             try:
-                program.bodies = read_bodies(path, self._root, stored.ops, kernels)
+                program.bodies = read_bodies(path, self._root, stored)
+                program.bodies_are_ordered = bool(stored.dump_crc32)
             except DumpError as error:
                 self._run.info.notices.append(
                     f"CINN's dump beside {path} was not used ({error}), so kernels were judged as black boxes"

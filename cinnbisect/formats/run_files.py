@@ -52,6 +52,7 @@ class ProgramFile(Struct):
     ops: Graph
     kernels: Graph | None = None
     replay_crc32: int | None = None
+    dump_crc32: dict[str, int] = {}  # by half: of CINN's dump, if this launch itself wrote it
 
 
 class TensorEntry(Struct):

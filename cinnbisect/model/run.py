@@ -58,6 +58,8 @@ class Program:
     # What each kernel computes by the compiler's own account, by its position in `kernels`. The values
     # `input:0` and `output:0` of a body are the kernel's first input and output.
     bodies: Mapping[int, Graph] = field(default_factory=dict)
+    # Otherwise the dump came from another launch, and two outputs of one op name and type may be swapped.
+    bodies_are_ordered: bool = True
 
 
 @dataclass(eq=False)

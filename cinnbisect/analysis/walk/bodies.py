@@ -8,8 +8,8 @@ the body computes what the user's ops do is a question about the compiler's rewr
 from __future__ import annotations
 
 import ast
+import itertools
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -19,7 +19,6 @@ from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.walk.judge import Judge, Ruling
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.model.errors import ReplayError
-from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import ArrayTensor, Tensor, View
 from cinnbisect.numerics.compare import compare
@@ -37,7 +36,8 @@ class BodyCheck:
 class KernelBody:
     """A kernel's body, with the inputs of one call."""
 
-    def __init__(self, graph: Graph, unit: Unit, value_map: ValueMap) -> None:
+    def __init__(self, program: Program, unit: Unit, value_map: ValueMap) -> None:
+        graph, self._ordered = program.bodies[unit.kernels[0]], program.bodies_are_ordered
         kernel = value_map.alignment.kernels.nodes[unit.kernels[0]]
         self.graph, self._tensors = graph, value_map.tensors
         self._results = dict(zip(kernel.outputs, graph.outputs.values()))
@@ -58,9 +58,13 @@ class KernelBody:
 
     def check(self, outputs: list[int]) -> BodyCheck | None:
         """Judge some of the kernel's outputs. Return None if one can be neither cleared nor blamed."""
-        expected = self.values([self._results[value] for value in outputs])
+        expected = self.values(
+            [self._results[value] for value in (outputs if self._ordered else self._results)]
+        )
         if expected is None or not all(self._tensors[value].stored for value in outputs):
             return None
+        if not self._ordered:
+            self._sort_out(expected)
         check = BodyCheck()
         for value in outputs:
             result, tensor = self._results[value], self._tensors[value]
@@ -75,12 +79,32 @@ class KernelBody:
                 return None
         return check
 
+    def _sort_out(self, expected: dict[int, Tensor]) -> None:
+        """Let the numbers say which output is which, among those of one op name and type."""
 
-def body_of(bodies: Mapping[int, Graph], unit: Unit, value_map: ValueMap) -> KernelBody | None:
+        def kind(result: int) -> object:
+            return getattr(self.graph.producer(result), "name", ""), self.graph.values[result]
+
+        def agrees(value: int, result: int) -> bool:
+            tensor = self._tensors.get(value)
+            return tensor is not None and compare(expected[result], tensor, self._judge.tolerance).agrees
+
+        results = self._results
+        for value, other in itertools.permutations(results, 2):
+            own, theirs = results[value], results[other]
+            if (
+                kind(own) == kind(theirs)
+                and not (agrees(value, own) or agrees(other, theirs))
+                and agrees(value, theirs)
+            ):
+                results[value], results[other] = theirs, own
+
+
+def body_of(program: Program, unit: Unit, value_map: ValueMap) -> KernelBody | None:
     """Under ``prim`` a group may hold several kernels, of which the inner values are not its inputs."""
-    if len(unit.kernels) != 1 or unit.name or unit.kernels[0] not in bodies:
+    if len(unit.kernels) != 1 or unit.name or unit.kernels[0] not in program.bodies:
         return None
-    return KernelBody(bodies[unit.kernels[0]], unit, value_map)
+    return KernelBody(program, unit, value_map)
 
 
 def _input(value_map: ValueMap, value: int) -> Tensor | None:

@@ -6,24 +6,22 @@ still finds after that lies between the kernels: the compiler has rewritten the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.by_values import is_blank
 from cinnbisect.analysis.walk.blame import DOUBTFUL, BlamingWalk
 from cinnbisect.analysis.walk.bodies import BodyCheck, body_of
 from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.analysis.walk.walk import Fault
-from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Pair
+from cinnbisect.model.run import Program
 
 _REWRITE = "each kernel computes its own body rightly, so the compiler has rewritten these ops wrongly"
 
 
 class BodyWalk(BlamingWalk):
-    def __init__(self, value_map: ValueMap, watched: bool, bodies: Mapping[int, Graph]) -> None:
+    def __init__(self, value_map: ValueMap, watched: bool, program: Program) -> None:
         super().__init__(value_map, watched)
-        self.bodies = bodies
+        self.program = program
 
     def run(self) -> None:
         super().run()
@@ -43,7 +41,7 @@ class BodyWalk(BlamingWalk):
 
     def visit(self, attempt: Attempt) -> None:
         unit, value_map = attempt.unit, self.value_map
-        body = body_of(self.bodies, unit, value_map)
+        body = body_of(self.program, unit, value_map)
         # An output needs no more checking if it agrees with the base value that it is known to stand for.
         known = {value for value in attempt.matches if value in unit.anchors or value in value_map.learned}
         rest = [value for value in value_map.recorded(unit) if value not in known]
