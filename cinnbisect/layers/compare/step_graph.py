@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.layers.compare import gradient_scales
+from cinnbisect.layers import term_sizes
 from cinnbisect.layers.match_layers import CallMatcher, LayerCallPair, pair_layers, pair_weights
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, WEIGHTS, LayerRules
 from cinnbisect.layers.trace import (
@@ -129,7 +129,7 @@ class StepGraph:
         if self.base.loss and self.other.loss:
             outputs = [slot for call in self.base.calls for slot in call.outputs]
             number = self._value(
-                self.base.loss, self.other.loss, "loss", losses, lambda: gradient_scales.of_loss(outputs)
+                self.base.loss, self.other.loss, "loss", losses, lambda: term_sizes.of_loss(outputs)
             )
             self._emit(loss_origin, results, losses, FORWARD in parts)
             results.append(number)
@@ -150,7 +150,7 @@ class StepGraph:
         """Return the number of a pair of tensors, and add it to ``new`` if something has just computed it."""
         if (base, other) not in self._numbers:
             same = base is other
-            left = self.rules.reduced(base if same else gradient_scales.at_least(base, scale()))
+            left = self.rules.reduced(base if same else term_sizes.at_least(base, scale()))
             self._numbers[base, other] = self.assembly.value(
                 left, left if same else self.rules.reduced(other), label
             )
@@ -223,7 +223,7 @@ class StepGraph:
             latest = [*latest, *self._forward(child, read + latest)][-RECENT_TENSORS:]
         new, outputs = [], outputs_of(pair)
         for a, b in outputs:
-            scale = partial(gradient_scales.of_output, self.base.layers[pair.base.path], pair.base.inputs)
+            scale = partial(term_sizes.of_output, self.base.layers[pair.base.path], pair.base.inputs)
             self._value(a.value, b.value, f"output {b.label}".strip(), new, scale)
         self._emit(NodeOrigin("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
         results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
@@ -247,7 +247,7 @@ class StepGraph:
         for a, b in slots if BACKWARD in self.rules.parts else ():
             if a.tracked and b.tracked and (both := _both_or_zeros(a.grad, b.grad)):
                 label = f"gradient of {what} {b.label}".strip()
-                self._value(*both, label, new, partial(gradient_scales.of_gradient, a, inputs, outputs))
+                self._value(*both, label, new, partial(term_sizes.of_gradient, a, inputs, outputs))
                 handed.append(self._handed_on(*both, b.grad_passed))
         return handed
 
@@ -294,9 +294,9 @@ class StepGraph:
         found = self.weights_of(path, lambda trace: trace.grads) if GRADS in self.rules.parts else []
 
         def scale(name: str, gradient: Tensor) -> float:
-            terms = gradient_scales.of_weight_gradient(name, gradient.size, inputs, outputs)
+            terms = term_sizes.of_weight_gradient(name, gradient.size, inputs, outputs)
             if not terms and name.endswith("bias"):
-                terms = gradient_scales.of_siblings(base for _, base, _ in found)
+                terms = term_sizes.of_siblings(base for _, base, _ in found)
             return max(terms, self.rules.batch_sum_slack * rms_of(gradient))
 
         for name, base, other in found:
@@ -322,7 +322,7 @@ class StepGraph:
 
     def _running_mean_scale(self, path: str) -> float:
         found = self.weights_of(path, lambda trace: trace.after)
-        return gradient_scales.of_running_mean(
+        return term_sizes.of_running_mean(
             next((base for name, base, _ in found if name == "_variance"), None)
         )
 
