@@ -20,7 +20,7 @@ ROUGH_ESTIMATE_SHARE = 0.1
 
 def at_least(tensor: Tensor, scale: float) -> Tensor:
     """Return the tensor, to be judged as if its RMS were no less than ``scale``."""
-    if not is_inexact(tensor.dtype) or not rms_of(tensor) < scale < math.inf:
+    if not scale or not is_inexact(tensor.dtype) or not rms_of(tensor) < scale < math.inf:
         return tensor
     view = View(tensor, tensor.shape)
     view.rms = scale

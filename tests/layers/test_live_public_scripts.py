@@ -156,10 +156,16 @@ def test_extra_weights_that_do_something_are_no_match():
     assert not assign_weight(theirs, ours)
 
 
-def test_pooling_what_a_norm_has_centred_leaves_only_rounding():
-    theirs = tn.Sequential(tn.Conv2d(4, 4, 1), tn.InstanceNorm2d(4), tn.AdaptiveAvgPool2d(1))
-    ours = pn.Sequential(pn.Conv2D(4, 4, 1), pn.InstanceNorm2D(4), pn.AdaptiveAvgPool2D(1))
-    assert compared(theirs, ours, IMAGE, diff_phase="forward").verdict == "match"
+@pytest.mark.parametrize("mode", ["strict", "mean"])
+def test_pooling_what_a_norm_has_centred_leaves_only_rounding(mode):
+    theirs = tn.Sequential(tn.Conv2d(4, 4, 1), tn.InstanceNorm2d(4), tn.AdaptiveAvgPool2d(1), tn.Tanh())
+    ours = pn.Sequential(pn.Conv2D(4, 4, 1), pn.InstanceNorm2D(4), pn.AdaptiveAvgPool2D(1), pn.Tanh())
+    assert compared(theirs, ours, IMAGE, compare_mode=mode).verdict == "match"
+    ours[2] = pn.AdaptiveMaxPool2D(1)
+    assert blamed(compared(theirs, ours, IMAGE, diff_phase="forward", compare_mode=mode))[0] == (
+        "2",
+        "forward",
+    )
 
 
 class Imported(PaddleNet):

@@ -12,12 +12,27 @@ with the base's as soon as it exists. There are three cases:
 
 from __future__ import annotations
 
+from cinnbisect.layers import term_sizes
 from cinnbisect.layers.match_layers import CallMatcher, LayerPairing
 from cinnbisect.layers.options import LayerRules
-from cinnbisect.layers.trace import Layer, ModelTrace
+from cinnbisect.layers.trace import Layer, ModelTrace, descend
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.identical import identical
+
+
+def _term_sizes(base: ModelTrace) -> dict[Tensor, float]:
+    found: dict[Tensor, float] = {}
+    for call in descend(base.calls):
+        sizes = [
+            (slot.value, term_sizes.of_output(base.layers[call.path], call.inputs)) for slot in call.outputs
+        ]
+        sizes += [
+            (s.grad, term_sizes.of_gradient(s, call.inputs, call.outputs)) for s in call.inputs if s.grad
+        ]
+        for tensor, size in sizes:
+            found[tensor] = max(size, found.get(tensor, 0.0))
+    return found
 
 
 class BaseFollower:
@@ -27,6 +42,9 @@ class BaseFollower:
         self.base, self.rules = base, rules.for_same_inputs(base)
         self.matcher = CallMatcher(base.layers, layers, pairing)
         self._rounding = LayerRules().for_same_inputs(base).tolerance
+        # Where terms cancel, the result is all rounding error, and no two such tensors are close. The
+        # strict mode takes them for wrong and replaces them anyway. The mean modes must be told.
+        self._terms = {} if rules.mode == "strict" else _term_sizes(base)
 
     def reconcile(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
         """Return what to record, and whether the model's tensor must be replaced by the base's.
@@ -38,9 +56,10 @@ class BaseFollower:
         if identical(base, mine):
             return base, False
         fits = (base.dtype, base.shape) == (mine.dtype, mine.shape)
-        rounding = fits and compare(base, mine, self._rounding).agrees
+        scaled = term_sizes.at_least(base, self._terms.get(base, 0.0))
+        rounding = fits and compare(scaled, mine, self._rounding).agrees
         strict = rules.mode == "strict"
-        agrees = rounding if strict and rules.tolerance == self._rounding else rules.agree(base, mine)
+        agrees = rounding if strict and rules.tolerance == self._rounding else rules.agree(scaled, mine)
         if rounding and agrees:
             return base, True
         wrong = strict and not agrees
