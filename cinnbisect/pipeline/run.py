@@ -70,4 +70,5 @@ def _assess_and_follow(env: Env, out: OutDir, tolerance: Tolerance, python: str 
     note_cure(result.findings, result.groups, result.symptom.call, trials)
     # Unless the trials only bear out what was found, they change who is blamed.
     settled = all(finding.confirmed for finding in result.findings) and any(f.cured for f in result.findings)
-    return result if settled and result.cure and trials.minimal in result.cure.suspects else assess()[0]
+    suspects = {kernel for kernels in (result.cure.suspects if result.cure else ()) for kernel in kernels}
+    return result if settled and suspects == set(trials.minimal or ()) else assess()[0]

@@ -128,6 +128,12 @@ def print_view(
     _print_program(screen, titles[1], view.after, group.kernel_nodes)
 
 
+def print_source(screen: Screen, code: str) -> None:
+    _heading(screen, "Generated source")
+    for line in code.splitlines():
+        screen.line(f"  {line}")
+
+
 def _print_map(screen: Screen, name: str, found: ErrorMap) -> None:
     _heading(screen, f"Where {name} differs from the base run")
     for sentence in found.pattern:

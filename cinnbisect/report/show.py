@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from cinnbisect.agent.common.generated_source import source_of
+from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group
+from cinnbisect.model.run import RunInfo
 from cinnbisect.report import group_text, wording
 from cinnbisect.report.cinn_dump import ADVICE
 from cinnbisect.report.group_details import Allowance, Evidence
@@ -79,6 +83,15 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     if view.before is view.after:  # a single run that no compiler touched
         view.before, titles = None, ("", "In the program")
     group_text.print_view(screen, group, view, titles, saved.kind != "dump")
+    if code := _generated_source(saved.result.other, group):
+        group_text.print_source(screen, code)
     if lacking:
         screen.line()
         screen.labelled("Note: ", lacking, "yellow")
+
+
+def _generated_source(run: RunInfo, group: Group) -> str:
+    """Each machine of a run keeps the source that CINN generated on it."""
+    files = sorted(Path(run.path).glob("kernels*.cu")) if group.function and run.path else []
+    texts = (run_files.read_bytes(file, Path(run.path)).decode(errors="replace") for file in files)
+    return next(filter(None, (source_of(group.function, text) for text in texts)), "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -26,6 +27,7 @@ _INCIDENTAL = frozenset(
     | {"origin_id", "sym_shape_str", "name", "place", "trainable"}
     | {"is_recompute_op", "is_recompute_bw_op", "source"}  # from auto-recompute, and from the layout pass
 )
+_C_LIBRARY = ctypes.CDLL("libm.so.6")
 _SHARED_ELEMENTS = 1 << 15
 _DTYPE_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _DTYPE_NAMES |= {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
@@ -162,6 +164,9 @@ def _array_of(tensor: Any) -> NDArray[Any]:
         # NumPy has no bfloat16 or float8, and before 1.25 takes no booleans this way.
         with contextlib.suppress(RuntimeError, BufferError, AttributeError):
             return np.from_dlpack(_Exported(tensor))
+    else:
+        # Paddle would copy the whole buffer in which a tensor lies, and Fleet puts all parameters in one.
+        tensor = tensor._copy(core.CPUPlace())
     array = np.asarray(tensor)
     if "float8" not in dtype_name(tensor._dtype()):
         return array
@@ -189,6 +194,17 @@ def flag_set(name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         flags[name] = before
+
+
+@contextlib.contextmanager
+def rounding_to_nearest() -> Iterator[None]:
+    """CINN's printer of generated code switches the processor to rounding toward zero, and leaves it so."""
+    before = _C_LIBRARY.fegetround()
+    _C_LIBRARY.fesetround(0)
+    try:
+        yield
+    finally:
+        _C_LIBRARY.fesetround(before)
 
 
 def counting_kernels(on: bool) -> contextlib.AbstractContextManager[None]:

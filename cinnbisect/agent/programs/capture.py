@@ -28,6 +28,7 @@ class Capture:
         self._halves: dict[str, Any] = {}
         self._uncompiled: dict[str, Any] = {}
         self._op_ids: list[int] = []
+        self._dumps: dict[str, bytes] = {}
         self.bodies: dict[int, Json] = {}  # what the compiler says of a kernel, by op id
 
     @property
@@ -42,6 +43,10 @@ class Capture:
         self._op_ids += [op.id() for op in ir.all_ops(program.global_block())]
         self._before.add(program, half)
         self._flat.add(program, self._before)
+
+    def keep_dump(self, content: bytes) -> None:
+        """Keep CINN's dump of the half that it has just compiled."""
+        self._dumps[list(self._halves)[-1]] = content
 
     def finish(self, labels: Callable[[GraphBuilder], Labels], compiled: bool, place: Any) -> Captured:
         after = GraphBuilder(self._origins, self._before.positions if compiled else None)
@@ -84,6 +89,7 @@ class Capture:
             untapped,
             changed,
             self._trace.names,
+            self._dumps,
         )
 
     def _was_changed(self) -> bool:

@@ -14,7 +14,7 @@ from ..common.frames import is_library_frame
 from ..pir import ir
 from ..pir.patching import wrap
 from ..recording.recorder import Recorder
-from . import cinn
+from . import cinn, cinn_kernels
 from .capture import Capture
 from .compilers import Compiler
 
@@ -67,7 +67,7 @@ class Handover:
                 capture.before_compiling(program)
         if self._settings.compiler == "cinn":
             with self._recorder.status.doing("compiling with CINN"):
-                cinn.compile_program(original, program, capture, self._recorder)
+                cinn_kernels.compile_program(original, program, capture, self._recorder)
             cinn.warn_of_stranded_ops(program, self._recorder)
         elif capture is not None:
             cinn.infer_shapes(program)

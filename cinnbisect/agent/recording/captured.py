@@ -29,3 +29,4 @@ class Captured:
     compiled: dict[str, Any]
     changed: bool  # by the compiler
     traced: list[str]  # the names of the ops as they were traced, before any decomposition
+    dumps: dict[str, bytes]  # by half: CINN's own description of the kernels

@@ -112,7 +112,7 @@ class Recorder:
         """Within this block, backward passes are the agent's own and not the script's."""
         self.is_apart = True
         try:
-            with ir.counting_kernels(False), self.status.doing(activity):
+            with ir.counting_kernels(False), ir.rounding_to_nearest(), self.status.doing(activity):
                 yield
         finally:
             self.is_apart = False
@@ -159,7 +159,7 @@ class Recorder:
             except (ValueError, RuntimeError, NotImplementedError) as error:
                 self.writer.next_replay_path.unlink(missing_ok=True)
                 self.notice(f"Paddle could not save {captured.name} for replay: {str(error).strip()[:200]}")
-            self._programs[captured] = self.writer.add_program(program)
+            self._programs[captured] = self.writer.add_program(program, captured.dumps)
         return self._programs[captured]
 
     def forward_done(self, call: OpenCall, read: Read) -> dict[str, ir.Copy]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..common.sealed import write_sealed
+from ..common import cinn_dump
+from ..common.sealed import write_atomically, write_sealed
 from ..common.store import TensorStore, digest_of
 
 Json = dict[str, Any]
@@ -36,8 +37,12 @@ class ProcessWriter:
     def next_replay_path(self) -> Path:
         return self.directory / f"program-{self._programs}.pir.json"
 
-    def add_program(self, program: Json) -> int:
-        """Store a program, after its replay file if it has one."""
+    def add_program(self, program: Json, dumps: dict[str, bytes] | None = None) -> int:
+        """Store a program, after its replay file if it has one, and with CINN's dump of each half."""
+        for half, content in (dumps or {}).items():
+            write_atomically(self.directory / f"program-{self._programs}.{half}{cinn_dump.SUFFIX}", content)
+        if dumps:
+            program = {**program, "dump_crc32": {half: zlib.crc32(dump) for half, dump in dumps.items()}}
         if self.next_replay_path.exists():
             program = {**program, "replay_crc32": zlib.crc32(self.next_replay_path.read_bytes())}
         write_sealed(self.directory / f"program-{self._programs}.json", program)
