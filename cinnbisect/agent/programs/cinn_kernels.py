@@ -24,7 +24,7 @@ from .capture import Capture
 
 _DUMP_FLAG, _CHECK_FLAG = "FLAGS_logging_pir_py_code_dir", "FLAGS_enable_cinn_accuracy_check"
 
-_names: dict[object, list[str]] = {}  # of this process's kernels, by their bodies
+_functions: dict[object, str] = {}  # the names in this process's generated source, by their kernels' bodies
 
 
 def _is_kernel(op: Any) -> bool:
@@ -57,12 +57,9 @@ def compile_program(apply_cinn_pass: Any, program: Any, capture: Capture | None,
             return
         if fusions:
             capture.keep_dump(path.read_bytes())
-    compiled = _compiled_functions()
     for kernel, fusion in zip(kernels, fusions):
-        facts: Json = told[kernel.id()] | {"members": fusion.members, "yields": fusion.yields}
-        if "function" in facts:
-            facts["function"] = _function_that_runs(facts["function"], fusion, compiled)
-        capture.bodies[kernel.id()] = facts
+        capture.bodies[kernel.id()] = told[kernel.id()] | {"members": fusion.members, "yields": fusion.yields}
+    _name_shared_functions([capture.bodies[kernel.id()] for kernel in kernels], fusions)
 
 
 def _read_checks(kernel: Any, own: set[int], erase: bool) -> Json:
@@ -108,12 +105,16 @@ def _compiled_functions() -> set[str]:
     return set()
 
 
-def _function_that_runs(name: str, fusion: cinn_dump.Fusion, compiled: set[str]) -> str:
+def _name_shared_functions(kernels: list[Json], fusions: list[cinn_dump.Fusion]) -> None:
     """Kernels with the same body share one function, through CINN's cache, though each has its own name."""
-    body = tuple((op.name, op.attrs, str(op.input_types)) for op in fusion.op.blocks[0])
-    alike = _names.setdefault(body, [])
-    alike.append(name)
-    return next((found for found in reversed(alike) if found in compiled), name)
+    compiled = _compiled_functions()
+    bodies = [tuple((op.name, op.attrs, str(op.input_types)) for op in f.op.blocks[0]) for f in fusions]
+    for kernel, body in zip(kernels, bodies):
+        if kernel.get("function") in compiled:
+            _functions[body] = kernel["function"]
+    for kernel, body in zip(kernels, bodies):
+        if kernel.get("function") not in compiled and body in _functions:
+            kernel["function"] = _functions[body]
 
 
 def _fusions_of(kernels: list[Any], path: Path) -> list[cinn_dump.Fusion]:
