@@ -35,12 +35,12 @@ def identity_names(weights: Mapping[str, Array]) -> tuple[str, ...]:
 
 def one_sided(base: Sequence[Layer], other: Sequence[Layer]) -> tuple[SetAside, SetAside]:
     """Return the identity weights that only the base has, and those that only the other model has."""
+    if _weight_shapes(base) == _weight_shapes(other):
+        return {}, {}
     by_kind: dict[str, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
     for side, layers in enumerate((base, other)):
         for layer in filter(norm_kind, layers):
             by_kind[norm_kind(layer)][side].append(layer)
-    if _weight_shapes(base) == _weight_shapes(other):
-        return {}, {}
     found: tuple[SetAside, SetAside] = {}, {}
     for left, right in by_kind.values():
         if _weight_shapes(left) != _weight_shapes(right):

@@ -81,7 +81,9 @@ class _Totals:
                 self._add_carefully(start, base, other)
 
     def _add_quickly(self, base: Array, other: Array) -> bool:
-        """Take the usual chunk, which is finite and agrees, in its own precision."""
+        """Take the usual chunk, which is finite and agrees, without widening it to float64."""
+        if base.dtype.name in ("float16", "bfloat16"):
+            base, other = base.astype(np.float32), other.astype(np.float32)
         if base.dtype.name not in ("float32", "float64") or not 1e-30 < self.scale < 1e30:
             return False
         gap = np.subtract(other, base)

@@ -95,17 +95,25 @@ def unmasked_rms(chunks: Callable[[], Iterable[Array]], rms: float) -> float:
     for chunk in chunks():
         if chunk.dtype.kind == "c":
             return rms
-        finite = np.isfinite(chunk)
-        low, high = (
-            min(low, float(chunk[finite].min(initial=0))),
-            max(high, float(chunk[finite].max(initial=0))),
-        )
+        ends = _finite_range(chunk)
+        low, high = min(low, ends[0]), max(high, ends[1])
     smaller, larger = sorted((-low, high))
     if larger < MASK_SIZE or smaller * MASK_FACTOR > larger:
         return rms
     norms = [summary.norm(chunk[np.abs(chunk) < MASK_SIZE]) for chunk in map(widen, chunks())]
     # The rest may be all zeros, as in the mask itself. Scores of size one are what gets added to them.
     return max(summary.rms(norms), 1.0) if any(count for _, count in norms) else rms
+
+
+def _finite_range(chunk: Array) -> tuple[float, float]:
+    with np.errstate(invalid="ignore"):
+        low, high = float(chunk.min(initial=0)), float(chunk.max(initial=0))
+    # Picking out the finite elements takes many times as long as the rest, so it is done only if needed.
+    return (
+        (low, high)
+        if math.isfinite(low) and math.isfinite(high)
+        else _finite_range(chunk[np.isfinite(chunk)])
+    )
 
 
 def scale_of(array: Array) -> float:
