@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.calls import CallPair, ProgramPair
+from cinnbisect.analysis.error_paths import NO_FAULT, CallPaths, ErrorPaths, FaultSite
 from cinnbisect.analysis.held_ops import Holding, held_ops
 from cinnbisect.analysis.walk.body_walk import BodyWalk
 from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
 from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.reasons import Reason
 from cinnbisect.model.result import Check, Finding, Group, Pair
-
-# When a check happened: process, step, backward or not, call, place in the program. Backward halves
-# run after the forward ones, and in reverse.
-Moment = tuple[int, int, bool, int, int]
-
-
-def _moment(pair: CallPair, turn: int, unit: Unit) -> Moment:
-    backward = unit.block.startswith("backward")
-    position = pair.programs.alignment.position(unit)
-    return pair.call.process, pair.call.step, backward, -turn if backward else turn, position
 
 
 def _sources(nodes: Iterable[Node]) -> list[Source]:
@@ -45,9 +37,10 @@ def _shown_ops(programs: ProgramPair, unit: Unit, indices: Iterable[int]) -> lis
 
 
 @dataclass
-class _Dated:
-    moment: Moment
+class _Sighting:
+    site: FaultSite
     finding: Finding
+    first: _Sighting | None = None  # the first sighting of the same fault, if this is a later one
 
 
 class Collector:
@@ -56,14 +49,17 @@ class Collector:
         self.changed: int | None = None  # see `Coverage`
         self._ids: dict[Unit, int] = {}
         self._holdings: dict[Unit, Holding] = {}  # for the kernels of a compiler that describes them
-        self._findings: list[_Dated] = []
+        self._findings: list[_Sighting] = []
         self._reasons: list[tuple[Group, Check, Reason]] = []
-        self._differing: list[tuple[Moment, Group, Check]] = []
+        self._calls: list[CallPaths] = []
+        self._differing: list[tuple[CallPaths, Unit, Check, bool]] = []  # the flag is `GroupState.differs`
 
     def add(self, pair: CallPair, turn: int, walk: Walk) -> None:
         """``turn`` counts the calls of one rank within one step."""
         if isinstance(walk, BodyWalk) and any(unit not in self._ids for unit in walk.outcomes):
             self._holdings = held_ops(walk) | self._holdings
+        paths = CallPaths.of(pair, turn, walk)
+        self._calls.append(paths)
         for unit in pair.programs.alignment.units:
             outcome = walk.outcomes.get(unit)
             if outcome is None:
@@ -75,11 +71,11 @@ class Collector:
             if outcome.reason is not None:
                 self._reasons.append((group, check, outcome.reason))
             group.checks.append(check)
-            if outcome.status == "inherits" or (outcome.differs and outcome.status == "agrees"):
-                self._differing.append((_moment(pair, turn, unit), group, check))
+            if outcome.status in ("inherits", "wrong") or (outcome.differs and outcome.status == "agrees"):
+                self._differing.append((paths, unit, check, outcome.differs))
         for fault in walk.faults:
-            moment = min(_moment(pair, turn, unit) for unit in fault.units)
-            self._findings.append(_Dated(moment, self._finding(pair, fault, walk)))
+            site = FaultSite(paths, fault.units, fault.kind == "overwrite")
+            self._findings.append(_Sighting(site, self._finding(pair, fault, walk)))
 
     def _group(self, programs: ProgramPair, unit: Unit, outcome: GroupState, walk: Walk) -> Group:
         alignment = programs.alignment
@@ -151,20 +147,21 @@ class Collector:
 
     def findings(self) -> list[Finding]:
         """Return one finding per fault, in execution order, and settle each group's status."""
-        distinct: list[_Dated] = []
-        for dated in sorted(self._findings, key=lambda dated: (dated.moment, dated.finding.rank)):
-            earlier = next(
-                (other for other in distinct if self._same_fault(other.finding, dated.finding)), None
-            )
-            if earlier is None:
-                distinct.append(dated)
+        sightings = sorted(self._findings, key=lambda seen: (seen.site.moment, seen.finding.rank))
+        distinct: list[_Sighting] = []
+        for seen in sightings:
+            seen.first = next((one for one in distinct if self._same_fault(one.finding, seen.finding)), None)
+            if seen.first is None:
+                distinct.append(seen)
             else:
-                earlier.finding = _merged(earlier.finding, dated.finding)
-        self._attribute_differences(distinct)
-        blamed = {number for dated in distinct for number in dated.finding.groups}
+                seen.first.finding = _merged(seen.first.finding, seen.finding)
+        self._attribute_differences(sightings)
         for group in self.groups:
-            _settle(group, group.id in blamed)
-        return [dated.finding for dated in distinct]
+            _settle(group)
+        heirs = Counter(group.cause for group in self.groups if group.status == "inherits")
+        for seen in distinct:
+            seen.finding.inherited_by = heirs[seen.finding.group]
+        return [seen.finding for seen in distinct]
 
     def _same_fault(self, first: Finding, second: Finding) -> bool:
         if set(first.groups) & set(second.groups):
@@ -174,19 +171,41 @@ class Collector:
         traits = [(f.phase, f.ops, f.sources, f.layer, len(f.kernels)) for f in (first, second)]
         return again and bool(first.sources) and traits[0] == traits[1]
 
-    def _attribute_differences(self, findings: list[_Dated]) -> None:
-        """What differs from the base run inherits the latest fault before it. With none, it has drifted."""
-        heirs: dict[int, set[int]] = {}
-        for moment, group, check in self._differing:
-            before = [index for index, dated in enumerate(findings) if dated.moment < moment]
-            if before:
+    def _attribute_differences(self, sightings: list[_Sighting]) -> None:
+        """What differs from the base run inherits the latest fault that can reach it, or else has drifted."""
+        findings = [(seen.first or seen).finding for seen in sightings]
+        causes = self._blamed_groups(sightings)
+        blamed, sites = set(causes), [seen.site for seen in sightings]
+        paths = ErrorPaths(self._calls, sites)
+        for call, unit, check, differs in self._differing:
+            number, fault = self._ids[unit], paths.fault_that_reaches(call, unit)
+            if check.status == "wrong":
+                if number in blamed:
+                    continue
+                # It was one of several suspects, and another call has cleared it. So it inherits the
+                # error only if it comes after the culprit.
+                fault = fault if fault != NO_FAULT and number > findings[fault].group else NO_FAULT
+            elif fault == NO_FAULT and check.status == "inherits" and differs and not check.reason:
+                # The walk has traced it to a fault by other means than edges, which an eager run lacks.
+                if not sightings:
+                    continue
+                fault = max(paths.latest_fault_before(call, unit), 0)
+            if fault == NO_FAULT:
+                check.status = "unchecked" if check.reason else "agrees"
+            else:
                 check.status = "inherits"
-                if findings[before[-1]].moment[:2] == moment[:2]:
-                    heirs.setdefault(before[-1], set()).add(group.id)
-            elif check.reason:
-                check.status = "unchecked"
-        for index, groups in heirs.items():
-            findings[index].finding.inherited_by = len(groups)
+                causes.setdefault(number, findings[fault].group)
+        for number, cause in causes.items():
+            self.groups[number].cause = cause
+
+    def _blamed_groups(self, sightings: list[_Sighting]) -> dict[int, int]:
+        """Return each with its finding's ``group``. Code that was compiled again is wrong there too."""
+        blamed: dict[int, int] = {}
+        for seen in sightings:
+            finding, named = (seen.first or seen).finding, [self._ids[unit] for unit in seen.site.units]
+            compiled_again = set(named).isdisjoint(finding.groups)
+            blamed |= dict.fromkeys(named if compiled_again else finding.groups, finding.group)
+        return blamed
 
     def unchecked(self) -> dict[int, Reason]:
         first = {group.id: reason for group, _, reason in reversed(self._reasons) if group.reason}
@@ -225,12 +244,7 @@ def _merged(first: Finding, later: Finding) -> Finding:
     return kept
 
 
-def _settle(group: Group, blamed: bool) -> None:
-    for check in group.checks:
-        if (
-            check.status == "wrong" and not blamed
-        ):  # named beside the culprit once, and cleared in another call
-            check.status = "inherits"
+def _settle(group: Group) -> None:
     statuses = {check.status for check in group.checks}
     group.status = min(statuses, key=("wrong", "inherits", "unchecked", "agrees").index)
     reasons = [check for check in group.checks if check.reason]

@@ -77,6 +77,7 @@ class Group(Struct):
     checks: list[Check] = []
     function: str = ""  # the name of the generated function, where the compiler gives it
     role: str = ""  # what a kernel does that stands for no op, such as joining weights
+    cause: int | None = None  # the `group` of the finding whose error it makes or inherits
 
 
 class Finding(Struct):
