@@ -132,6 +132,7 @@ class Result(Struct, kw_only=True):
     verdict: Verdict
     profile: str
     reason: str = ""  # for `crash` and `inconclusive`
+    workaround: str = ""  # for `crash`; a finding has its own
     coverage: Coverage
     symptom: Symptom | None = None
     watch: Watch | None = None  # None where no call could be checked against an uncompiled program

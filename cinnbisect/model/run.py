@@ -42,6 +42,10 @@ class RunInfo(Struct):
     notices: list[str] = []
     error_source: Source | None = None  # the user's line at which it failed
     advice: str = ""  # what its error says after the line that is in `detail`
+    failed_in_cinn: bool = False  # it failed while CINN was compiling
+    failed_group: list[str] = []  # the ops of the group that CINN was compiling then
+    failed_group_sources: list[Source] = []
+    longest_wait: float = 0.0  # the most seconds in a row for which none of its processes used the processor
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
     late_step: int | None = None  # the step of a failure that came after the recorded steps
 

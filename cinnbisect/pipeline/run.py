@@ -13,6 +13,7 @@ from cinnbisect.analysis.verdict import (
 from cinnbisect.formats.run_dir import StoredRun, open_run
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
+from cinnbisect.pipeline.cinn_crash import explain_cinn_crash
 from cinnbisect.pipeline.diff import assess_runs
 from cinnbisect.pipeline.follow import record_symptom, settle_late_failure, try_cure
 from cinnbisect.pipeline.lower_base import record_base
@@ -37,6 +38,13 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
         out.own(env.other_path.name)
         if (step := env.run_other().info.late_step) is not None:
             settle_late_failure(env, out, step)
+        if explain_cinn_crash(env.other_path, env.other_launch, out):
+            env.profile, env.remark = (
+                env.profile.replace(skip_dump=True),
+                "without its dump, on which CINN fails",
+            )
+            out.renew(env.other_path.name)
+            env.run_other()
         result = _assess_and_follow(env, out, tolerance, base.python)
     result.remark = env.remark
     result.notices[:0] = env.notices

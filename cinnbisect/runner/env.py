@@ -98,13 +98,14 @@ class Env:
         """Describe a launch of this script under any profile. With its ``base``, the calls are watched."""
         self.out.mkdir(parents=True, exist_ok=True)
         launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
+        launch.users_timeout = self.timeout is not None
         launch.budget = recordings_share(self.total_budget()) / 2
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         launch.watch = "" if base is None else watch_reference(profile, base)
         launch.watch_limit = self.watch if launch.watch else NO_WATCH
         launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
-            launch.sibling = self.base_path
+            launch.sibling, launch.base_wait = self.base_path, self.base_recording.info.longest_wait
             launch.timeout = self.time_limit(self.base_recording.info.seconds, launch)
         return launch
 

@@ -7,7 +7,9 @@ import signal
 from dataclasses import dataclass
 
 from cinnbisect.agent.common.error_text import error_line
+from cinnbisect.agent.common.status import COMPILING_WITH_CINN
 from cinnbisect.model.run import Ending
+from cinnbisect.runner import cinn_log
 from cinnbisect.runner.status import ProcessStatus
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -15,11 +17,13 @@ _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
 _NO_MEMORY = re.compile(r"\bMemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b")
+_CINN_HIDES_ITS_ERROR = "Parallel compile"
 _LOADER_ERROR = "Blocking queue is killed"
 _SHELL_WORDS = {"Killed": signal.SIGKILL, "Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
 _SHELL_LINE = re.compile(rf"^(?:.*: line \d+: +\d+ )?({'|'.join(_SHELL_WORDS)})(?:$|  | \(core)", re.M)
 
 TOO_EARLY = "that was before it reached the compiler. Can the script run twice in a row?"
+_STILL_COMPILING = "CINN was still at work. Give --timeout the time after which that counts as a hang"
 _NEEDS_LESS_MEMORY = (
     "Ops that are decomposed and not fused need more memory than the job usually does. "
     "Try a smaller batch, on a card that nothing else uses"
@@ -42,6 +46,7 @@ class End:
     excuse: str = ""  # see `RunInfo`
     late_step: int | None = None
     advice: str = ""
+    culprit: ProcessStatus | None = None  # the process that failed or hung
 
 
 def _signal_numbered(number: int) -> signal.Signals | None:
@@ -70,7 +75,10 @@ def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus |
         s for s in statuses if s.paddle and (not s.done or (s.watching and s.activity and code is not None))
     ]
     broken = [
-        s for s in working if (s.error or not s.exited) and (s.directory or s.activity or (code and s.error))
+        s
+        for s in working
+        if (s.error or not s.exited)
+        and (s.directory or s.activity or (code and (s.error or s.reached_compiler)))
     ]
     return max(broken, key=lambda status: (bool(status.error), bool(status.activity)), default=None)
 
@@ -101,6 +109,12 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
         culprit or seen.code
     ):
         return End("finished" if seen.code == 0 else "stopped")
+    end = _failure(seen, statuses, culprit)
+    end.culprit = culprit
+    return end
+
+
+def _failure(seen: Exit, statuses: list[ProcessStatus], culprit: ProcessStatus | None) -> End:
     error = culprit.error if culprit else ""
     killer = _killer(seen, bool(error))
     if error:
@@ -109,8 +123,11 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
         what = f"killed by {killer.name} ({signal.strsignal(killer)})"
     else:
         what = f"exit status {seen.code}" if seen.code else "its Python process died"
+    # With several threads at work, CINN aborts in place of raising. Either way the cause is only logged.
+    if culprit and culprit.is_compiling and (_CINN_HIDES_ITS_ERROR in error or killer == signal.SIGABRT):
+        what = cinn_log.cause(seen.log) or what
     detail = what + whereabouts(culprit)
-    # Someone ended it, or the kernel did for its memory.
+    # Someone ended it, or the system did because memory ran out.
     if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
     if _NO_MEMORY.search(error):
@@ -126,12 +143,27 @@ def _late(ending: Ending, detail: str, status: ProcessStatus) -> End:
     return End(ending, detail, excuse, status.step)
 
 
-def timeout_after(seconds: float, statuses: list[ProcessStatus]) -> End:
+def timeout_after(seconds: float, statuses: list[ProcessStatus], users_limit: bool = True) -> End:
     busy = max((status for status in statuses if status.paddle), key=lambda s: bool(s.activity), default=None)
-    detail = f"still running after {seconds:g} s{whereabouts(busy)}"
-    if busy and busy.done:
-        return _late("timeout", detail, busy)
-    return End("timeout", detail, "" if reached_compiler(statuses) else TOO_EARLY)
+    end = _hang(f"still running after {seconds:g} s", statuses, busy)
+    # The limit that is derived from the base run knows nothing of how long a model takes to compile.
+    if busy and busy.activity == COMPILING_WITH_CINN and not users_limit:
+        end.excuse, end.late_step = _STILL_COMPILING, None
+    return end
+
+
+def deadlock(seconds: float, statuses: list[ProcessStatus], blocked: ProcessStatus) -> End:
+    return _hang(f"blocked, using no processor for {seconds:.0f} s", statuses, blocked)
+
+
+def _hang(what: str, statuses: list[ProcessStatus], culprit: ProcessStatus | None) -> End:
+    detail = what + whereabouts(culprit)
+    if culprit and culprit.done:
+        end = _late("timeout", detail, culprit)
+    else:
+        end = End("timeout", detail, "" if reached_compiler(statuses) else TOO_EARLY)
+    end.culprit = culprit
+    return end
 
 
 def whereabouts(status: ProcessStatus | None) -> str:

@@ -18,15 +18,16 @@ import msgspec
 
 from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.agent.common.settings import SOURCE_FLAG, VARIABLE, Settings
-from cinnbisect.agent.common.status import ALARM
+from cinnbisect.agent.common.status import ALARM, COMPILING_WITH_CINN
 from cinnbisect.formats import run_files
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import CureRequest
-from cinnbisect.runner import exit_cause, named_layer, script_errors
+from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, stacks
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
+from cinnbisect.runner.hangs import Hang, HangFinder, processor_seconds
 from cinnbisect.runner.injection import inject
 from cinnbisect.runner.log import Log
 from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
@@ -60,6 +61,9 @@ class Launch:
     directory: Path
     steps: Steps = DEFAULT_STEPS
     timeout: float | None = None
+    users_timeout: bool = False  # otherwise the limit is derived from an earlier launch
+    base_wait: float | None = None  # the base run's `longest_wait`, once there is a base run
+    logs_groups: bool = False  # have CINN say which group it is compiling, to explain a crash
     budget: float = float("inf")
     sibling: Path | None = None
     keep: list[str] | None = None
@@ -102,6 +106,7 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
     settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
     settings.focus, settings.cure = [list(call) for call in launch.focus], msgspec.to_builtins(launch.cure)
+    settings.mark_sources = launch.logs_groups
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
     env = with_huge_pages(environment(profile.env, profile.cinn_backend))
     env |= {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
@@ -111,6 +116,8 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
     if profile.compiler == "cinn":
         env.setdefault(SOURCE_FLAG, str(scratch / "kernels.cu"))  # the agent renames it for each process
+    if launch.logs_groups:
+        env |= cinn_log.LOG_EACH_GROUP
     return inject(env, launch.command, scratch)
 
 
@@ -171,21 +178,26 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
             assert tree.root.stdout is not None
             launch.file("log", ".txt").touch()
             log = Log(tree.root.stdout, launch.file("log", ".txt"))
-            code, timed_out, seen = _watch(launch, tree, scratch)
+            finder = HangFinder(
+                scratch, lambda: processor_seconds(tree.members()), launch.base_wait, launch.progress
+            )
+            code, seen, hang = _watch(launch, tree, scratch, finder)
     finally:
         tail = log.close() if log else ""
+    info.longest_wait = round(finder.longest_wait, 1)
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     if code == 0 and script_errors.died_unrecorded(seen):
         code = 1
-    if timed_out:
-        end = exit_cause.timeout_after(launch.timeout or 0, seen)
-    else:
-        end = exit_cause.ending_of(exit_cause.Exit(code, log.text(), tail), seen)
+    end = _ending(launch, exit_cause.Exit(code, log.text(), tail), seen, hang)
     info.ending, info.detail, info.excuse, info.late_step = end.ending, end.detail, end.excuse, end.late_step
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
         script_errors.explain_failure(info, seen)
         info.advice = end.advice or info.advice
+        if end.culprit is not None:
+            _note_culprit(launch, info, end.culprit, log, scratch)
+        if hang is not None:
+            _note_hang(launch, info, hang)
     elif why := named_layer.why_not_compiled(launch.to_static, seen):
         info.ending, info.detail = "incomplete", why
     elif not any(status.directory for status in seen):
@@ -204,13 +216,52 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         info.notices.append(f"the script ended after {made} steps, before step {launch.steps[-1][1]}")
 
 
+def _ending(
+    launch: Launch, exit: exit_cause.Exit, seen: list[ProcessStatus], hang: Hang | None
+) -> exit_cause.End:
+    if hang is None:
+        return exit_cause.ending_of(exit, seen)
+    if hang.signal is not None:  # it would have died of that signal, had its handler finished
+        return exit_cause.ending_of(dataclasses.replace(exit, code=-hang.signal), seen)
+    if hang.idle_seconds and hang.status is not None:
+        return exit_cause.deadlock(hang.idle_seconds, seen, hang.status)
+    return exit_cause.timeout_after(launch.timeout or 0, seen, launch.users_timeout)
+
+
+def _note_culprit(launch: Launch, info: RunInfo, culprit: ProcessStatus, log: Log, scratch: Path) -> None:
+    frames = stacks.main_thread(stacks.stacks_at_death(scratch, culprit.pid))
+    info.error_source = info.error_source or culprit.error_source or stacks.users_line(frames, culprit)
+    info.failed_in_cinn = culprit.activity == COMPILING_WITH_CINN
+    if info.failed_in_cinn and launch.logs_groups:
+        info.failed_group, info.failed_group_sources = cinn_log.unfinished_group(log.text(), culprit.pid)
+
+
+def _note_hang(launch: Launch, info: RunInfo, hang: Hang) -> None:
+    if hang.signal is not None:
+        info.notices.append(
+            f"after {hang.signal.name} the process blocked in Paddle's signal handler. That happens when "
+            "the heap is damaged, as by a kernel that writes past the end of a buffer"
+        )
+    if hang.status is not None and (frames := stacks.main_thread(hang.stacks)):
+        info.error_source = stacks.users_line(frames, hang.status)
+        info.log_tail = "\n".join(filter(None, [info.log_tail, stacks.shown(frames, hang.status)]))
+        with contextlib.suppress(OSError), open(launch.file("log", ".txt"), "a", encoding="utf-8") as file:
+            file.write(
+                f"\n[cinnbisect ended process {hang.status.pid}, whose threads were here]\n{hang.stacks}"
+            )
+
+
 # After its last step a script gets this long to end by itself, which keeps its log whole.
 _WIND_DOWN_SECONDS = 10
 _START_UP_SECONDS = 30  # for what a script left in the background to import Paddle
+_POLL_SECONDS = 0.03  # short beside the second that Paddle takes to start, and long beside one poll
+_OTHER_MACHINES_SECONDS = 1  # for them to write their last step, before this one's ranks drop out
 
 
-def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None, bool, list[ProcessStatus]]:
-    """Return the exit status, whether time ran out, and the statuses from before anything was stopped."""
+def _watch(
+    launch: Launch, tree: ProcessTree, scratch: Path, finder: HangFinder
+) -> tuple[int | None, list[ProcessStatus], Hang | None]:
+    """Return the exit status, the statuses from before anything was stopped, and why it had to be."""
     started, shown, done_at = time.monotonic(), "", None
     last_step, stepped_at = 0, started
     while True:
@@ -226,18 +277,22 @@ def _watch(launch: Launch, tree: ProcessTree, scratch: Path) -> tuple[int | None
         if (step := max((status.step for status in seen), default=0)) != last_step:
             last_step, stepped_at = step, now
         if any(status.refusal or status.no_cinn or status.fault for status in seen):
-            return code, False, seen
+            return code, seen, None
         if code or (code == 0 and not _left_in_background(tree, seen, now - started)):
-            return code, False, statuses.read_statuses(scratch)
+            return code, statuses.read_statuses(scratch), None
         if statuses.all_waiting(seen) or wound_down:
-            time.sleep(1 if launch.node else 0)  # other machines may be writing their last step
-            return None, False, seen
+            time.sleep(_OTHER_MACHINES_SECONDS if launch.node else 0)
+            return None, seen, None
+        if hang := finder.check(now, seen):
+            return None, seen, hang
         if launch.timeout is not None and now - started > launch.timeout:
-            return None, not done or (in_a_call and now - stepped_at > launch.timeout / 2), seen
+            # Past the recorded steps, time running out is a hang only if one call has taken most of it.
+            hung = not done or (in_a_call and now - stepped_at > launch.timeout / 2)
+            return None, seen, finder.out_of_time(seen) if hung else None
         if (state := statuses.progress_of(seen)) != shown:
             shown = state
             launch.progress(f"{launch.profile.name}: {state}")
-        time.sleep(0.03)
+        time.sleep(_POLL_SECONDS)
 
 
 def _left_in_background(tree: ProcessTree, seen: list[ProcessStatus], age: float) -> bool:

@@ -26,6 +26,7 @@ class Profile(Struct, frozen=True):
     eager: bool = False
     compiler: str = "none"
     cinn_backend: bool = False  # stays on in the base of a CINN run, so that both hand over the same program
+    skip_dump: bool = False  # do not ask CINN for its dump, so that its kernels are black boxes
     passes: tuple[str, ...] = ()
     optional_passes: tuple[str, ...] = ()
     skip_in_training: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.common.status import ALARM
+from cinnbisect.agent.common.status import ALARM, COMPILING, COMPILING_WITH_CINN
 from cinnbisect.model.graph import Source
 from cinnbisect.runner.processes import is_alive
 
@@ -31,6 +31,7 @@ class ProcessStatus(Struct):
     exited: bool = False
     error: str = ""  # an exception that the script did not catch
     error_type: str = ""
+    libraries: list[str] = []  # a file whose path starts with one of these is not the user's
     error_source: Source | None = None
     no_paddle: bool = False  # it looked for Paddle, and found none
     layer_classes: list[str] = []  # this and the next two are set only with --to-static
@@ -44,6 +45,10 @@ class ProcessStatus(Struct):
     environment: dict[str, str] = {}
     counts: dict[str, int] = {}
     unrecorded: str = ""  # why some programs that it ran were left out
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.activity in (COMPILING, COMPILING_WITH_CINN)
 
 
 def _read_status(path: Path) -> ProcessStatus:

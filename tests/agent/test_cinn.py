@@ -107,7 +107,6 @@ def test_a_faulty_kernel_is_named_without_a_usable_dump(tmp_path, phase, dump):
     assert any("black boxes" in notice for notice in result["notices"])
 
 
-@slow
 def test_the_executors_call_of_cinn_is_covered_too(tmp_path):
     _, result = under_fake_cinn(tmp_path, form="executor 5 4", env=fake_cinn({"kind": "scale", "seed": 0}))
     (finding,) = result["findings"]

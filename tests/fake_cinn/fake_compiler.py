@@ -1,5 +1,6 @@
 """The fake's ``apply_cinn_pass``: rewrite, plan the kernels, dump the plan, and build it of Python ops."""
 
+import fnmatch
 import itertools
 import json
 import os
@@ -80,7 +81,7 @@ def _log(level, place, text):
 
 def _lower(kernels, faulty):
     """Log and fail as CINN does: the cause is a line in the log, and the exception says nothing."""
-    verbose = "compilation_task=5" in os.environ.get("GLOG_vmodule", "")
+    verbose = fnmatch.fnmatch("compilation_task=5", os.environ.get("GLOG_vmodule", ""))
     for kernel in kernels:
         if verbose:
             lines = [

@@ -3,8 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cinnbisect, report
+from support import TESTS, cinnbisect, report
 
+from cinnbisect.agent.common.status import COMPILING_WITH_CINN
+from cinnbisect.runner import cinn_log
 from cinnbisect.runner.exit_cause import Exit, ending_of, timeout_after
 from cinnbisect.runner.status import ProcessStatus
 
@@ -105,3 +107,34 @@ def test_no_log_changes_what_the_exit_status_says(noise, number, name):
     log = f"{noise}\n{LAUNCHER.format(number)}\n{HANDLER.format('SIG' + name)}"
     assert (blames(-11, log), blames(137, log)) == (True, False)
     assert not blames(0, HANDLER.format("SIGX" + name))
+
+
+REAL_CINN_LOG = (TESTS / "data" / "samples" / "cinn_crash.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("code", "error"), [(1, "SystemError: (Fatal) Parallel compile Paddle enforce error"), (-6, "")]
+)
+def test_cinns_own_error_is_taken_from_its_log(code, error):
+    status = ProcessStatus(pid=1, paddle="3.3.1", error=error, activity=COMPILING_WITH_CINN)
+    end = ending_of(Exit(code, REAL_CINN_LOG, ""), [status])
+    assert end.detail.startswith("InvalidArgumentError: At least one output argument is needed")
+
+
+def test_the_group_that_real_cinn_had_begun_is_read_from_its_log():
+    ops, sources = cinn_log.unfinished_group(REAL_CINN_LOG, 4242)
+    assert (ops[-1], [(source.file, source.line) for source in sources]) == (
+        "pd_op.assign_out_",
+        [("/home/convnet.py", 21)],
+    )
+    finished = f"{REAL_CINN_LOG}\nI1225 19:44:03.986958  4242 pir_compiler.cc:94] Finished compiling 9"
+    assert (
+        cinn_log.unfinished_group(finished, 4242) == cinn_log.unfinished_group(REAL_CINN_LOG, 1) == ([], [])
+    )
+
+
+@given(st.text(), st.integers(0, len(REAL_CINN_LOG)))
+def test_no_noise_in_a_log_breaks_its_readers(noise, place):
+    log = REAL_CINN_LOG[:place] + noise + REAL_CINN_LOG[place:]
+    assert "\n" not in cinn_log.cause(log)
+    assert all("." in name for name in cinn_log.unfinished_group(log, 4242)[0])

@@ -42,6 +42,11 @@ def path_in_package(file: str) -> str:
     return file[len(top) :].lstrip("/")
 
 
+def library_directories() -> list[str]:
+    """Return what the runner needs to find the user's line in a stack."""
+    return [package_directory("paddle"), package_directory("numpy"), AGENT, _STANDARD_LIBRARY, "<"]
+
+
 def source_at(file: str, line: int) -> dict[str, Any]:
     """Return the fields of ``cinnbisect.model.graph.Source``."""
     text = linecache.getline(file, line).strip()[:_LINE_CHARACTERS]

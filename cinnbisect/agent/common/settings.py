@@ -11,6 +11,7 @@ VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
 API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
 WATCH_FILE, CURE_FILE = "watch.json", "cure.json"  # in the directory of a process
 SOURCE_FLAG = "FLAGS_cinn_source_code_save_path"  # the file for the code that CINN generates
+SOURCE_MARK = "cinnbisect_source"  # the attribute that `mark_sources` sets
 _RANK_VARIABLES = ("PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -26,6 +27,8 @@ class Settings:
     to_static: str = ""  # a layer class that the script does not compile itself
     cinn_backend: bool = False
     compiler: str = "none"
+    skip_dump: bool = False
+    mark_sources: bool = False  # give each op its source line before CINN sees it
     passes: list[str] = field(default_factory=list)
     optional_passes: list[str] = field(default_factory=list)
     skip_in_training: list[str] = field(default_factory=list)

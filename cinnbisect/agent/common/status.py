@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .error_source import source_of_error
+from .frames import library_directories
 from .sealed import write_atomically
+from .stacks import keep_stacks
 
 # An empty file of the runner's. A process that cannot write adds the error's number to its name.
 ALARM = "alarm"
+COMPILING, COMPILING_WITH_CINN = "compiling", "compiling with CINN"  # activities that the runner knows
 ACTIVITY_BYTES = 400  # the size of PID.activity: the step, what is running, and spaces
 
 
@@ -29,7 +32,8 @@ class Status:
 
     def __init__(self, directory: str) -> None:
         self.pid = os.getpid()
-        self._path = Path(directory) / f"{self.pid}.json"
+        self.directory = Path(directory)
+        self._path = self.directory / f"{self.pid}.json"
         self._fields: dict[str, Any] = {"pid": self.pid, "python": sys.executable}
         self.step, self._activity_file = 0, -1
         self.notices: list[str] = []  # from before there was a recorder
@@ -122,3 +126,5 @@ def report_the_ending(status: Status, close: Any) -> None:
 
     report_errors(status)  # again, as a library may have replaced the hook since the process started
     atexit.register(at_exit)
+    keep_stacks(status.directory)
+    status.update(libraries=library_directories())

@@ -50,6 +50,19 @@ def editing(program: Any) -> Iterator[None]:
             amp._amp_level = level
 
 
+def eager_mode() -> contextlib.AbstractContextManager[None]:
+    """In a static-graph script, merely making an eager tensor outside this block is a segfault."""
+    guard: contextlib.AbstractContextManager[None] = paddle.base.framework._dygraph_guard(_tracer())
+    return guard
+
+
+@functools.cache
+def _tracer() -> Any:
+    tracer = paddle.base.dygraph.tracer.Tracer()
+    tracer._expected_place = current_place()
+    return tracer
+
+
 def blocks_of(op: Any) -> list[Any]:
     return list(op.blocks()) if op.num_regions() else []
 

@@ -35,6 +35,9 @@ class Capture:
     def seen(self) -> bool:
         return bool(self._halves)
 
+    def source_of(self, op: Any) -> Json | None:
+        return self._origins[op.id()].site.source if op.id() in self._origins else None
+
     def before_compiling(self, program: Any) -> None:
         """Take the forward program, then the backward one."""
         half = "backward" if self._halves else "forward"

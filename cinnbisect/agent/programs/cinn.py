@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import platform
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import paddle
 from paddle.jit.dy2static import utils
 
+from ..common.settings import SOURCE_MARK
 from ..pir import ir
 from ..recording.recorder import Recorder
+from .capture import Capture
 
 
 def why_not_built() -> str | None:
@@ -51,6 +57,30 @@ def infer_shapes(program: Any) -> None:
         # If this fails, the compiled run will too, and that failure is the one to report.
         with contextlib.suppress(ValueError, RuntimeError, NotImplementedError):
             manager.run(program)
+
+
+def mark_sources(program: Any, capture: Capture) -> None:
+    """Write each op's source line into an attribute, which CINN then prints when it logs the op.
+
+    This may keep equal kernels from sharing one compilation, so it is done only to explain a crash.
+    """
+    for op in ir.all_ops(program.global_block()):
+        if source := capture.source_of(op):
+            op.set_str_attr(SOURCE_MARK, quote(os.fsencode(f"{source['file']}:{source['line']}")))
+
+
+@contextlib.contextmanager
+def same_rounding(recorder: Recorder) -> Iterator[None]:
+    """To print a very large float into its source, CINN switches the thread to rounding toward zero.
+
+    It does not switch back. The agent asks for that source, and must not change the script's numbers.
+    """
+    libm = ctypes.CDLL("libm.so.6")
+    before = libm.fegetround()
+    yield
+    if libm.fegetround() != before:
+        libm.fesetround(before)
+        recorder.notice("CINN changed the processor's rounding mode as it compiled, which was put back")
 
 
 def warn_of_stranded_ops(program: Any, recorder: Recorder) -> None:

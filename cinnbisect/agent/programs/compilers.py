@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from ..common.settings import Settings
-from ..common.status import Refusal, Status
+from ..common.status import COMPILING, Refusal, Status
 from ..pir import ir
 
 _OPTIMIZATION_LEVEL = 4  # the highest: a pass that the user names must run
@@ -64,7 +64,7 @@ class Compiler:
 
     def __call__(self, program: Any, training: bool) -> None:
         if self._plugin is not None:
-            with self._status.doing("compiling"), ir.editing(program):
+            with self._status.doing(COMPILING), ir.editing(program):
                 self._plugin(program)
         elif self._settings.compiler == "passes":
             ir.register_onednn()

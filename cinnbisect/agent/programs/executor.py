@@ -150,7 +150,7 @@ class StaticExecutor:
         recorder, captured, scope = self._recorder, compiled.captured, running._scope
         recorder.stop_if_done()
         read, labels = functools.partial(_read_parameter, scope), list(captured.ops["inputs"])
-        with recorder.status.own_work():
+        with recorder.status.own_work(), ir.eager_mode():
             if compiled.watched is None:
                 loader = ExecutorLoader(compiled.place, list(feed_names), compiled.undecomposed)
                 compiled.watched = self._watcher.program(captured, loader)
@@ -166,7 +166,7 @@ class StaticExecutor:
                 chosen, gradient_taps = compiled.with_gradient_taps if watched else compiled.plain
         with recorder.status.doing("running the Executor program"):
             result = original(chosen, feed_names, *args, **kwargs)
-        with recorder.status.own_work():
+        with recorder.status.own_work(), ir.eager_mode():
             recorder.forward_done(OpenCall(captured, scope, writer, chosen is running), read)
             gradients = gradient_taps.read(scope) if gradient_taps else {}
             if call is not None:

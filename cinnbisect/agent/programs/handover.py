@@ -11,6 +11,7 @@ import paddle
 
 from ..common import variables
 from ..common.frames import is_library_frame
+from ..common.status import COMPILING_WITH_CINN
 from ..pir import ir
 from ..pir.patching import wrap
 from ..recording.recorder import Recorder
@@ -66,8 +67,11 @@ class Handover:
             with self._recorder.status.own_work():
                 capture.before_compiling(program)
         if self._settings.compiler == "cinn":
-            with self._recorder.status.doing("compiling with CINN"):
-                cinn_kernels.compile_program(original, program, capture, self._recorder)
+            if capture is not None and self._settings.mark_sources:
+                cinn.mark_sources(program, capture)
+            with self._recorder.status.doing(COMPILING_WITH_CINN), cinn.same_rounding(self._recorder):
+                dumping = None if self._settings.skip_dump else capture
+                cinn_kernels.compile_program(original, program, dumping, self._recorder)
             cinn.warn_of_stranded_ops(program, self._recorder)
         elif capture is not None:
             cinn.infer_shapes(program)

@@ -16,6 +16,7 @@ def _fields(profile: Profile) -> dict[str, object]:
         "prim": profile.prim,
         "cinn_backend": profile.cinn_backend and profile.compiler != "cinn",
         "compiler": profile.compiler,
+        "skip_dump": profile.skip_dump and profile.compiler == "cinn",
         "passes": list(passes),
         "optional_passes": [name for name in profile.optional_passes if name in passes],
         "skip_in_training": [name for name in profile.skip_in_training if name in passes],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -15,6 +16,7 @@ from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
+from cinnbisect.pipeline.cinn_crash import explain_cinn_crash
 from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import Env, recordings_share
@@ -27,7 +29,7 @@ from cinnbisect.search.worker import switches_a_stage
 Stage = Literal["static", "prim", "compiler"]
 EAGER, STATIC, PRIM, REWRITES, COMPILED = range(5)
 _NAMES = ("eager", "static", "prim", "cinn-unfused")
-_TAKEN = (*_NAMES, "base", "trial", "model", "repro")  # by other entries of OUT
+_TAKEN = (*_NAMES, "base", "trial", "again", "model", "repro")  # by other entries of OUT
 _UNFUSED = "FLAGS_enable_fusion_fallback"
 
 
@@ -164,6 +166,8 @@ class Ladder:
             else:
                 recording = record(self._launch(rung, rung.name, reference))
                 self._note(rung.name, recording.info, recording.python)
+                again = functools.partial(self._launch, rung, "again", reference)
+                explain_cinn_crash(self.out.path / rung.name, again, self.out)
         return self._recorded[rung.name]
 
     def _note(self, name: str, info: RunInfo, python: str | None) -> None:
@@ -183,5 +187,6 @@ class Ladder:
         launch.budget = recordings_share(self.env.total_budget()) / (len(self.rungs) + 1)
         if reference is not None:
             launch.sibling = Path(self._recorded[reference.name].path)
+            launch.base_wait = self._recorded[reference.name].longest_wait
             launch.timeout = self.env.time_limit(self._recorded[reference.name].seconds, launch)
         return launch
