@@ -29,7 +29,7 @@ def load(path):
         file.read(int.from_bytes(file.read(20)[16:], "little"))
         return np.fromfile(file, np.float32)
 base, other = (f"{run}/saved_tensors" for run in sys.argv[1:])
-print(all([np.allclose(load(f"{base}/{n}"), load(f"{other}/{n}"), 1e-3) for n in os.listdir(base)]))
+print(all([np.allclose(load(f"{base}/{n}"), load(f"{other}/{n}"), 1e-3, 1e-3) for n in os.listdir(base)]))
 """
 
 

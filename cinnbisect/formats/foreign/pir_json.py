@@ -184,7 +184,7 @@ def _model(document: dict[str, Any]) -> PirModel:
     program = _convert(document.get("program"), _JsonProgram, "its program")
     if [len(region.blocks) for region in program.regions] != [1]:
         raise ValueError("its program is not one region of one block")
-    reader = _ProgramReader()
+    reader = _JsonProgramReader()
     reader.block(program.regions[0].blocks[0], ())
     model = reader.finish()
     if not model.outputs:
@@ -227,7 +227,7 @@ def _full_name(short: str) -> str:
     return full
 
 
-class _ProgramReader:
+class _JsonProgramReader:
     def __init__(self) -> None:
         self.model = PirModel()
         self._visible = {0}  # 0 is an optional operand that was left out
