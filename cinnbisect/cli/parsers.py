@@ -123,6 +123,9 @@ def _reduce(subparsers: Any) -> None:
     )
     _add_python(parser)
     parser.add_argument("--force", action="store_true", help="replace an earlier OUT/repro")
+    parser.add_argument(
+        "--trust", action="store_true", help="run the Python code in an eager run that was made elsewhere"
+    )
 
 
 EXPORTS = {

@@ -136,7 +136,11 @@ class Request:
             lines.append(
                 self.replace(profile=self.profile or chosen_profile, steps=steps).command_line("bisect")
             )
-        if result.findings and result.findings[0].confirmed and result.findings[0].kind == "value":
+        if result.verdict in ("mismatch", "crash") and result.base.settings.get("eager"):
+            lines += (
+                [self.reduce_line(result, out)] if result.other.settings.get("compiler") == "none" else []
+            )
+        elif result.findings and result.findings[0].confirmed and result.findings[0].kind == "value":
             lines.append(self.reduce_line(result, out))
         return lines
 

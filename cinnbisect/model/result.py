@@ -151,5 +151,12 @@ class Result(Struct, kw_only=True):
     groups: list[Group] = []
 
     @property
+    def sources_of_fault(self) -> list[Source]:
+        """The user's lines of the crash, or else of the first finding."""
+        if self.verdict == "crash":
+            return [self.other.error_source] if self.other.error_source else []
+        return self.findings[0].sources if self.findings else []
+
+    @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]

@@ -40,8 +40,9 @@ class RunInfo(Struct):
     log_tail: str = ""
     seconds: float = 0.0
     notices: list[str] = []
+    error: str = ""  # the line that says what happened, if it failed with an exception
     error_source: Source | None = None  # the user's line at which it failed
-    advice: str = ""  # what its error says after the line that is in `detail`
+    advice: str = ""  # what its error says after that line
     failed_in_cinn: bool = False  # it failed while CINN was compiling
     failed_group: list[str] = []  # the ops of the group that CINN was compiling then
     failed_group_sources: list[Source] = []

@@ -19,7 +19,7 @@ _NAMES = re.compile(
     "|".join(
         (
             r"run\.json|(launch|log|kernels)(-[\w.-]+)?\.(json|txt|cu)",
-            _PROCESS + r"(process|watch|cure|call-\d+|program-\d+(\.pir)?)\.json",
+            _PROCESS + r"(process|watch|cure|(call|function)-\d+|program-\d+(\.pir)?)\.json",
             _PROCESS + r"program-\d+\.(forward|backward)\.cinn\.txt",
             r"tensors/[0-9a-f]{32}",
             r"(replay|calls)\.json",

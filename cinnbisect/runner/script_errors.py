@@ -33,4 +33,5 @@ def explain_failure(info: RunInfo, statuses: list[ProcessStatus]) -> None:
         info.detail = why_no_paddle(raised) or error_line(raised[0].error)
     for status in raised:
         if info.detail.startswith(error_line(status.error)):  # of several ranks, the one that is reported
-            info.error_source, info.advice = status.error_source, lines_after_error(status.error)
+            info.error, info.advice = error_line(status.error), lines_after_error(status.error)
+            info.error_source = status.error_source

@@ -123,7 +123,7 @@ class Reproducer:
         last = self.site.calls[-1]
         return [
             {
-                name: _carried(call.get(value, last[value]).array())
+                name: carried(call.get(value, last[value]).array())
                 for name, (_, value) in self._feeds().items()
             }
             for call in self.site.calls[-self.calls :]
@@ -203,5 +203,5 @@ class Reproducer:
         }
 
 
-def _carried(array: Array) -> Array:
+def carried(array: Array) -> Array:
     return array.view(np.uint16) if array.dtype.name == "bfloat16" else array

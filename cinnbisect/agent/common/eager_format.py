@@ -1,5 +1,21 @@
 """What marks a function's record in a run. The readers need this too, so it does not import Paddle."""
 
+from pathlib import Path
+
 FUNCTION_KEY = "function:"  # starts the key of a program that stands for a whole `to_static` function
 PARTLY_EAGER = "partly eager"  # on its last forward node: the call's programs do not hold all that it did
 STOPPED = "stop_gradient"  # on the node of a gradient that eager mode would never compute
+
+SNAPSHOT_FILE = "function-{}.json"  # in the directory of an eager run's process, by the number of its call
+STAMPED_FILE = "program-0.json"  # beside it; written once, before any snapshot
+CUT_HOOK = "__cut__"  # the name under which a reduction's trial can ask for a new snapshot
+
+
+def stamp_of(directory: Path) -> str:
+    """Return what tells a process's directory from any copy of it.
+
+    A snapshot is code, and code from elsewhere must not run unasked. No archive or copy can choose a file's
+    inode or its change time, so a snapshot with the right stamp was recorded right here.
+    """
+    found = (directory / STAMPED_FILE).stat()
+    return f"{found.st_uid}:{found.st_ino}:{found.st_ctime_ns}"

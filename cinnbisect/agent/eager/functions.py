@@ -18,15 +18,18 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static import program_translator
 
-from ..common.eager_format import FUNCTION_KEY, PARTLY_EAGER
+from ..common.eager_format import FUNCTION_KEY, PARTLY_EAGER, SNAPSHOT_FILE, stamp_of
 from ..common.frames import is_the_users
+from ..common.sealed import write_sealed
 from ..pir import ir
 from ..pir.patching import required, wrap
 from ..recording.recorder import Recorder
 from ..recording.writer import Json
+from . import snapshot
 from .graph import FunctionGraph
 from .lines import LineTracer, place_at
 from .reachable import Reachable, copy_of, generator_state, leaves, tensors_in
+from .speller import Mentions
 
 
 def _call_site() -> Json:
@@ -51,10 +54,13 @@ class _FunctionCall:
         self.graph = FunctionGraph(recorder.status.own_work)
         self.tracer = LineTracer(self.graph, reachable.layers, self._place, recorder.status.own_work)
         self.graph.add_input("generator", generator_state())
+        self.snapshot: Json = {}
+        self._input_values: dict[int, int] = {}  # by id(tensor)
+        self._other_data: dict[str, ir.Copy] = {}  # what only the snapshot needs, such as NumPy arrays
         for label, tensor in self._labelled(reachable).items():
             copy = copy_of(tensor)
             if copy is not None:
-                value = self.graph.add_input(label, copy)
+                value = self._input_values[id(tensor)] = self.graph.add_input(label, copy)
                 self.graph.hook_gradient(value, tensor)
                 self.tracer.remember(tensor, value)
 
@@ -68,6 +74,17 @@ class _FunctionCall:
         maker = next(makers, self._place) if values else self._place
         return values, {key: maker[key] for key in ("source", "attrs", "layer") if key in maker}
 
+    def take_snapshot(self, function: Any, mentions: Mentions) -> None:
+        """Keep the call as Python, for `reduce`. Most of its tensors are among the inputs already."""
+        args, kwargs = self._arguments
+        self.snapshot, data = snapshot.of_static_call(function, args, kwargs, mentions)
+        self.snapshot["data"] = values = {}
+        for name, thing in data.items():
+            if id(thing) in self._input_values:
+                values[name] = self._input_values[id(thing)]
+            elif (copy := snapshot.copy_of_data(thing)) is not None:
+                self._other_data[name] = copy
+
     def finish(self, result: Any, partly_eager: bool) -> None:
         graph = self.graph
         for number, leaf in enumerate(leaf for leaf in leaves(result) if leaf is not None):
@@ -80,6 +97,8 @@ class _FunctionCall:
         remark = {"attrs": PARTLY_EAGER} if partly_eager else {}
         graph.add_node("new state of the generator", generator_state(), (), remark, "state:generator")
         graph.add_gradients()
+        for name, copy in self._other_data.items():  # these come last, so that they get no gradient nodes
+            self.snapshot["data"][name] = graph.add_input(f"snapshot:{name}", copy)
 
     def _state_made_by(self, label: str, tensor: Any, name: str) -> tuple[list[int], Json]:
         """Like ``_made_by``, for the new contents of an argument or a buffer.
@@ -102,6 +121,7 @@ class FunctionRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._eager = recorder, recorder.settings.eager
         self._inside = False
+        self._mentions = Mentions()
         self._calls: Counter[tuple[int, Any]] = Counter()  # by step and function
         self._programs: dict[str, int] = {}  # by content
         self._awaiting_backward: list[FunctionGraph] = []
@@ -140,6 +160,8 @@ class FunctionRecorder:
         recorder = self._recorder
         with recorder.status.own_work():
             call = _FunctionCall(function.dygraph_function, (args, kwargs), recorder)
+            if self._eager:
+                call.take_snapshot(function, self._mentions)
         unrecorded = ir.kernels_counted(), recorder.counts["skipped_calls"]
         try:
             if self._eager:
@@ -153,17 +175,21 @@ class FunctionRecorder:
         with recorder.status.own_work():
             whole = unrecorded == (ir.kernels_counted(), recorder.counts["skipped_calls"])
             call.finish(result, not (whole or isinstance(function, program_translator.ASTStaticFunction)))
-            self._write(function.dygraph_function, call.graph)
+            self._write(function.dygraph_function, call.graph, call.snapshot)
         return result
 
-    def _write(self, function: Any, graph: FunctionGraph) -> None:
+    def _write(self, function: Any, graph: FunctionGraph, taken: Json) -> None:
         writer, plain = self._recorder.writer, inspect.unwrap(function)
         name = getattr(plain, "__qualname__", type(plain).__name__)
         program = {"key": FUNCTION_KEY + name, "name": name, "ops": graph.as_json()}
         content = json.dumps(program)
         if content not in self._programs:
             self._programs[content] = writer.add_program(program)
-        graph.write(writer.start_call(self._programs[content], self._recorder.step))
+        call = writer.start_call(self._programs[content], self._recorder.step)
+        if taken:
+            path = writer.directory / SNAPSHOT_FILE.format(call.number)
+            write_sealed(path, taken | {"stamp": stamp_of(writer.directory)})
+        graph.write(call)
         self._awaiting_backward.append(graph)
 
     def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ from ..pir.ir import Copy
 # a trainer object leads to the whole program. A tree of layers is searched to any depth.
 MAX_DEPTH = 6
 MAX_ITEMS = 1024  # a longer list is a data set, not a function's operands
-_LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
+LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
 
 
 def is_tensor(thing: Any) -> bool:
@@ -74,7 +74,7 @@ def attributes(thing: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     if is_layer(thing):
-        for table in _LAYER_TABLES:
+        for table in LAYER_TABLES:
             found.update(found.pop(table, ()))
     return found
 
@@ -113,11 +113,11 @@ def tensors_in(thing: Any) -> list[Any]:
     return [leaf for leaf in leaves(thing) if is_tensor(leaf)]
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
@@ -128,7 +128,7 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
         except ValueError:  # not bound yet
             continue
     if is_the_users(function.__code__.co_filename):
-        for name in _global_names(function.__code__):
+        for name in global_names(function.__code__):
             if name in function.__globals__:
                 yield name, function.__globals__[name]
 

@@ -14,6 +14,7 @@ from ..pir import ir
 from ..pir.patching import wrap
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
+from .function_trial import cut_function, run_function
 from .replay import CannotReplay, RecordedProgram
 from .serve import Json, Say, serve
 from .to_python import spell_program
@@ -100,6 +101,7 @@ def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
 
 
 _TASKS = {"survey": _survey, "save": _save, "spell": _spell, "plugin_files": _plugin_files, "run": _run}
+_TASKS |= {"run_function": run_function, "cut_function": cut_function}
 
 
 def main(answers: int) -> None:
@@ -114,7 +116,7 @@ def main(answers: int) -> None:
         try:
             _TASKS[message["task"]](message["request"], arrays, say)
         finally:
-            if message["task"] == "run" and not forks:
+            if message["task"].startswith("run") and not forks:
                 say({"spent": True})
 
     serve(answers, start, perform, forks)

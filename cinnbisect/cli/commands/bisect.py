@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         except InputError:
             journal.discard_if_empty()
             raise
-        if result.stage in ("prim", "compiler"):
+        if result.stage in ("prim", "compiler") or (result.stage and result.base.settings.get("eager")):
             result.next_commands = [request.reduce_line(result, out.path)]
         return output.finish(result, out, rows=answer.rows(result.stage))
 

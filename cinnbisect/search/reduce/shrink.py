@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,21 +13,18 @@ from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.numerics.compare import type_name
-from cinnbisect.pipeline.out_dir import OutDir, claim
+from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report import wording
-from cinnbisect.runner.environment import script_variables
 from cinnbisect.runner.launch import Progress
-from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.worker import START_SECONDS
+from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, surroundings
 from cinnbisect.search.journal import Journal
 from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import Candidate, ReplayTrials, switches
-from cinnbisect.search.reproducer import MAX_LINES, SCRIPT, TEMPLATES, Reproducer
-from cinnbisect.search.worker import TrialWorker, on_the_runs_card, plain_environment
+from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, Reproducer
+from cinnbisect.search.worker import TrialWorker, on_the_runs_card
 
-DIRECTORY = "repro"
 _PLUGINS = "compiler"
 
 
@@ -49,7 +45,7 @@ def reduce_result(
     _check_reducible(result, path)
     profile, python = profile or _recorded_profile(result, path), on_the_runs_card(python, result.other)
     with claim(path, keep=True) as out, tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:
-        _check_room(out, force)
+        check_room(out, force)
         journal = Journal(progress)
         with TrialWorker(python) as worker:
             trials = ReplayTrials(result, worker, journal, Path(scratch), timeout)
@@ -64,7 +60,7 @@ def reduce_result(
                     f"nothing reproduces the fault outside the script: {error}. Check that --python and the "
                     "environment are those of the run; `cinnbisect bisect` can search with the script itself."
                 ) from error
-        _write_report(packer.directory, packer.reproducer, result, trials.paddle, code, output)
+        _write_report(packer.directory, packer.reproducer, result, trials.paddle, python, code, output)
         shutil.move(packer.directory, out.renew(DIRECTORY))
         out.note_checksums(DIRECTORY)
     count = len(journal.file.trials)
@@ -75,11 +71,6 @@ def _check_reducible(result: Result, path: Path) -> None:
     if result.verdict != "crash" and not result.findings:
         raise InconclusiveError(
             f"there is nothing to reduce: the verdict in {path / REPORT} is {result.verdict}."
-        )
-    if result.base.settings.get("eager") or result.other.settings.get("eager"):
-        raise InconclusiveError(
-            "the fault arises as to_static builds the program, so no recorded program shows it. "
-            "Report the source lines that the finding names."
         )
     if not (result.other.settings and result.base.path and result.other.path):
         raise InconclusiveError(f"{path / REPORT} compares runs that hold no Paddle program to replay.")
@@ -96,12 +87,6 @@ def _recorded_profile(result: Result, path: Path) -> Profile:
             f"If you trust it, add --profile {profile.reference}"
         )
     return profile.replace(env=switches(profile.env))
-
-
-def _check_room(out: OutDir, force: bool) -> None:
-    out.check_replaceable(DIRECTORY)
-    if (out.path / DIRECTORY).exists() and not force:
-        raise InputError(f"{out.path / DIRECTORY} holds an earlier reproducer. Add --force to replace it.")
 
 
 class _Shrinker:
@@ -195,18 +180,7 @@ class _Packer:
         return output or [f"It is still running after {self.reproducer.timeout:.0f} s."]
 
     def _launch(self, *args: str) -> tuple[int | None, list[str]]:
-        command, env = [self._python, SCRIPT, *args], plain_environment() | script_variables(self._python)
-        with (
-            tempfile.TemporaryFile() as printed,
-            ProcessTree(command, env, cwd=self.directory, stdout=printed, stderr=subprocess.DEVNULL) as tree,
-        ):
-            try:
-                status = tree.root.wait(self.reproducer.timeout + START_SECONDS)
-            except subprocess.TimeoutExpired:
-                return None, []
-            printed.seek(0)
-            lines = printed.read(1 << 20).decode(errors="replace").splitlines()
-        return status, [wording.printable(line)[:300] for line in lines if line.strip()][-12:]
+        return run_reproducer(self._python, self.directory, self.reproducer.timeout, *args)
 
 
 def _write_report(
@@ -214,12 +188,14 @@ def _write_report(
     reproducer: Reproducer,
     result: Result,
     paddle: str,
+    python: str,
     code: list[str] | None,
     output: list[str],
 ) -> None:
     profile, finding = reproducer.profile, next(iter(result.findings), None)
     values = reproducer.site.graph.values
     text = TEMPLATES.get_template("report.md.jinja").render(
+        surroundings(result, python),
         title=reproducer.title,
         paddle=paddle,
         device=reproducer.device,
