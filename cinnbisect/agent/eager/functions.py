@@ -111,6 +111,8 @@ class _FunctionCall:
         if values == [self.graph.inputs[label]]:
             readers = (node for node in reversed(self.graph.nodes) if values[0] in node["inputs"])
             reader = next(readers, place)
+            # The new contents come from all that the statement read, so an error there may be the cause.
+            values = reader.get("inputs", values)
             place = {key: reader[key] for key in ("source", "attrs", "layer") if key in reader}
         return values, place
 

@@ -79,7 +79,7 @@ def test_a_fault_is_named_at_its_line(faulty, fault):
 
 
 def test_nothing_else_is_blamed(faulty):
-    assert len(report(faulty)["findings"]) == len(GUILTY) == 11
+    assert len(report(faulty)["findings"]) == len(GUILTY) == 12
 
 
 def test_groups_point_at_the_stored_tensors(healthy):

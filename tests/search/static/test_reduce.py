@@ -120,7 +120,7 @@ def faulty(tmp_path_factory):
 
 
 @slow
-@pytest.mark.parametrize("number", range(11))
+@pytest.mark.parametrize("number", range(12))
 def test_each_kind_of_fault_is_reduced(faulty, number):
     out, found = faulty
     finding = found["findings"][number]

@@ -145,3 +145,15 @@ def in_a_loop(x):
 
 
 call(in_a_loop)
+
+norm = nn.BatchNorm1D(8)
+
+
+@to_static(full_graph=True)
+def before_a_norm(x):
+    h = first(x).detach()
+    h.scale_(3.0)  # seen only in running statistics, forward
+    return second(norm(h))
+
+
+call(before_a_norm)
