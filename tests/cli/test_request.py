@@ -16,7 +16,7 @@ from cinnbisect.pipeline.out_dir import claim
 
 FULL = Request(
     Path("我的 train.py"), ["--batch", "8 9"], "p.yaml", "static", Path("x.npz"), 0, ["x=1,2", "y=3"],
-    "0-2,9", "venv/python", 0.0, 1e-5, 30.0,
+    "0-2,9", "5m", "venv/python", 0.0, 1e-5, 30.0, "Net",
 )  # fmt: skip
 
 

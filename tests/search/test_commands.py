@@ -1,5 +1,6 @@
 """``bisect`` and ``reduce`` on real Paddle."""
 
+import re
 import shlex
 import shutil
 import signal
@@ -104,6 +105,7 @@ def test_the_reproducer_is_one_editable_op_that_tracks_the_bug(resumed):
     assert "1, in Python: softplus" in printed
     assert "paddle.nn.functional.softplus(x0, " in (moved / "repro.py").read_text()
     assert "`onednn_placement_pass`" in (moved / "report.md").read_text()
+    assert re.search(r"- Python 3\S+, on Linux.*\n- Source: `faults.py:\d", (moved / "report.md").read_text())
     broken = run(sys.executable, moved / "repro.py")
     assert (broken.returncode, "elements off" in broken.stdout) == (1, True)
     assert run(sys.executable, "-c", FIXED, cwd=moved).returncode == 0
