@@ -16,6 +16,7 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     from .programs.executor import StaticExecutor
     from .programs.handover import Handover
     from .programs.named_layer import NamedLayer
+    from .programs.predictors import Predictors
     from .programs.switches import Switches
     from .programs.to_static import Dy2Static
     from .recording.recorder import Recorder
@@ -45,5 +46,6 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     if settings.to_static:
         NamedLayer(recorder).install()
     Steps(recorder, switches.restore).install()
+    Predictors(recorder).install()
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

@@ -21,6 +21,7 @@ _NAMES = re.compile(
             r"run\.json|(launch|log|kernels)(-[\w.-]+)?\.(json|txt|cu)",
             _PROCESS + r"(process|watch|cure|(call|function)-\d+|program-\d+(\.pir)?)\.json",
             _PROCESS + r"program-\d+\.(forward|backward)\.cinn\.txt",
+            r"predictors/[\d.]+/(predictor\.json|model\.(json|pdiparams)|(in|out)puts-\d+\.bin)",
             r"tensors/[0-9a-f]{32}",
             r"(replay|calls)\.json",
             r"(plan|program|numbers)\.json|feeds\.bin|inputs\.npz",
@@ -69,7 +70,11 @@ def users_files(
         yield from _edits_without_checksums(entry, files, listed_at)
     else:
         # `record` and `ops trace` write straight into --out, so the entry may be a part of a run itself.
-        top = entry.parent if entry.name in ("processes", "tensors") and not _is_run(entry) else entry
+        top = (
+            entry.parent
+            if entry.name in ("processes", "tensors", "predictors") and not _is_run(entry)
+            else entry
+        )
         yield from (f for f in files if f != entry and not _NAMES.fullmatch(str(f.relative_to(top))))
 
 

@@ -1,1 +1,1 @@
-"""The main job for a saved inference model: a small driver stands in for the script."""
+"""Check deployed models: a saved inference model, or those that a script runs in a Predictor."""

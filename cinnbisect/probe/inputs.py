@@ -21,8 +21,10 @@ from cinnbisect.numerics.compare import type_name
 from cinnbisect.probe.model_files import fits
 from cinnbisect.report.wording import listed
 
+# Of all inputs together. A mistyped --shape, or an .npz that unpacks to a huge array, must not fill memory.
 MAX_BYTES = 2 << 30
-# A batch of one hides faults that mix up axes. Image models need sizes that halve five times.
+# For the sizes that a model leaves open. A batch of one would hide faults that mix up axes, and image
+# models halve their height and width five times, so those must be multiples of 32.
 OPEN_BATCH, OPEN_SIZE = 2, 64
 
 Shape = tuple[int, ...]
@@ -54,6 +56,10 @@ def get_inputs(model: PirModel, file: Path | None, seed: int, shapes: Sequence[s
         raise InputError(
             f"{file} is not a whole .npz file: {error}. Write it with numpy.savez(FILE, {example}=ARRAY)."
         ) from error
+
+
+def read_inputs(file: Path, model: PirModel) -> dict[str, Array]:
+    return get_inputs(model, file, 0, ()).arrays
 
 
 def _input_named(name: str, declared: Mapping[str, Value]) -> str:
@@ -89,7 +95,7 @@ def _read(file: Path, declared: dict[str, Value]) -> Inputs:
 
 
 def _check_header(member: IO[bytes], what: str, wanted: Value) -> Shape:
-    """Judge an array before its elements are unpacked."""
+    """Check an array's dtype and shape, and return the shape, without unpacking its elements."""
     old = np.lib.format.read_magic(member) == (1, 0)
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
         member
@@ -151,7 +157,9 @@ def _parse_shapes(texts: Sequence[str], declared: dict[str, Value]) -> dict[str,
 def _generate(model: PirModel, seed: int, given: dict[str, Shape]) -> Inputs:
     if seed < 0:
         raise InputError(f"--seed {seed} is negative. Give a whole number of zero or more.")
-    shapes = {name: given.get(name) or _closed(value.shape) for name, value in model.inputs.items()}
+    shapes = {
+        name: given.get(name) or _with_open_sizes_filled(value.shape) for name, value in model.inputs.items()
+    }
     _check_size(shapes, model.inputs)
     generator, arrays = np.random.default_rng(seed), {}
     for name, value in model.inputs.items():
@@ -163,7 +171,7 @@ def _generate(model: PirModel, seed: int, given: dict[str, Shape]) -> Inputs:
     return Inputs(arrays, f"generated with seed {seed}", [], generated=True)
 
 
-def _closed(shape: Shape) -> Shape:
+def _with_open_sizes_filled(shape: Shape) -> Shape:
     return tuple(size if size >= 0 else OPEN_SIZE if axis else OPEN_BATCH for axis, size in enumerate(shape))
 
 

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.predictor_config import PROGRAM
 from cinnbisect.formats.foreign.paddle_tensor import read_tensors
 from cinnbisect.formats.foreign.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
@@ -48,6 +49,13 @@ def open_model(given: Path) -> SavedModel:
     return SavedModel(path, parameters, program)
 
 
+def checked_copy(model: SavedModel, directory: Path) -> SavedModel:
+    """Paddle's reader trusts its file, so it is given only what ``read_model`` has checked."""
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / PROGRAM).write_bytes(model.program.text)
+    return SavedModel(directory / PROGRAM, model.parameters, model.program)
+
+
 def _locate(given: Path) -> Path:
     if os.path.isdir(given) and not os.path.isfile(f"{given}.json"):
         return _in_directory(given)
@@ -66,7 +74,7 @@ def _locate(given: Path) -> Path:
 
 
 def _in_directory(directory: Path) -> Path:
-    """Model directories also hold settings as JSON, so the usual name and a .pdiparams count first."""
+    """A model's directory may hold other JSON too. Prefer a file with a .pdiparams, then the usual name."""
     files = sorted(path for path in directory.glob("*.json") if path.is_file())
     paired = [path for path in files if path.with_suffix(".pdiparams").exists()]
     usual = [path for path in files if path.name == "inference.json"]
@@ -97,7 +105,7 @@ def _too_old(path: Path) -> InputError:
 
 
 def _check_parameters(path: Path, model: Path, declared: dict[str, Value]) -> None:
-    """The file has no names. Its tensors follow the sorted names, so only count and types can tell."""
+    """The file stores no names, only tensors in the order of their names, so count and types are checked."""
     if not path.exists():
         raise InputError(
             f"{model} needs {plural(len(declared), 'parameter')}, but {path} is missing. "

@@ -1,146 +1,168 @@
-"""Ask Paddle Inference's Predictor, optimised against unoptimised, whether a finding shows there."""
+"""Run a model in Paddle Inference's Predictor. The other side is ``agent/workers/predictor.py``."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
+import functools
+import re
 import signal
-import subprocess
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-from msgspec import Struct
+from typing import Any
 
 from cinnbisect.agent.common import wire
-from cinnbisect.model.result import Comparison, Result, Tolerance
-from cinnbisect.model.tensor import Tensor
-from cinnbisect.numerics.compare import compare
-from cinnbisect.probe.recorded import Recorded
-from cinnbisect.probe.tensor_table import as_tensors
-from cinnbisect.report import wording
-from cinnbisect.runner.entry_points import Entry, agent_command
-from cinnbisect.runner.env import Env
+from cinnbisect.agent.common.error_text import error_line
+from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
+from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
+from cinnbisect.probe.model_files import SavedModel
+from cinnbisect.runner.entry_points import Entry
+from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.environment import environment
-from cinnbisect.runner.processes import ProcessTree
-from cinnbisect.runner.script import find_python
+from cinnbisect.runner.worker import START_SECONDS, Reply, Worker
 
-FIRST_CALLS = (0, 1, 2)  # some kernels go wrong only once they have cached something
+Feeds = dict[str, Array]  # the inputs of one call, by name
 
-Outputs = dict[int, Tensor]
+IN_PLACE = "inplace_pass"  # lets an op write its output over an input that nothing else needs
+_PASS_LINE = re.compile(r"--- Running PIR pass \[(\w+)\]")
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Answer(Struct):
-    """``unknown`` means that the unoptimised Predictor failed, so there was nothing to compare with."""
+@dataclass(frozen=True)
+class Case:
+    """A model, the calls to make of it, and the two Predictors to compare."""
 
-    outcome: Literal["agrees", "differs", "crashes", "unknown"]
-    shows_finding: bool | None = None  # None where there is no finding, or the outputs cannot tell
-    calls: int = 0  # how many were compared
-    call: int | None = None  # the first that differs or crashes
-    output: str = ""
-    comparison: Comparison | None = None
-    detail: str = ""
-    text: str = ""
+    model: SavedModel  # as `checked_copy` returns it, because Paddle is given its path
+    calls: Sequence[Feeds]  # of one Predictor, in order
+    settings: Sequence[Setting]
+    reference: Sequence[Setting]
+    handles: bool = True  # otherwise the inputs are passed as `predictor.run([...])`
+
+    def replace(self, **changes: Any) -> Case:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def uses_handles(self) -> bool:
+        """The handles take bfloat16 for integers, and give it back as a float32 array of garbage."""
+        program = self.model.program
+        kinds = [*program.inputs.values(), *(program.values[n].type for n in program.outputs.values())]
+        return self.handles and not any(kind and kind.dtype == "bfloat16" for kind in kinds)
+
+
+def deleting(passes: Iterable[str]) -> list[Setting]:
+    return [Setting("delete_pass", [name]) for name in passes]
+
+
+def unoptimised(settings: Sequence[Setting]) -> list[Setting]:
+    """Return the settings of a Predictor on the same device, in full precision, that rewrites nothing."""
+    # The first two arguments place the model. A third, or `precision_mode`, would lower its precision.
+    device = [
+        Setting(s.method, s.args[:2], {k: v for k, v in s.kwargs.items() if k != "precision_mode"})
+        for s in settings
+        if s.method in DEVICE_METHODS
+    ]
+    # `switch_ir_optim(False)` leaves the PIR passes on, oneDNN is on by default, and even level 0 runs
+    # the in-place pass.
+    return [
+        *device,
+        Setting("set_optimization_level", [0]),
+        Setting("disable_mkldnn"),
+        *deleting([IN_PLACE]),
+    ]
 
 
 @dataclass
-class Predictions:
-    calls: list[int]
-    plain: list[Outputs] = field(default_factory=list)
-    optimised: list[Outputs] = field(default_factory=list)
-    failure: str = ""  # why there are fewer of these than calls
+class Prediction:
+    outputs: list[list[Tensor]]  # of each call that ended
+    failure: str = ""  # why the next call did not
     interrupted: bool = False  # from outside, which says nothing about the model
+    created: bool = True  # otherwise it failed before the first call, most likely in a pass
+    log: str = ""
+
+    @property
+    def passes(self) -> list[str]:
+        """The passes that were started, as the log spells them. ``pass_builder()`` lists only Paddle 2's."""
+        return list(dict.fromkeys(_PASS_LINE.findall(self.log)))
 
 
-def predict(env: Env, directory: Path, devices: Sequence[str], step: int, log: Path) -> Predictions:
-    """``step`` is that of the finding. Of the other calls, the first few and the ends of ranges are kept."""
-    calls = sorted({*FIRST_CALLS, step, *(end for ends in env.steps for end in ends)})
-    found, limit = Predictions(calls), env.other_launch().timeout
-    cinn = env.profile.compiler == "cinn"
-    # The Predictor turns CINN on for itself; the variable would do so for the unoptimised one too.
-    variables = environment(env.profile.env, env.profile.cinn_backend) | {"FLAGS_use_cinn": "0"}
-    with tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch, open(log, "wb") as output:
-        target = Path(scratch, "outputs.bin")
-        target.touch()
-        arguments = str(directory), list(devices), cinn, calls, str(target)
-        command = agent_command(find_python(env.python), Entry.PREDICT, *arguments)
-        with ProcessTree(command, variables, stdout=output, stderr=subprocess.STDOUT, cwd=scratch) as tree:
-            try:
-                code = tree.root.wait(limit)
-            except subprocess.TimeoutExpired:
-                found.failure = f"still running after {limit:g} s"
-            else:
-                found.failure = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-                found.interrupted = -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        _read(target, found)
-    return found
+class PredictorWorker:
+    def __init__(self, python: str, variables: Mapping[str, str], timeout: float | None = None) -> None:
+        self.python, self.variables, self._timeout = python, dict(variables), timeout
+        # A Predictor turns CINN on for itself; the variable would do so for the unoptimised one too.
+        self.env = environment(variables) | {"FLAGS_use_cinn": "0"}
+        self._worker = Worker(python, Entry.PREDICT, self.env)
+        self._directory = tempfile.TemporaryDirectory(prefix="cinnbisect-")
+        self.scratch = Path(self._directory.name)
+        self._slowest = 0.0  # of the Predictors that worked, in seconds
+
+    def __enter__(self) -> PredictorWorker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.close()
+        self._directory.cleanup()
+
+    @functools.cached_property
+    def _facts(self) -> dict[str, Any]:
+        return (
+            self._worker.start().fields | self._worker.ask({"task": "describe"}, None, START_SECONDS).fields
+        )
+
+    @property
+    def paddle(self) -> str:
+        return str(self._facts.get("paddle", ""))
+
+    @property
+    def device(self) -> str:
+        """The one that this Paddle uses unless it is told otherwise."""
+        return str(self._facts.get("device", "cpu"))
+
+    @property
+    def time_limit(self) -> float:
+        """As with the two runs of a script, the first has no limit, and sets a generous one for the rest."""
+        derived = round(SLOWDOWN * self._slowest + COMPILE_SECONDS) if self._slowest else float("inf")
+        return self._timeout or derived
+
+    def why_no_cinn(self) -> str:
+        return str(self._facts.get("no_cinn", ""))
+
+    def predict(self, case: Case, settings: Sequence[Setting]) -> Prediction:
+        arrays = {id(array): array for feeds in case.calls for array in feeds.values()}  # each is sent once
+        names, log = list(case.model.program.outputs), self.scratch / "log.txt"
+        request = {
+            "task": "predict",
+            "program": str(case.model.path.absolute()),
+            "parameters": str(case.model.parameters.absolute()) if case.model.parameters else "",
+            "settings": [dataclasses.asdict(setting) for setting in settings],
+            "calls": [{name: id(array) for name, array in feeds.items()} for feeds in case.calls],
+            "outputs": names,
+            "handles": case.uses_handles,
+            "log": str(log),
+        }
+        log.write_bytes(b"")
+        started, limit = time.monotonic(), self.time_limit
+        reply = self._worker.ask(request, {key: (a, a.dtype.name) for key, a in arrays.items()}, limit)
+        if reply.done:
+            self._slowest = max(self._slowest, time.monotonic() - started)
+        tensors, count = list(as_tensors(reply.arrays).values()), len(names)
+        return Prediction(
+            [tensors[start : start + count] for start in range(0, len(tensors), count)],
+            _failure(reply, limit),
+            interrupted=not reply.timed_out and -reply.status in _FROM_OUTSIDE,
+            created=bool(reply.fields.get("created")),
+            log=log.read_text("utf-8", "replace"),
+        )
 
 
-def _read(path: Path, found: Predictions) -> None:
-    with open(path, "rb") as file, contextlib.suppress(EOFError):
-        while True:
-            message, arrays = wire.receive(file)
-            if "error" in message:
-                found.failure = message["error"]
-            else:
-                side = found.plain if len(found.plain) < len(found.calls) else found.optimised
-                side.append(as_tensors(arrays))
+def _failure(reply: Reply, limit: float) -> str:
+    if reply.done:
+        return ""
+    if reply.timed_out:
+        return f"still running after {limit:g} s"
+    return error_line(reply.error).rstrip(".") if reply.error else reply.death.removeprefix("killed by ")
 
 
-def judge(found: Predictions, names: Sequence[str], result: Result, recorded: Recorded | None) -> Answer:
-    answer = _outcome(found, names, result.tolerance)
-    relation = ""
-    if result.verdict == "crash" and answer.outcome != "unknown":
-        answer.shows_finding = answer.outcome == "crashes"
-        relation = "it fails there too" if answer.shows_finding else "the crash does not show there"
-    elif result.findings and recorded is not None and answer.outcome in ("agrees", "differs"):
-        answer.shows_finding, relation = _shows(found, answer, recorded, result.tolerance)
-    answer.text = f"{relation}: {_describe(answer)}" if relation else _describe(answer)
-    return answer
-
-
-def _outcome(found: Predictions, names: Sequence[str], tolerance: Tolerance) -> Answer:
-    compared = len(found.optimised)
-    for call, plain, optimised in zip(found.calls, found.plain, found.optimised):
-        for number, name in enumerate(names):
-            seen = compare(plain[number], optimised[number], tolerance)
-            if not seen.agrees:
-                return Answer("differs", calls=compared, call=call, output=name, comparison=seen)
-    if compared == len(found.calls):
-        return Answer("agrees", calls=compared)
-    if found.interrupted or len(found.plain) < len(found.calls):
-        return Answer("unknown", calls=compared, detail=found.failure)
-    return Answer("crashes", calls=compared, call=found.calls[compared], detail=found.failure)
-
-
-def _shows(
-    found: Predictions, answer: Answer, recorded: Recorded, tolerance: Tolerance
-) -> tuple[bool | None, str]:
-    """Other outputs alone could come from another fault. The same wrong outputs could not."""
-    base, wrong = recorded.base_outputs(), recorded.outputs()
-    if _same(base, wrong, tolerance):
-        return None, "the finding does not reach the outputs on these inputs, so the Predictor cannot show it"
-    if answer.outcome == "agrees":
-        return False, "the finding does not show there"
-    position = found.calls.index(recorded.step)
-    if position < len(found.optimised) and _same(wrong, list(found.optimised[position].values()), tolerance):
-        return True, "the finding shows there, with the same wrong outputs"
-    return None, "it is wrong there too, but in another way, so the cause may be another"
-
-
-def _same(left: Sequence[Tensor | None], right: Sequence[Tensor | None], tolerance: Tolerance) -> bool:
-    pairs = zip(left, right)
-    return len(left) == len(right) and all(a and b and compare(a, b, tolerance).agrees for a, b in pairs)
-
-
-def _describe(answer: Answer) -> str:
-    when = f" at call {answer.call}" if answer.call else ""
-    if answer.comparison is not None:
-        how = f"{answer.output}, {wording.difference(answer.comparison)}"
-        return f"the optimised Predictor differs from the unoptimised{when} in {how}"
-    if answer.outcome == "crashes":
-        return f"only the optimised Predictor fails{when}, with {answer.detail}"
-    if answer.outcome == "unknown":
-        return f"the Predictor could not be checked: {answer.detail}"
-    return f"the optimised Predictor agrees with the unoptimised in {wording.plural(answer.calls, 'call')}"
+def as_tensors(arrays: wire.Arrays) -> dict[int, Tensor]:
+    return {number: ArrayTensor(array.view(DTYPES[dtype])) for number, (array, dtype) in arrays.items()}

@@ -23,7 +23,7 @@ class Recorded:
         self._other = open_run(Path(result.other.path)).calls[self._index]
         self.step = self._other.step
         self._base = next(call for call in open_run(Path(result.base.path)).calls if call.step == self.step)
-        # A decomposed base has values of its own, which the file's ids do not name.
+        # Decomposition replaces the model's ops, so the file's ids name none of the values of such a base.
         numbers = {} if result.base.settings.get("prim") else json.loads((directory / NUMBERS).read_bytes())
         self._numbers: dict[int, int] = {int(key): number for key, number in numbers.items()}
         self._ids = {number: key for key, number in reversed(self._numbers.items())}
@@ -67,7 +67,10 @@ class Recorded:
         return None
 
     def _is_itself(self, group: Group, base: Tensor, other: Tensor) -> bool:
-        """The walk also pairs a value with its negation or reshape, which differs by more than it saw."""
+        """Say whether ``other`` is the base's value itself, and not its negation or a reshape of it.
+
+        The walk pairs those too. They differ from the base's value by more than the error that it measured.
+        """
         error = compare(base, other, self._result.tolerance).error
         checks = (check for check in group.checks if check.call == self._index)
         return any(check.error is None or error <= check.error for check in checks)

@@ -18,7 +18,7 @@ from cinnbisect.runner.entry_points import Entry, agent_command
 from cinnbisect.runner.options import Steps
 
 # One call. Outside the Predictor, Paddle 3.3's fused oneDNN convolution goes wrong on its second
-# call in every model tried, which would drown the fault that the user came with.
+# call in every model tried, which would be reported in place of the fault that the user came with.
 DEFAULT_STEPS: Steps = ((0, 0),)
 
 DIRECTORY = "model"
@@ -29,11 +29,16 @@ class Subject:
     model: SavedModel
     inputs: Inputs
 
+    @property
+    def name(self) -> str:
+        """The model's path as text that can be saved, whatever bytes it has."""
+        return str(self.model.path).encode(errors="replace").decode()
+
     def write(self, out: OutDir, devices: Sequence[str] = ()) -> Path:
         """Write all that Paddle will read, but for the parameters, and return its directory."""
         model, program, arrays = self.model, self.model.program, self.inputs.arrays
         plan = Plan(
-            origin=str(model.path).encode(errors="replace").decode(),
+            origin=self.name,
             parameter_file=str(model.parameters.absolute()) if model.parameters else "",
             parameters=sorted(program.parameters),
             scratch=program.scratch,
@@ -59,7 +64,7 @@ def _dtype(value: PirValue) -> str:
 
 
 def _address(value: PirValue, program: PirModel) -> list[int]:
-    while value.op == "pd_op.fetch":  # its result only stands for what it reads
+    while value.op == "pd_op.fetch":  # its result holds no tensor, so use the value that it returns
         value = program.values[value.operands[0]]
     return [*value.route, value.index]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from cinnbisect.agent.common import wire
 from cinnbisect.agent.common.model_plan import read_arrays
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Tolerance
-from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
+from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare, type_name, widen
 from cinnbisect.probe.model_files import SavedModel
+from cinnbisect.probe.predictor import as_tensors
 from cinnbisect.probe.recorded import Recorded
 from cinnbisect.probe.subject import driver
 from cinnbisect.runner.env import Env
@@ -68,9 +69,10 @@ def parse_ids(words: Sequence[str], model: SavedModel) -> list[int]:
 def tensor_rows(
     ids: list[int], model: SavedModel, recorded: Recorded, env: Env, directory: Path, tolerance: Tolerance
 ) -> tuple[list[Row], str]:
-    """Take what the recordings hold. Asking for the rest blocks fusions, so that is done in other runs.
+    """Return a row for each id, and a notice if a run that was needed for some of them failed.
 
-    The text says why those failed, if they did.
+    A value inside a fused kernel is in no recording. Keeping it prevents the fusion, so it is computed
+    in a second pair of runs, on which the verdict does not rest.
     """
     values = model.program.values
     pairs = {number: recorded.pair(number) for number in ids}
@@ -121,10 +123,6 @@ def _rerun(
     return sides[0], sides[1], failure
 
 
-def as_tensors(arrays: wire.Arrays) -> dict[int, Tensor]:
-    return {number: ArrayTensor(array.view(DTYPES[dtype])) for number, (array, dtype) in arrays.items()}
-
-
 def _side(tensor: Tensor | None) -> Side | None:
     if tensor is None:
         return None
@@ -140,8 +138,12 @@ def _measure(row: Row, base: Tensor | None, other: Tensor | None, tolerance: Tol
     if not seen.base_type:
         row.max_abs, row.mean_abs = seen.max_abs, seen.mean_abs
         magnitude = _mean_magnitude(base)
-        row.relative_mean = (
-            min(seen.mean_abs / magnitude, 1e308) if magnitude else None if seen.mean_abs else 0.0
+        row.relative_mean = (  # JSON has no infinity
+            min(seen.mean_abs / magnitude, sys.float_info.max)
+            if magnitude
+            else None
+            if seen.mean_abs
+            else 0.0
         )
 
 

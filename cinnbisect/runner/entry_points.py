@@ -19,7 +19,7 @@ class Entry(Enum):
     TRIALS = "workers.trial", "main"
     DESCRIBE = "workers.describe", "write"
     DRIVE_MODEL = "workers.saved_model", "drive"
-    PREDICT = "workers.predictor", "predict"
+    PREDICT = "workers.predictor", "main"
 
 
 def agent_command(python: str, entry: Entry, *args: object) -> list[str]:

@@ -64,6 +64,7 @@ class Env:
         self.command = command_for(script, args, python)
         self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
         self.watch, self.tolerance = watch, tolerance or Tolerance()
+        self.watches = True  # false for a saved model, whose results are checked in the Predictor
         self.focus: list[tuple[int, int]] = []  # more calls to record, by step and turn
         self.profile = profile or load_profile("cinn")
         self.to_static = to_static and check_class_name(to_static)
@@ -71,7 +72,7 @@ class Env:
         self.notices: list[str] = []
         self.given_base = base
         self.other_name: str | None = None  # for a directory that must be known before the profile is
-        self._open_choice = profile is None
+        self.given_profile, self._open_choice = profile, profile is None
         self._base_env, self._other_env = dict(base_env or {}), dict(other_env or {})
         self.base_recording: Recording | None = None
         self.other_recording: Recording | None = None
@@ -101,7 +102,7 @@ class Env:
         launch.users_timeout = self.timeout is not None
         launch.budget = recordings_share(self.total_budget()) / 2
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
-        launch.watch = "" if base is None else watch_reference(profile, base)
+        launch.watch = watch_reference(profile, base) if base is not None and self.watches else ""
         launch.watch_limit = self.watch if launch.watch else NO_WATCH
         launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
@@ -147,15 +148,19 @@ class Env:
             recording = record(launch)
         except CinnUnavailable as refusal:
             _discard(launch)
-            if not self._open_choice:
-                raise
-            self.profile, self.remark = load_profile(refusal.fallback), "chosen because CINN cannot run here"
-            self.progress(f"using the {refusal.fallback} profile: {refusal.reason}\n")
+            self.fall_back(refusal)
             launch = describe()
             recording = record(launch)
         if self._open_choice and launch.profile.cinn_backend and recording.info.paddle:
             self._open_choice, self.remark = False, "chosen because this Paddle can run CINN"
         return recording
+
+    def fall_back(self, refusal: CinnUnavailable) -> None:
+        """Switch to another profile, unless the user asked for CINN."""
+        if not self._open_choice:
+            raise refusal
+        self.profile, self.remark = load_profile(refusal.fallback), "chosen because CINN cannot run here"
+        self.progress(f"using the {refusal.fallback} profile: {refusal.reason}\n")
 
 
 def _discard(launch: Launch) -> None:

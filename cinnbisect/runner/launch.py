@@ -154,7 +154,12 @@ def record(launch: Launch) -> Recording:
         if status.refusal:
             raise InputError(status.refusal)
     python = next(
-        (Interpreter(status.python, status.environment) for status in seen if status.directory), None
+        (
+            Interpreter(status.python, status.environment)
+            for status in seen
+            if status.directory or status.has_predictor
+        ),
+        None,
     )
     return Recording(info, python, bool(processes))
 

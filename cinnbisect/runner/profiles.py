@@ -30,6 +30,7 @@ class Profile(Struct, frozen=True):
     passes: tuple[str, ...] = ()
     optional_passes: tuple[str, ...] = ()
     skip_in_training: tuple[str, ...] = ()
+    delete_passes: tuple[str, ...] = ()  # from Paddle Inference's own list, and from `passes` too
     env: dict[str, str] = {}
     base: str | None = None
 
@@ -92,6 +93,9 @@ def load_profile(reference: str | Path) -> Profile:
     profile = _convert(path, _resolve(path, ()))
     if profile.compiler == "passes" and not profile.passes:
         raise InputError(f"{path}: `compiler: passes` needs a list under `passes:`.")
+    if profile.compiler == "passes":
+        kept = tuple(name for name in profile.passes if name not in profile.delete_passes)
+        profile = profile.replace(passes=kept, compiler="passes" if kept else "none")
     return profile.replace(cinn_backend=profile.cinn_backend or profile.compiler == "cinn")
 
 

@@ -20,6 +20,7 @@ class ProcessStatus(Struct):
     paddle: str = ""  # set once Paddle is imported
     rank: int | None = None
     directory: str = ""  # set once it records
+    has_predictor: bool = False  # it has made a Predictor of Paddle Inference
     reached_compiler: bool = False  # it has called a to_static function, or run a program of its own
     step: int = 0
     long_step: tuple[int, int] | None = None  # a step, and its calls of one program so far

@@ -25,7 +25,7 @@ from cinnbisect.search.oracle import Answer
 
 JOURNAL = "bisect.json"
 
-Way = Literal["replay", "script"]
+Way = Literal["replay", "script", "predictor"]
 Kind = Literal["", "values", "type", "signal", "error", "hang"]
 CRASHES = ("signal", "error", "hang")
 

@@ -26,6 +26,14 @@ class TwoScales(nn.Layer):
         return self.head(paddle.sin(h * 1.5))
 
 
+class TwoFaults(TwoScales):
+    """Besides, after a oneDNN scale the sine overwrites what the cosine reads. No one pass causes both."""
+
+    def forward(self, x):
+        angle = x * 3.0
+        return super().forward(x), paddle.sin(angle) - paddle.cos(angle)
+
+
 class Convs(nn.Layer):
     def __init__(self, activation):
         super().__init__()
@@ -53,6 +61,7 @@ def save_own(directory):
     image = [InputSpec([None, 3, None, None], "float32", "x")]
     models = {
         "two_scales": (TwoScales, [InputSpec([None, 4], "float32", "x")]),
+        "two_faults": (TwoFaults, [InputSpec([None, 4], "float32", "x")]),
         "convs": (lambda: Convs(F.relu), image),
         "leaky": (lambda: Convs(lambda h: F.leaky_relu(h, 0.1)), image),
         "text": (Text, [InputSpec([None, 5], "int64", "ids"), InputSpec([1], "bfloat16", "shift")]),

@@ -60,6 +60,10 @@ def test_the_predictor_shows_the_same_fault(wrong):
     answer = wrong.report["details"]["probe"]["predictor"]
     assert (answer["outcome"], answer["shows_finding"], answer["call"]) == ("differs", True, 0)
     assert "the finding shows there" in wrong.done.stdout
+    assert wrong.report["passes"][-1] == "operator_scale_onednn_fuse_pass"
+    assert (
+        'config.delete_pass("operator_scale_onednn_fuse_pass")' in wrong.report["findings"][0]["workaround"]
+    )
 
 
 def test_tensor_statistics_are_those_of_numpy(wrong):
@@ -102,6 +106,11 @@ def test_a_crash_is_a_crash_in_the_predictor_too(models, tmp_path):
     assert "conv_activation_onednn_fuse_pass" in found["reason"]
     answer = found["details"]["probe"]["predictor"]
     assert (answer["outcome"], answer["detail"], answer["shows_finding"]) == ("crashes", "SIGSEGV", True)
+    # The crash ends the log of passes, and the log spells this one in a way that `delete_pass` ignores.
+    cause = found["details"]["deployed"][0]["cause"]
+    assert cause["passes"] == ["conv2d_bias_fuse_pass", "conv_activation_onednn_fuse_pass"]
+    assert cause["delete_passes"] == ["conv_activation_onednn_fuse_pass"]
+    assert cause["searched"][-1] == "inplace_pass"
     assert "--tensors has nothing to show" in done.stdout
 
 
@@ -112,7 +121,7 @@ def test_two_devices_with_an_lstm_bfloat16_and_nans(models, tmp_path):
     found = report(tmp_path / "out")
     assert (done.returncode, found["steps"], found["other"]["compiler"]) == (0, [0, 4], "none")
     details = found["details"]["probe"]
-    assert (details["predictor"]["outcome"], details["predictor"]["calls"]) == ("agrees", 4)
+    assert (details["predictor"]["outcome"], details["predictor"]["calls"]) == ("agrees", 5)
     assert details["tensors"][0]["base"]["nan"] == details["tensors"][0]["other"]["nan"] == 2 * 5 * 4
 
 

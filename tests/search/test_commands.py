@@ -247,4 +247,4 @@ def test_a_saved_model_is_bisected_and_reduced(tmp_path):
     result = report(tmp_path / "out")
     assert (done.returncode, result["passes"]) == (1, ["onednn_placement_pass"])
     assert result["details"]["bisect"]["first_bad"].startswith("cinnbisect probe")
-    assert "1, in Python: softplus" in reduced(tmp_path / "out")[1]
+    assert "1, as a saved model: softplus" in cinnbisect("reduce", tmp_path / "out").stdout

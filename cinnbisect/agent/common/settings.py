@@ -32,6 +32,7 @@ class Settings:
     passes: list[str] = field(default_factory=list)
     optional_passes: list[str] = field(default_factory=list)
     skip_in_training: list[str] = field(default_factory=list)
+    delete_passes: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     budget: float = float("inf")
     sibling: str | None = None  # a run whose tensors this one may share

@@ -34,3 +34,8 @@ def receive(stream: Any) -> tuple[dict[str, Any], Arrays]:
             raise EOFError
         arrays[number] = array, dtype
     return message, arrays
+
+
+def with_dtype(array: NDArray[Any]) -> tuple[NDArray[Any], str]:
+    """Pair an array that came from Paddle with its true dtype. Paddle hands over bfloat16 as uint16."""
+    return array, "bfloat16" if array.dtype == np.uint16 else array.dtype.name

@@ -10,10 +10,10 @@ from cinnbisect.cli import output
 from cinnbisect.cli.request import Request
 from cinnbisect.model.errors import InputError
 from cinnbisect.pipeline.out_dir import OutDir, claim
+from cinnbisect.probe.bisection import bisect_anything
 from cinnbisect.probe.model_files import is_model
 from cinnbisect.probe.subject import DEFAULT_STEPS, Subject, driver, open_subject
 from cinnbisect.runner.env import Env
-from cinnbisect.search.bisect.passes import bisect
 from cinnbisect.search.bisect.stages import Ladder
 from cinnbisect.search.journal import JOURNAL, Journal, digest, is_unfinished
 
@@ -32,16 +32,17 @@ def run(args: argparse.Namespace) -> int:
             env = source if isinstance(source, Env) else _model_env(request, source, out)
             env.out = out.path
             ladder = Ladder(env, out, request.tolerance, eager=not saved)
-            result, answer = bisect(ladder, journal, functools.partial(_command, request, saved))
+            found = bisect_anything(subject, ladder, journal, functools.partial(_command, request, saved))
         except KeyboardInterrupt:
             output.progress(f"To resume, repeat the command with --out {shlex.quote(str(out.path))}\n")
             raise
         except InputError:
             journal.discard_if_empty()
             raise
+        result = found.result
         if result.stage in ("prim", "compiler") or (result.stage and result.base.settings.get("eager")):
             result.next_commands = [request.reduce_line(result, out.path)]
-        return output.finish(result, out, rows=answer.rows(result.stage))
+        return output.finish(result, out, found.runs, found.rows)
 
 
 def _saved_model(request: Request) -> Subject | None:
@@ -60,7 +61,9 @@ def _saved_model(request: Request) -> Subject | None:
 
 def _model_env(request: Request, subject: Subject, out: OutDir) -> Env:
     script, args = driver(subject.write(out))
-    return request.replace(script=script, script_args=args).env(DEFAULT_STEPS)
+    env = request.replace(script=script, script_args=args).env(DEFAULT_STEPS)
+    env.watches = False
+    return env
 
 
 def _question(request: Request) -> str:

@@ -8,6 +8,7 @@ from cinnbisect.cli import output
 from cinnbisect.cli.request import Request
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.probe.job import Options, probe
+from cinnbisect.probe.reproducer import has_fault
 from cinnbisect.probe.subject import DEFAULT_STEPS, open_subject
 from cinnbisect.probe.tensor_table import parse_ids
 from cinnbisect.runner.script import find_python
@@ -31,7 +32,10 @@ def run(args: argparse.Namespace) -> int:
         budget=request.budget_bytes,
     )
     with claim(request.out, request.force, request.input_files(subject.model.files)) as out:
-        result, details = probe(subject, options, out, output.progress)
+        checked = probe(subject, options, out, output.progress)
+        result = checked.result
         if not args.devices:  # both searches work on one device
             result.next_commands += request.next_commands(result, out.path, result.profile)
-        return output.finish(result, out, rows=details.rows())
+        if has_fault(out.path) and request.reduce_line(result, out.path) not in result.next_commands:
+            result.next_commands.append(request.reduce_line(result, out.path))
+        return output.finish(result, out, checked.runs, checked.rows)

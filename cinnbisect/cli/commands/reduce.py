@@ -8,6 +8,7 @@ from pathlib import Path
 from cinnbisect.cli import output
 from cinnbisect.formats.report_file import read_report
 from cinnbisect.model.result import Result
+from cinnbisect.probe.reproducer import has_fault, reduce_fault
 from cinnbisect.report import wording
 from cinnbisect.report.terminal import Screen
 from cinnbisect.runner.profiles import load_profile
@@ -23,7 +24,13 @@ Answer = tuple[str, list[tuple[str, str]], Path]  # the title, labelled lines, a
 
 def run(args: argparse.Namespace) -> int:
     result = read_report(args.out)
-    title, rows, directory = _of_function(args, result) if is_against_eager(result) else _of_program(args)
+    if has_fault(args.out):
+        python = find_python(args.python)
+        title, rows, directory = reduce_fault(
+            args.out, result, python, args.timeout, args.force, output.progress
+        )
+    else:
+        title, rows, directory = _of_function(args, result) if is_against_eager(result) else _of_program(args)
     output.end_progress()
     screen = Screen()
     screen.labelled("REDUCED  ", title, "bold green")

@@ -11,7 +11,7 @@ import io
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +80,19 @@ def read_tensors(path: Path) -> list[Tensor]:
         while file.tell() < size:
             tensors.append(_record(path, file, size))
     return tensors
+
+
+def copy_tensors(path: Path, positions: Collection[int], target: Path) -> None:
+    """Write a file that holds some of another's concatenated tensors."""
+    with _opened(path) as (file, size):
+        ends = [0]
+        while file.tell() < size:
+            _record(path, file, size)
+            ends.append(file.tell())
+    with open(path, "rb") as file, open(target, "wb") as copy:
+        for position in sorted(positions):
+            file.seek(ends[position])
+            copy.write(file.read(ends[position + 1] - ends[position]))
 
 
 def looks_like_tensor(path: Path) -> bool:
