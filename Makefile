@@ -38,12 +38,13 @@ VERSIONS := 3.0.0 3.1.1 3.2.2
 test-versions: setup $(VERSIONS:%=.venv-paddle-%/installed)
 	$(BIN)/pytest -n 2 -m slow tests/agent/test_versions.py
 
-SUITES := locate static bisect reduce kernels symptom cinn
+SUITES := locate static bisect reduce kernels symptom cinn campaign
 
 # Prints each suite's figures, and fails at the end if one does not hold. `make accuracy SUITES=static` runs one.
 accuracy: setup
 	@failed=; for suite in $(SUITES); do \
-		$(BIN)/python benchmarks/accuracy/score.py $$suite || failed="$$failed $$suite"; \
+		if [ $$suite = campaign ]; then scorer=campaign/run.py; else scorer="score.py $$suite"; fi; \
+		$(BIN)/python benchmarks/accuracy/$$scorer || failed="$$failed $$suite"; \
 	done; test -z "$$failed" || { echo "These suites do not hold:$$failed"; exit 1; }
 
 bench: setup

@@ -20,6 +20,17 @@ def judge(base, other, **tolerance):
     return compare(ArrayTensor(np.asarray(base)), ArrayTensor(np.asarray(other)), Tolerance(**tolerance))
 
 
+def rms(values):
+    return math.sqrt(sum(v * v for v in values) / max(len(values), 1))
+
+
+def scale_by_definition(values):
+    mask, rest = [v for v in values if abs(v) >= 1000], [abs(v) for v in values if abs(v) < 1000]
+    one_sign = len({v > 0 for v in mask}) == 1
+    apart = one_sign and rest and min(map(abs, mask)) >= 10 * max(rest)
+    return max(rms(rest), 1) if apart else rms(values)
+
+
 pairs = arrays.arrays("float32", st.tuples(st.just(2), st.integers(1, 12)), elements=st.floats(width=32))
 
 
@@ -27,7 +38,7 @@ pairs = arrays.arrays("float32", st.tuples(st.just(2), st.integers(1, 12)), elem
 def test_the_count_is_that_of_the_definition(pair, rtol, atol):
     base, other = (side.tolist() for side in pair)
     finite = [value for value in base if math.isfinite(value)]
-    limit = rtol * math.sqrt(sum(v * v for v in finite) / max(len(finite), 1)) if atol is None else atol
+    limit = rtol * scale_by_definition(finite) if atol is None else atol
 
     def agree(b, a):
         if math.isfinite(a) and math.isfinite(b):
@@ -55,6 +66,18 @@ def test_the_worst_element_is_found_across_chunks():
     other[0, 5], other[2, 7] = 1.5, 4
     found = judge(base, other)
     assert (found.off, found.worst.index, found.worst.other, found.max_abs) == (2, (2, 7), "4.0", 3)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo("float32").min])
+def test_a_mask_hides_no_error_beside_it(mask):
+    base = np.float32([0.5, -1.5, mask, mask])
+    found = judge(base, base + np.float32([0.25, 0, 0, 0]))
+    assert (found.off, found.worst.index) == (1, (0,))
+
+
+def test_large_values_that_are_no_mask_set_the_scale():
+    base = np.linspace(0, 1e5, 1000, dtype="float32")
+    assert judge(base, base + 1).agrees
 
 
 def test_tiny_gradients_are_judged_at_their_own_scale():

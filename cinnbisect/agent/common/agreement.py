@@ -34,8 +34,8 @@ HALF_PRECISION = 1e-4  # a rounding step above this is that of a 16-bit type, or
 
 # Attention masks are -1e4, -1e9 or the lowest float. They would lift the RMS, and with it `atol`, above
 # any error in the other elements. So elements of at least this size are left out of a tensor's scale,
-# if they all have one sign and the elements of the other sign are smaller by the factor below.
-MASK_SIZE, MASK_FACTOR = 1e3, 100
+# if they all have one sign and stand apart: each is larger than any other element by the factor below.
+MASK_SIZE, MASK_FACTOR = 1e3, 10
 MASKED_RMS = 10  # below this, no mask has lifted the RMS enough to matter
 
 
@@ -98,9 +98,16 @@ def unmasked_rms(chunks: Callable[[], Iterable[Array]], rms: float) -> float:
         ends = _finite_range(chunk)
         low, high = min(low, ends[0]), max(high, ends[1])
     smaller, larger = sorted((-low, high))
-    if larger < MASK_SIZE or smaller * MASK_FACTOR > larger:
+    if not smaller < MASK_SIZE <= larger:
         return rms
-    norms = [summary.norm(chunk[np.abs(chunk) < MASK_SIZE]) for chunk in map(widen, chunks())]
+    norms, largest_rest, smallest_masked = [], 0.0, larger
+    for sizes in (np.abs(widen(chunk)) for chunk in chunks()):
+        rest = sizes[sizes < MASK_SIZE]
+        norms.append(summary.norm(rest))
+        largest_rest = max(largest_rest, float(rest.max(initial=0)))
+        smallest_masked = float(sizes[sizes >= MASK_SIZE].min(initial=smallest_masked))
+        if largest_rest * MASK_FACTOR > smallest_masked:
+            return rms
     # The rest may be all zeros, as in the mask itself. Scores of size one are what gets added to them.
     return max(summary.rms(norms), 1.0) if any(count for _, count in norms) else rms
 
