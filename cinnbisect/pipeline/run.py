@@ -16,7 +16,7 @@ from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.cinn_crash import explain_cinn_crash
 from cinnbisect.pipeline.diff import assess_runs
 from cinnbisect.pipeline.follow import record_symptom, settle_late_failure, try_cure
-from cinnbisect.pipeline.lower_base import record_base
+from cinnbisect.pipeline.lower_base import base_notices, record_base
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.refetch import refetch
 from cinnbisect.runner.env import Env
@@ -47,7 +47,7 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
             env.run_other()
         result = _assess_and_follow(env, out, tolerance, base.python)
     result.remark = env.remark
-    result.notices[:0] = env.notices
+    result.notices[:0] = base_notices(env, result.other)
     return result
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.comparison import Tolerance
+from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.launch import CinnUnavailable, Launch, Progress, Recording, record
 from cinnbisect.runner.named_layer import check_class_name
 from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
@@ -69,7 +70,7 @@ class Env:
         self.profile = profile or load_profile("cinn")
         self.to_static = to_static and check_class_name(to_static)
         self.remark = ""  # why the profiles were chosen, where the user did not choose them
-        self.notices: list[str] = []
+        self.failed_base: RunInfo | None = None  # the default base, if a lower one has taken its place
         self.given_base = base
         self.other_name: str | None = None  # for a directory that must be known before the profile is
         self.given_profile, self._open_choice = profile, profile is None

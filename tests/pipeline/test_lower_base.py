@@ -30,3 +30,11 @@ def test_the_first_failure_is_reported_if_no_base_runs(tmp_path):
     cinnbisect("run", script, "--profile", "prim", "--out", out)
     assert (report(out)["verdict"], report(out)["base"]["profile"]) == ("inconclusive", "static")
     assert not (out / "failed-base").exists()
+
+
+@pytest.mark.slow
+def test_the_compiler_is_not_blamed_for_the_error_of_its_own_base(tmp_path):
+    script = TESTS / "data/reports/view_scatter_labels/model.py"
+    done = cinnbisect("run", script, "--profile", "onednn", "--out", tmp_path)
+    assert (report(tmp_path)["verdict"], report(tmp_path)["base"]["profile"]) == ("crash", "eager")
+    assert "So what onednn adds to it is not the cause" in done.stdout

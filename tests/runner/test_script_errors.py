@@ -40,6 +40,8 @@ def test_so_is_one_from_before_paddle_is_imported(behind_tee, code, shown):
 def test_a_missing_paddle_is_named(behind_tee, tmp_path, script):
     venv.create(tmp_path / "bare", symlinks=sys.platform != "win32")
     python = tmp_path / "bare/bin/python"
+    if script == "train.py":
+        (behind_tee / script).write_text("import numpy, paddle")
     done = cinnbisect("run", script, "--python", python, "--out", "out", cwd=behind_tee)
     assert done.returncode == 125
     assert f"Paddle is not installed for {python}" in done.stdout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -111,6 +112,9 @@ def report_errors(status: Status) -> None:
     def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
         status.update(error=f"{kind.__name__}: {error}"[-4000:], error_type=kind.__name__)
         status.update(error_source=source_of_error(error))
+        # In the wrong environment, the import that fails first is often NumPy's.
+        if isinstance(error, ModuleNotFoundError) and "paddle" not in sys.modules:
+            status.update(no_paddle=importlib.util.find_spec("paddle") is None)
         previous(kind, error, traceback)
 
     sys.excepthook = excepthook
