@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cinnbisect.analysis.align.by_structure import Alignment, Unit
@@ -48,9 +48,11 @@ class CallPaths:
         backward, position = unit.block.startswith("backward"), self.alignment.position(unit)
         return self.process, self.step, backward, -self.turn if backward else self.turn, position
 
-    def changes_parameters_after(self) -> tuple[float, ...]:
+    def changes_parameters_after(self, faults: Iterable[FaultSite]) -> tuple[float, ...]:
         """Return the process, step and turn after which the parameters show what this call computed."""
-        if any(label.startswith("state:param:") for label in self.alignment.kernels.outputs):
+        ops = self.alignment.ops
+        states = (value for label, value in ops.outputs.items() if label.startswith("state:param:"))
+        if any(map(ops.producer, states)) or any(fault.overwrites for fault in faults):
             return self.process, self.step, self.turn
         return (self.process, self.step, math.inf) if self.has_backward else (math.inf,)
 
@@ -61,7 +63,7 @@ class FaultSite:
 
     call: CallPaths
     units: list[Unit]
-    overwrites: bool  # it writes to another value's memory, so its error follows no edge
+    overwrites: bool  # it may write to another value's memory, so its error need follow no edge
 
     @property
     def moment(self) -> Moment:
@@ -78,7 +80,7 @@ class ErrorPaths:
             own.setdefault(site.call, {})[number] = site
         self._reached = {call: self._follow(call, own.get(call, {})) for call in (calls if sites else ())}
         changes = (
-            (call.changes_parameters_after(), max(reached.values()))
+            (call.changes_parameters_after(own.get(call, {}).values()), max(reached.values()))
             for call, reached in self._reached.items()
             if reached
         )
@@ -88,6 +90,10 @@ class ErrorPaths:
         """Return the latest fault that has a path to the unit, or ``NO_FAULT``."""
         exposed = (call.process, call.step, call.turn) > self._parameters_change
         return self._reached.get(call, {}).get(unit, self._fault_in_parameters if exposed else NO_FAULT)
+
+    def fault_upstream(self, call: CallPaths, unit: Unit) -> int:
+        """Likewise, but not by way of the parameters, which a fault may or may not have changed much."""
+        return self._reached.get(call, {}).get(unit, NO_FAULT)
 
     def latest_fault_before(self, call: CallPaths, unit: Unit) -> int:
         return bisect.bisect_left(self._moments, call.moment(unit)) - 1

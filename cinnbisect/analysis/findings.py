@@ -71,10 +71,12 @@ class Collector:
             if outcome.reason is not None:
                 self._reasons.append((group, check, outcome.reason))
             group.checks.append(check)
-            if outcome.status in ("inherits", "wrong") or (outcome.differs and outcome.status == "agrees"):
+            may_differ = outcome.differs or pair.base_index is None
+            if outcome.status in ("inherits", "wrong") or (may_differ and outcome.status == "agrees"):
                 self._differing.append((paths, unit, check, outcome.differs))
         for fault in walk.faults:
-            site = FaultSite(paths, fault.units, fault.kind == "overwrite")
+            stray = fault.kind == "overwrite" or any(unit.name for unit in fault.units)
+            site = FaultSite(paths, fault.units, stray)
             self._findings.append(_Sighting(site, self._finding(pair, fault, walk)))
 
     def _group(self, programs: ProgramPair, unit: Unit, outcome: GroupState, walk: Walk) -> Group:
@@ -185,6 +187,8 @@ class Collector:
                 # It was one of several suspects, and another call has cleared it. So it inherits the
                 # error only if it comes after the culprit.
                 fault = fault if fault != NO_FAULT and number > findings[fault].group else NO_FAULT
+            elif check.status == "agrees" and not differs:  # the base run lacks this call
+                fault = paths.fault_upstream(call, unit)
             elif fault == NO_FAULT and check.status == "inherits" and differs and not check.reason:
                 # The walk has traced it to a fault by other means than edges, which an eager run lacks.
                 if not sightings:

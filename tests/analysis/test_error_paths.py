@@ -15,6 +15,7 @@ def fake_program(name, *nodes):
         for n, (read, phase) in enumerate(nodes)
     ]
     graph = Graph(made, [Value("float32", (4,))] * (len(made) + 2), {"input:0": 0, "param:w": 1})
+    graph.outputs = {"state:param:w": 1}  # a recording has this also for a parameter that nothing writes
     return Program(name, name, graph, graph)
 
 
