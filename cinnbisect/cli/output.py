@@ -59,7 +59,7 @@ def finish(
     from cinnbisect.pipeline.publish import publish
     from cinnbisect.report.terminal import print_result
 
-    publish(result, out, runs)
+    publish(result, out, runs, rows)
     end_progress()
     page = out.path / "report.html"
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from cinnbisect import __version__
 from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats.report_file import REPORT, write_report
@@ -13,18 +15,22 @@ from cinnbisect.report import html
 from cinnbisect.report.group_details import Evidence, open_runs
 
 PAGE = "report.html"
+Rows = Sequence[tuple[str, str]]
 
 
-def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None) -> None:
-    """Every comparing command ends here. ``runs`` is for sources that are not run directories."""
+def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None, rows: Rows = ()) -> None:
+    """Every comparing command ends here. ``runs`` is for sources that are not run directories.
+
+    ``rows`` are the job's own labelled lines, as in the terminal.
+    """
     write_report(result, out.own(REPORT))
     try:
-        page = _page(result, runs or (open_runs(result) if result.groups else None))
+        page = _page(result, runs or (open_runs(result) if result.groups else None), rows)
     except InputError as error:  # the verdict stands without the runs
-        page = _page(result, None, f"this page shows no tensors or programs, because {error}")
+        page = _page(result, None, rows, f"this page shows no tensors or programs, because {error}")
     write_atomically(out.own(PAGE), page.encode())
 
 
-def _page(result: Result, runs: tuple[Run, Run] | None, *notices: str) -> str:
+def _page(result: Result, runs: tuple[Run, Run] | None, rows: Rows, *notices: str) -> str:
     evidence = Evidence(result, runs)
-    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices, __version__)
+    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices, __version__, rows)

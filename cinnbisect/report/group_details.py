@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.generated_source import source_of
 from cinnbisect.analysis.align.by_structure import Alignment
 from cinnbisect.analysis.align.by_values import best_matches
 from cinnbisect.analysis.align.calls import op_values
+from cinnbisect.formats import run_files
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
@@ -29,6 +31,7 @@ Runs = tuple[Run, Run]
 PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 24, 1 << 25
 REFUND = 0.75  # of the cost of a tensor that agrees, which the comparator reads far faster
 TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
+PAGE_SOURCES = 20  # of the wrong groups, so many get their generated source
 OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
 
@@ -56,6 +59,13 @@ def _reopen(info: RunInfo) -> Run:
     if run.info.seconds != info.seconds:
         raise InputError(f"{info.path} was recorded again after this result. Run `cinnbisect diff` on it")
     return run
+
+
+def generated_source(run: RunInfo, group: Group) -> str:
+    """Each machine of a run keeps the source that CINN generated on it."""
+    files = sorted(Path(run.path).glob("kernels*.cu")) if group.function and run.path else []
+    texts = (run_files.read_bytes(file, Path(run.path)).decode(errors="replace") for file in files)
+    return next(filter(None, (source_of(group.function, text) for text in texts)), "")
 
 
 class Evidence:
@@ -202,12 +212,19 @@ class Evidence:
         """Yield every group, those nearest to a finding first, since the limits may end the reading."""
         reads, maps = Allowance(PAGE_ELEMENTS), Allowance(PAGE_MAP_ELEMENTS)
         order = {finding.group: place for place, finding in enumerate(self._result.findings)}
-        centre = next(iter(order), 0)
+        _, rtol = self.usual_rtol() or ("", math.inf)
+        centre, sources = next(iter(order), 0), Allowance(PAGE_SOURCES if self._calls else 0)
         for group in sorted(
             self._result.groups, key=lambda g: (order.get(g.id, math.inf), abs(g.id - centre))
         ):
             check = self.telling_check(group, group.checks)
-            yield group, self.view(group, check, reads, maps if group.status == "wrong" else None)
+            if group.status == "agrees" and (error := wording.largest_error(group) or 0) > rtol:
+                # Its high point in the plot is what a reader will want explained.
+                check = next(c for c in group.checks if wording.measured_error(group, c) == error)
+            view = self.view(group, check, reads, maps if group.status == "wrong" else None)
+            if group.status == "wrong" and group.function and sources.take(1):
+                view.code = generated_source(self._result.other, group)
+            yield group, view
 
     def usual_rtol(self) -> tuple[str, float] | None:
         """Return the commonest floating dtype, with its ``rtol``."""

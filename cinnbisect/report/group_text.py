@@ -52,7 +52,7 @@ def print_fusions(screen: Screen, groups: Sequence[Group], views: Sequence[Group
 
 
 def print_group(
-    screen: Screen, group: Group, readers: Sequence[int], finding: Finding | None, compared: bool
+    screen: Screen, group: Group, readers: Sequence[int], finding: Finding | None, compared: bool, why: str
 ) -> None:
     status = f"  {group.status}" if compared else ""
     screen.line(f"Group {group.id}{status}", _STYLES[group.status] or "bold")
@@ -69,7 +69,8 @@ def print_group(
         ("reads", wording.counted("group", group.parents) if group.parents else ""),
         ("read by", wording.counted("group", readers) if readers else ""),
         ("reason", group.reason * compared),
-        ("checked", wording.why_unmeasured(group)),
+        ("cause", f"group {group.cause}" if group.status == "inherits" and group.cause is not None else ""),
+        ("why", why),
         ("with", wording.blamed_with(group, finding)),
         *told,
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from cinnbisect.model.result import Group, Result
 from cinnbisect.model.run import RunInfo
-from cinnbisect.report import listing, wording
+from cinnbisect.report import curve, listing, status_text, watch_text, wording
 from cinnbisect.report.page_data import pack
 from cinnbisect.report.views import GroupView
 
@@ -35,8 +35,12 @@ def render(
     rtol: tuple[str, float] | None,
     notices: Iterable[str],
     version: str,
+    job_rows: Sequence[tuple[str, str]] = (),
 ) -> str:
-    """``views`` has every group, in any order. ``rtol``, with its dtype, is drawn across the plot."""
+    """``views`` has every group, in any order. ``rtol``, with its dtype, is drawn across the plot.
+
+    ``job_rows`` are the labelled lines that the job also prints in the terminal.
+    """
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE),
         autoescape=True,
@@ -49,6 +53,13 @@ def render(
     return environment.get_template("report.html.j2").render(
         result=result,
         words=wording,
+        watch_text=watch_text,
+        curve=curve,
+        chart=curve.step_chart(result),
+        cause=status_text.cause_sentence(result),
+        job_rows=[(label.strip(), text) for label, text in job_rows],
+        unjudged_heirs=sum(group.status == "inherits" and bool(group.reason) for group in result.groups),
+        indirect=sum(map(status_text.is_indirect, result.groups)),
         version=version,
         notices=[*wording.notices(result), *notices],
         facts=_run_facts(result.base, result.other, result.reason),

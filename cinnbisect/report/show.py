@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from cinnbisect.agent.common.generated_source import source_of
-from cinnbisect.formats import run_files
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group
-from cinnbisect.model.run import RunInfo
-from cinnbisect.report import group_text, wording
+from cinnbisect.report import group_text, status_text, wording
 from cinnbisect.report.cinn_dump import ADVICE
-from cinnbisect.report.group_details import Allowance, Evidence
+from cinnbisect.report.group_details import Allowance, Evidence, generated_source
 from cinnbisect.report.saved import Saved
 from cinnbisect.report.terminal import Screen, print_result, print_verdict
 
@@ -78,20 +74,15 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
         evidence, lacking = Evidence(saved.result, None), str(error)
     view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
     readers = [other.id for other in saved.result.groups if group.id in other.parents]
-    group_text.print_group(screen, group, readers, evidence.finding(group), saved.kind == "result")
+    finding, rtol = evidence.finding(group), evidence.usual_rtol()
+    why = status_text.why(group, finding, status_text.differs_harmlessly(group, view, rtol and rtol[1]))
+    group_text.print_group(screen, group, readers, finding, saved.kind == "result", why)
     titles = ("Unfolded", "In the dump") if saved.kind == "dump" else wording.side_titles(saved.result)
     if view.before is view.after:  # a single run that no compiler touched
         view.before, titles = None, ("", "In the program")
     group_text.print_view(screen, group, view, titles, saved.kind != "dump")
-    if code := _generated_source(saved.result.other, group):
+    if code := generated_source(saved.result.other, group):
         group_text.print_source(screen, code)
     if lacking:
         screen.line()
         screen.labelled("Note: ", lacking, "yellow")
-
-
-def _generated_source(run: RunInfo, group: Group) -> str:
-    """Each machine of a run keeps the source that CINN generated on it."""
-    files = sorted(Path(run.path).glob("kernels*.cu")) if group.function and run.path else []
-    texts = (run_files.read_bytes(file, Path(run.path)).decode(errors="replace") for file in files)
-    return next(filter(None, (source_of(group.function, text) for text in texts)), "")

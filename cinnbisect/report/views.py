@@ -42,3 +42,4 @@ class GroupView:
     before: Graph | None = None  # holds `Group.op_nodes`
     after: Graph | None = None  # holds `Group.kernel_nodes`
     tensors: list[TensorView] = field(default_factory=list)
+    code: str = ""  # the source that the compiler generated for it

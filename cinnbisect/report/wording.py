@@ -154,7 +154,7 @@ def finding_rows(finding: Finding) -> list[tuple[str, str]]:
         ("cure", finding.cure),
         ("seen at", counted("step", finding.steps) if len(finding.steps) > 1 else ""),
         ("seen on", counted("rank", finding.ranks) if len(finding.ranks) > 1 else ""),
-        ("then", _heirs(finding.inherited_by)),
+        ("then", heirs(finding.inherited_by)),
         ("avoid", finding.workaround),
     ]
     return [(label, text) for label, text in rows if text]
@@ -173,7 +173,7 @@ def _grounds(finding: Finding) -> str:
     return "no replay: its inputs agree with the base run, its output does not" if finding.output else ""
 
 
-def _heirs(count: int) -> str:
+def heirs(count: int) -> str:
     return f"{plural(count, 'group')} inherit{'s' if count == 1 else ''} the error" if count else ""
 
 
@@ -252,13 +252,6 @@ def largest_error(group: Group) -> float | None:
 def status_counts(groups: Iterable[Group]) -> list[tuple[Status, int]]:
     counts = Counter(group.status for group in groups)
     return [(status, counts[status]) for status in WORST_FIRST if counts[status]]
-
-
-def why_unmeasured(group: Group) -> str:
-    """Explain a group that agrees although it has no error figure."""
-    if group.status != "agrees" or not group.checks or largest_error(group) is not None:
-        return ""
-    return "by replay or through its readers, since the base run holds no counterpart of its output"
 
 
 def side_titles(result: Result) -> tuple[str, str]:

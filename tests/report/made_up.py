@@ -23,7 +23,11 @@ def tail_fault(array):
 
 
 def fake_runs(length=6, wrong=3, shape=(4, 8), steps=1, ranks=1, text="", dtype="float32", fault=tail_fault):
-    """Op ``wrong`` errs on the last rank at the last step. ``text`` goes into every name."""
+    """Op ``wrong`` errs on the last rank at the last step; a dict gives an op for each rank.
+
+    ``text`` goes into every name.
+    """
+    faults = wrong if isinstance(wrong, dict) else {ranks - 1: wrong}
     nodes = [
         Node(
             f"pd_op.add{n}{text}",
@@ -43,7 +47,7 @@ def fake_runs(length=6, wrong=3, shape=(4, 8), steps=1, ranks=1, text="", dtype=
             arrays = [np.full(shape, step + 10 * rank, dtype)]
             for number in range(length):
                 arrays.append(arrays[-1] + np.ones((), dtype))
-                if (name, number, rank, step) == ("other", wrong, ranks - 1, steps - 1):
+                if (name, number, step) == ("other", faults.get(rank), steps - 1):
                     arrays[-1] = fault(arrays[-1])
             tensors = {value: ArrayTensor(array) for value, array in enumerate(arrays)}
             runs[-1].calls.append(Call(program, tensors, step, rank))
@@ -70,9 +74,12 @@ def save(run, path, budget=float("inf")):
     return open_run(path)
 
 
-def published(out, runs, budget=float("inf")):
-    """Write ``out`` as ``cinnbisect run`` would."""
+def published(out, runs, budget=float("inf"), edit=None):
+    """Write ``out`` as ``cinnbisect run`` would. ``edit`` may change the result first."""
     with claim(out) as directory:
         stored = [save(run, directory.own(name), budget) for name, run in zip(("base", "other"), runs)]
-        publish(diff_runs(*stored), directory)
+        result = diff_runs(*stored)
+        if edit:
+            edit(result)
+        publish(result, directory)
     return out

@@ -1,6 +1,8 @@
 """Drive report.html in headless Chromium. Every page must stay silent and fetch nothing."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from report.made_up import fake_runs, published
@@ -10,8 +12,10 @@ from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.verdict import (
     inconclusive,
 )
-from cinnbisect.model.result import Finding
+from cinnbisect.cli import output
+from cinnbisect.model.result import Finding, Pair
 from cinnbisect.model.run import RunInfo
+from cinnbisect.model.watch import CurvePoint, Symptom, Watch
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.publish import publish
 from cinnbisect.report import group_details
@@ -33,7 +37,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    page, events, own = browser.new_page(), [], []
+    page, events, own = browser.new_page(viewport={"width": 1440, "height": 680}), [], []
     page.on("console", lambda message: events.append(message.text))
     page.on("pageerror", lambda error: events.append(error.message))
     page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
@@ -52,6 +56,171 @@ def visit(browser):
 
 def listed(page):
     return page.locator("#table tbody tr").evaluate_all("rows => rows.map(row => Number(row.dataset.group))")
+
+
+def selected(page, number):
+    """Wait until a group is shown, with its title in the window."""
+    expect(page.locator("#group-title")).to_contain_text(f"Group {number} ")
+    expect(page.locator("#group-title")).to_be_in_viewport()
+
+
+def make_match(result):
+    """Group 2 has no counterpart, and group 4 is rounding noise in both runs."""
+    result.groups[2].outputs = [Pair(3, None)]
+    result.groups[4].checks[1].error = 2.4
+    result.coverage.changed, result.other.command, result.other.ending = 5, ["train.sh"], "stopped"
+    curve = [CurvePoint(step, 1e-7, 2.0 - step, 2.0 - step) for step in range(2)]
+    result.watch = Watch(calls=2, watched=2, steps=[(0, 1)], curve=curve)
+
+
+def make_several(result):
+    """The first finding has three suspects, of which CINN generated the last. Group 0 holds no op."""
+    result.findings[0].groups = [1, 2, 3]
+    for group in result.groups[1:3]:
+        group.status = group.checks[2].status = "wrong"
+    result.groups[0].ops, result.groups[0].role = [], "joins weights"
+    result.groups[3].ops, result.groups[3].members = ["pd_op.matmul", "pd_op.reshape"], ["cinn_op.reshape"]
+    result.groups[3].function = name = "fn_" + "add_" * 200
+    result.findings[0].functions = [name]
+    Path(result.other.path, "kernels.cu").write_text(f"void {name}_kernel(float* x) {{\n  x[0] <<= 1;\n}}\n")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, mismatch):
+    """One of each kind. Only the mismatch is real."""
+    out = tmp_path_factory.mktemp("pages")
+    crashed, unjudged = fake_runs(wrong=-1), fake_runs(wrong=-1)
+    crashed[1].info.ending, crashed[1].info.detail = "failed", "killed by SIGSEGV"
+    crashed[1].info.log_tail = "Segmentation fault"
+    for tensor in unjudged[1].calls[0].tensors.values():  # other data, and no replay to judge it by
+        tensor.array()[...] += 5
+    several = fake_runs(length=8, wrong={0: 3, 1: 5}, steps=2, ranks=2)
+    return {
+        "mismatch": mismatch,
+        "match": published(out / "match", fake_runs(wrong=-1, steps=2), edit=make_match),
+        "crash": published(out / "crash", crashed),
+        "inconclusive": published(out / "inconclusive", unjudged),
+        "several": published(out / "several", several, edit=make_several),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict", "named", "counts"),
+    [
+        ("mismatch", "MISMATCH", [1], [2, 1, 2, 1]),
+        ("match", "MATCH", [], [6, 1]),
+        ("crash", "CRASH", [], [6]),
+        ("inconclusive", "INCONCLUSIVE", [], [6]),
+        ("several", "MISMATCH", [1, 2, 3, 5], [3, 4, 3, 1, 3]),
+    ],
+)
+def test_every_kind_of_link_leads_to_what_it_names(visit, results, kind, verdict, named, counts):
+    page = visit(results[kind], "#group-0")
+    assert page.inner_text("#verdict") == verdict
+    selected(page, 0)
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")
+    page.click('#table a[href="#group-2"]')
+    selected(page, 2)
+    page.click('#group-facts dt:text-is("reads") + dd a')
+    selected(page, 1)
+    page.click('#group-facts dt:text-is("read by") + dd a')
+    selected(page, 2)
+    page.click('#graph [data-group="3"]')
+    selected(page, 3)
+
+    links = page.locator('#answer a[href^="#group-"]')
+    assert links.all_inner_texts() == list(map(str, named))
+    for link, number in zip(links.all(), named):
+        link.click()
+        selected(page, number)
+    for link, number in zip(links.all()[-1:], named[-1:]):  # the group that is selected already
+        link.press("Enter")
+        selected(page, number)
+
+    filters = page.locator("#answer a[data-filter]")
+    assert [int(text.split()[0]) for text in filters.all_inner_texts()] == counts
+    for link, count in zip(filters.all(), counts):
+        link.click()
+        assert len(listed(page)) == count
+        expect(page.locator("#status")).to_be_in_viewport()
+    assert page.locator("#answer a").count() == len(named) + len(counts)
+
+
+def test_addresses_and_the_keyboard(visit, mismatch):
+    page = visit(mismatch, "#group-999")
+    expect(page.locator("#no-such-group")).to_be_in_viewport()
+    assert page.inner_text("#no-such-group").startswith("There is no group 999. The groups are 0 to 3")
+    page.press('#graph [data-group="2"]', "Enter")
+    selected(page, 2)
+    expect(page.locator("#no-such-group")).to_be_hidden()
+    expect(page.locator('#graph [data-group="2"]')).to_be_focused()
+    page.press('#group-facts dt:text-is("cause") + dd a', "Enter")
+    selected(page, 1)
+    expect(page.locator("#group-title")).to_be_focused()
+    page.press("#previous", "Enter")
+    selected(page, 0)
+    expect(page.locator("#group-title")).to_be_focused()
+
+
+def test_the_symptom_comes_first_with_its_step(visit, mismatch):
+    page = visit(mismatch)
+    assert re.match(
+        r"Symptom: output 0 of scaled_model.py:\d+ .*is wrong at step 0", page.inner_text("#answer")
+    )
+    expect(page.locator("#first-wrong-step")).to_be_in_viewport()
+    assert page.text_content("#first-wrong-step") == "first wrong: step 0"
+    assert page.inner_text('dt:text-is("cure") + dd') == report(mismatch)["findings"][0]["cure"]
+
+
+def test_a_late_symptom_without_a_finding(visit, tmp_path):
+    result = inconclusive(RunInfo("base"), RunInfo("cinn"), "no group can be named")
+    result.verdict, result.symptom = "mismatch", Symptom(7, 0, "forward", "net", "key", "output:0")
+    curve = [CurvePoint(0, 0.0, -1.7e308, 1.7e308), CurvePoint(6, 1e-7, 1.0, 1.0)]
+    result.watch = Watch(curve=[*curve, CurvePoint(7, 1e308, 1.0, None), CurvePoint(8, 0.5)])
+    publish(result, OutDir(tmp_path))
+    page = visit(tmp_path)
+    assert "No group can be named" in page.inner_text("#answer")
+    marks = page.locator("#curve .step")
+    kinds = marks.evaluate_all("marks => marks.map(mark => mark.classList[1])")
+    assert kinds == ["agrees", "agrees", "wrong", "unchecked"]
+    wrong = page.text_content("#curve .wrong title")
+    assert wrong == "step 7: largest error ∞; mean 1 uncompiled, not finite compiled"
+    heights = [mark.locator("circle.error").bounding_box()["y"] for mark in marks.all()]
+    assert heights[0] > heights[1] > heights[3] > heights[2]
+
+
+def test_a_match_says_what_was_and_was_not_checked(visit, results):
+    page = visit(results["match"])
+    coverage = page.inner_text("#coverage")
+    assert "the results of 2 of 2 compiled calls agree, in steps 0-1" in coverage
+    assert "was stopped after these steps" in coverage
+    assert page.inner_text("#indirect").startswith("1 group could be checked only by replay")
+    assert page.inner_text("#group-title").startswith("Group 4 agrees")
+    assert "it differs from the base run, but makes no error" in page.inner_text("#group-facts")
+    assert page.inner_text("#tensors h3") == "Tensors at step 1 on rank 0"
+    assert page.locator("#curve .step.agrees").count() == 2
+
+
+def test_suspects_roles_and_generated_source(visit, results):
+    page = visit(results["several"])
+    assert page.inner_text("#first").startswith(
+        "First wrong group: one of 3 suspects, 1, 2, 3 (rank 0, step 1"
+    )
+    assert page.inner_text("#also").startswith("5 (rank 1, step 1")
+    assert "x[0] <<= 1;" in page.inner_text("#generated")
+    assert "reshape  (as the compiler lists them" in page.inner_text("#group-facts")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert "joins weights" in page.text_content('#graph [data-group="0"] text:last-of-type')
+    assert "joins weights" in page.inner_text('#table [data-group="0"]')
+    page.click('#group-facts dt:text-is("with") + dd a')
+    selected(page, 1)
+    expect(page.locator("#generated")).to_be_hidden()
+
+
+def test_the_graph_shows_each_status_in_the_selected_groups_call(visit, results):
+    page = visit(results["several"], "#group-5")
+    assert page.inner_text("#graph-call") == "at step 1 on rank 1"
+    assert page.get_attribute('#graph [data-group="4"]', "class") == "agrees"  # it inherits on rank 0
 
 
 def test_a_real_mismatch_opens_at_its_finding(visit, mismatch):
@@ -89,6 +258,11 @@ def test_search_filter_and_sort(visit, mismatch):
     page = visit(mismatch)
     page.fill("#search", "MATMUL pd_op.scale")
     assert (listed(page), page.inner_text("#count")) == ([1], "1 of 4")
+    for words in ("matmul→add → scale->scale", "linear_1.w_0"):
+        page.fill("#search", words)
+        assert listed(page) == [1], words
+    page.fill("#search", report(mismatch)["groups"][0]["program"])
+    assert listed(page) == [0, 1, 2, 3]
     page.fill("#search", "no such op")
     assert listed(page) == []
     page.fill("#search", "")
@@ -107,9 +281,21 @@ def test_names_and_source_stay_text(visit, tmp_path):
     result = diff_runs(*runs)
     result.notices, result.details = [f"</script>{MARKUP}\x1b\udc80"], {MARKUP: {MARKUP: [{MARKUP: MARKUP}]}}
     result.groups[3].members = ["</script>"]
-    publish(result, OutDir(tmp_path), runs)
+    result.symptom = Symptom(0, 0, "forward", MARKUP, "key", "output:0")
+    publish(result, OutDir(tmp_path), runs, [(MARKUP, MARKUP)])
     page = visit(tmp_path)
-    for part in ("h1", "#answer", ".details td", "#group-facts", "#source", "#before", "#table", "#runs"):
+    page.click(".details summary")
+    for part in (
+        "h1",
+        "#symptom",
+        "#job",
+        ".details td",
+        "#group-facts",
+        "#source",
+        "#before",
+        "#table",
+        "#runs",
+    ):
         assert MARKUP in page.inner_text(part), part
     assert "\\x1b\\udc80" in page.inner_text("#answer")
     assert page.locator("img").count() == 0
@@ -117,12 +303,14 @@ def test_names_and_source_stay_text(visit, tmp_path):
 
 def test_steps_ranks_flags_and_the_map(visit, tmp_path):
     page = visit(published(tmp_path / "out", fake_runs(steps=2, ranks=2)))
-    assert page.locator("#plot-key span").count() == 4
+    keys = page.locator("#plot-key span")
+    looks = "keys => keys.map(key => [key.textContent, key.style.color])"
+    every = keys.evaluate_all(looks)
+    assert len({(text[0], colour) for text, colour in every}) == 4
     page.select_option("#plot-rank", "1")
-    assert [key[2:] for key in page.locator("#plot-key span").all_inner_texts()] == [
-        "step 0, rank 1",
-        "step 1, rank 1",
-    ]
+    assert [key[2:] for key in keys.all_inner_texts()] == ["step 0, rank 1", "step 1, rank 1"]
+    page.select_option("#plot-step", "1")
+    assert keys.evaluate_all(looks) == every[3:]
     assert page.inner_text("#tensors h3") == "Tensors at step 1 on rank 1"
     assert page.inner_text(".pattern").startswith("A tail: exactly the last 5 elements")
     assert "FLAGS_own" in page.inner_text("#runs")
@@ -147,11 +335,13 @@ def test_a_crash_shows_its_log_and_cause(visit, tmp_path):
     result = inconclusive(RunInfo("base"), other, "killed by SIGSEGV")
     result.verdict, result.stage, result.passes = "crash", "compiler", ["a_pass", "b_pass"]
     result.details = {"bisect": {"trials": [{"passes": ["a_pass"], "error": 0.123456789}], "kept": None}}
-    publish(result, OutDir(tmp_path))
+    output.finish(result, OutDir(tmp_path), rows=[("avoid    ", "leave out b_pass")])
     page = visit(tmp_path)
     assert "Only the onednn run fails: killed by SIGSEGV" in page.inner_text("#answer")
     assert page.inner_text("#log") == other.log_tail
-    assert page.locator("#answer dd").all_inner_texts() == ["compiler", "a_pass, b_pass"]
+    assert page.inner_text("#cause") == "The fault comes with the pass b_pass, and only after a_pass."
+    assert page.inner_text("#job .advice") == "leave out b_pass"
+    page.click(".details summary")
     assert page.locator(".details td").all_inner_texts() == ["a_pass", "0.123457"]
     assert "No flag differs" not in page.inner_text("#runs")  # none was recorded
 

@@ -28,6 +28,7 @@ const badge = (status) => element("span", { class: `status ${status}` }, status)
 const link = (id) => element("a", { href: `#group-${id}` }, id);
 const shortName = (name) => name.replace(/^pd_op\./, "");
 const chain = (ops) => ops.map(shortName).join(" → ");
+const computes = (group) => chain(group.ops) || (group.role ?? "");
 const count = (number) => number.toLocaleString("en");
 const ascending = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
 

@@ -91,7 +91,13 @@ function edgeShape({ ends, path }, centre) {
   return shape("path", { d: outline, class: ends.includes(centre) ? "edge near" : "edge" });
 }
 
-function boxShape(group, { x, y }, selected, hidden) {
+// A group before the fault agrees in the fault's step, though it may inherit the error in the next one.
+function statusAt(group, [step, rank]) {
+  const seen = group.checks.filter((check) => check[0] === step && check[1] === rank).map((check) => check[2]);
+  return STATUSES.find((status) => seen.includes(status)) ?? group.status;
+}
+
+function boxShape(group, status, { x, y }, selected, hidden) {
   const frame = (margin) => ({
     x: x - BOX.width / 2 - margin,
     y: y - margin,
@@ -101,14 +107,15 @@ function boxShape(group, { x, y }, selected, hidden) {
   });
   const several = group.kernels.length > 1;
   const kernel = several ? `${group.kernels.length} kernels` : (group.kernels[0] ?? "").replace(/^\w+\./, "");
-  const fused = several || group.ops.length > 1 ? group.ops.map(shortName).join("→") : "";
-  const about = [`${group.id}: ${group.status}, ${group.phase}`, group.kernels.join(", "), chain(group.ops), group.place];
+  const ops = group.ops.map(shortName).join("→");
+  const fused = several || ops !== kernel ? ops || group.role : "";
+  const about = [`${group.id}: ${status}, ${group.phase}`, group.kernels.join(", "), computes(group), group.place];
   if (hidden) about.push(`${hidden} more neighbours are not drawn`);
-  return shape("a", { href: `#group-${group.id}`, class: group.status, "data-group": group.id }, [
+  return shape("a", { href: `#group-${group.id}`, class: status, "data-group": group.id }, [
     shape("title", {}, about.filter(Boolean).join("\n")),
     selected ? shape("rect", { ...frame(4), class: "ring" }) : "",
     shape("rect", frame(0)),
-    shape("text", { x, y: y + 15, class: "title" }, `${SIGNS[group.status]} ${group.id}  ${kernel}`),
+    shape("text", { x, y: y + 15, class: "title" }, `${SIGNS[status]} ${group.id}  ${kernel}`),
     shape("text", { x, y: y + 29 }, fused || group.place),
     hidden ? shape("text", { x: x + BOX.width / 2 + (selected ? 6 : 3), y: y + 22, class: "beyond" }, `+${hidden}`) : "",
   ]);
@@ -125,12 +132,14 @@ function shorten(label) {
 function drawGraph(groups, centre) {
   const { boxes, edges, width, height } = layOut(groups, neighbourhood(groups, centre));
   const [svg, frame] = [$("#graph"), $("#graph-frame")];
+  const at = groups[centre].at ?? [];
+  replace($("#graph-call"), at.length ? [`at step ${at[0]} on rank ${at[1]}`] : []);
   const zoom = Math.min(Math.max(frame.clientWidth / width, MIN_ZOOM), 1.1);
   filled(svg, { viewBox: `0 0 ${width} ${height}`, width: Math.floor(width * zoom), height: height * zoom }, []);
   const hidden = (group) => [...group.parents, ...group.children].filter((id) => !boxes.has(id)).length;
   replace(svg, [
     edges.map((edge) => edgeShape(edge, centre)),
-    [...boxes].map(([id, box]) => boxShape(groups[id], box, id === centre, hidden(groups[id]))),
+    [...boxes].map(([id, box]) => boxShape(groups[id], statusAt(groups[id], at), box, id === centre, hidden(groups[id]))),
   ]);
   svg.querySelectorAll("text").forEach(shorten);
   const { x, y } = boxes.get(centre);

@@ -20,34 +20,60 @@ async function unpack() {
   return data;
 }
 
+// Scroll to the selected group, unless it already begins in the upper half of the window.
+function reveal(always = false) {
+  const target = $("#no-such-group").hidden ? $("#group") : $("#no-such-group");
+  const { top } = target.getBoundingClientRect();
+  if (always || top < 0 || top > innerHeight / 2) target.scrollIntoView();
+}
+
+// Drawing a group replaces the link that was followed to it. The keyboard goes on from the same part.
+function restoreFocus(before, id) {
+  const replacement = before.dataset.group ? $(`#graph [data-group="${id}"]`) : $("#group-title");
+  (before.isConnected && !before.disabled ? before : replacement).focus({ preventScroll: true });
+}
+
 function start(data) {
   const largest = data.groups.reduce((best, group) => (group.error > best.error ? group : best));
-  const usual = data.groups[data.findings[0]] ?? largest;
-  const addressed = () => data.groups[location.hash.match(/^#group-(\d+)$/)?.[1]];
+  const usual = data.groups[data.first] ?? largest;
+  const asked = () => location.hash.match(/^#group-(.*)$/)?.[1];
+  const addressed = () => (/^\d+$/.test(asked()) ? data.groups[Number(asked())] : undefined);
   const current = () => addressed() ?? usual;
-  const reveal = () => {
-    const { top } = $("#group").getBoundingClientRect();
-    if (top < 0 || top > innerHeight - 200) $("#group").scrollIntoView();
+  let focused = null;
+  const choose = (id) => {
+    if (addressed()?.id === id) return reveal();
+    focused = document.activeElement;
+    location.hash = `group-${id}`;
   };
-  const choose = (id) => (current().id === id ? reveal() : (location.hash = `group-${id}`));
   [$("#loading").hidden, $("#groups").hidden] = [true, false];
   const [plot, table] = [new Plot(data, choose), new Table(data, choose)];
-  const select = () => {
+  const select = (opening) => {
     const group = current();
     showGroup(data, group);
     if (group === largest && group.error && !data.findings.length) {
-      $("#group-title").append(element("span", { class: "dim" }, " · the largest error"));
+      $("#group-title").append(element("span", { class: "dim" }, " · the furthest from the base run"));
     }
     drawGraph(data.groups, group.id);
     plot.select(group.id);
     table.select(group.id);
-    if (addressed()) reveal();
+    $("#no-such-group").hidden = asked() === undefined || Boolean(addressed());
+    const known = `The groups are 0 to ${data.groups.length - 1}, and this is group ${group.id}.`;
+    replace($("#no-such-group"), [`There is no group ${asked()}. ${known}`]);
+    if (focused) restoreFocus(focused, group.id);
+    focused = null;
+    if (asked() !== undefined) reveal(opening);
   };
-  $("#previous").onclick = () => choose(current().id - 1);
-  $("#next").onclick = () => choose(current().id + 1);
-  $("#answer").onclick = (event) => event.target.hash === location.hash && reveal();
-  addEventListener("hashchange", select);
-  select();
+  $("#previous").addEventListener("click", () => choose(current().id - 1));
+  $("#next").addEventListener("click", () => choose(current().id + 1));
+  addEventListener("click", (event) => {
+    const followed = event.target.closest("a");
+    if (!followed || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    if (followed.dataset.filter) return table.showOnly(followed.dataset.filter);
+    choose(Number(followed.getAttribute("href").replace("#group-", "")));
+  });
+  addEventListener("hashchange", () => select(false));
+  select(true);
 }
 
 start(await unpack());

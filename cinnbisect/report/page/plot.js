@@ -1,10 +1,12 @@
-// Error against topological position, on a log scale, with a band each for zero and for infinity.
+// Error against topological position, on a log scale, with a band each for zero, for infinity, and for
+// the groups that have no counterpart in the base run.
 
 const SERIES_COLOURS = ["#1657b8", "#0b8a7a", "#8a4fc2", "#b86e00", "#4d5866", "#c23f87"];
 const SERIES_SIGNS = ["●", "■", "▲", "◆", "▼", "○"];
 const MARGIN = { left: 46, right: 14, top: 22, bottom: 38 };
-const BAND = 20;
+const BAND = 16;
 const JOINED_POINTS = 400; // beyond this, lines and signs would only smear
+const MAX_KEYS = 8;
 const LABELLED_FINDINGS = 12;
 
 class Plot {
@@ -14,23 +16,24 @@ class Plot {
     const series = new Map();
     for (const group of data.groups) {
       for (const [step, rank, status, error] of group.checks) {
-        if (error === null) continue;
         const key = `${step} ${rank}`;
         if (!series.has(key)) series.set(key, { step, rank, points: [] });
         const { points } = series.get(key);
         const last = points.at(-1);
         if (last?.id !== group.id) points.push({ id: group.id, error, status });
-        else if (error > last.error) Object.assign(last, { error, status });
+        else if (status === "wrong" || (last.status !== "wrong" && (error ?? -1) > (last.error ?? -1))) {
+          Object.assign(last, { error, status });
+        }
       }
     }
     this.series = [...series.values()].sort((a, b) => a.step - b.step || a.rank - b.rank);
     $("#errors").hidden = !series.size;
-    this.manyRanks = this.addFilter("rank");
-    this.addFilter("step");
+    this.unmeasured = this.series.some((series) => series.points.some((point) => point.error === null));
+    [this.ranks, this.steps] = [this.addFilter("rank"), this.addFilter("step")];
     this.canvas.onclick = (event) => this.nearest(event, (point) => choose(point.id));
     this.canvas.onmousemove = (event) =>
       this.nearest(event, (point, series) => {
-        this.canvas.title = `group ${point.id}, ${this.name(series)}: ${errorText(point.error)}, ${point.status}`;
+        this.canvas.title = `group ${point.id}, ${this.name(series)}: ${errorText(point.error) || "not measured"}, ${point.status}`;
       });
     new ResizeObserver(() => this.draw()).observe(this.canvas);
   }
@@ -41,11 +44,19 @@ class Plot {
     replace(select, ["all", ...values].map((value) => element("option", {}, value)));
     select.parentElement.hidden = values.length < 2;
     select.onchange = () => this.draw();
-    return values.length > 1;
+    return values;
+  }
+
+  // A series keeps its colour and sign whatever the menus leave out.
+  look(series) {
+    const [step, rank] = [this.steps.indexOf(series.step), this.ranks.indexOf(series.rank)];
+    const colour = this.steps.length > 1 ? step : rank;
+    const sign = this.ranks.length > 1 ? rank : step;
+    return [SERIES_COLOURS[colour % SERIES_COLOURS.length], SERIES_SIGNS[sign % SERIES_SIGNS.length]];
   }
 
   name(series) {
-    return `step ${series.step}` + (this.manyRanks ? `, rank ${series.rank}` : "");
+    return `step ${series.step}` + (this.ranks.length > 1 ? `, rank ${series.rank}` : "");
   }
 
   shown() {
@@ -80,9 +91,10 @@ class Plot {
     for (const series of this.series) for (const point of series.points) widen(point.error);
     widen(this.data.rtol?.[1]);
     [this.low, this.high] = [Math.max(low, -18), Math.min(high, 12)];
-    const [top, bottom] = [MARGIN.top + BAND, height - MARGIN.bottom - BAND];
+    const [top, bottom] = [MARGIN.top + BAND, height - MARGIN.bottom - BAND * (this.unmeasured ? 2 : 1)];
     this.x = (id) => MARGIN.left + ((id + 0.5) / this.data.groups.length) * (width - MARGIN.left - MARGIN.right);
     this.y = (error) => {
+      if (error === null) return bottom + 2 * BAND;
       if (error === 0) return bottom + BAND;
       if (error === Infinity) return top - BAND;
       const share = (Math.log10(error) - this.low) / (this.high - this.low);
@@ -102,15 +114,15 @@ class Plot {
     this.select(this.selected);
     this.drawAxes(width, height);
     const shown = this.shown();
-    const look = (place) => [SERIES_COLOURS[place % SERIES_COLOURS.length], SERIES_SIGNS[place % SERIES_SIGNS.length]];
-    for (let place = shown.length - 1; place >= 0; place--) this.drawSeries(shown[place], ...look(place));
+    for (const series of [...shown].reverse()) this.drawSeries(series, ...this.look(series));
     for (const series of shown) series.points.filter((point) => point.status === "wrong").forEach(this.ring, this);
     this.drawMarks(width);
-    const keys = shown.map((series, place) =>
-      element("span", { style: `color: ${look(place)[0]}` }, `${look(place)[1]} ${this.name(series)}`),
+    const keys = shown.map((series) =>
+      element("span", { style: `color: ${this.look(series)[0]}` }, `${this.look(series)[1]} ${this.name(series)}`),
     );
+    const alike = new Set(shown.map((series) => this.look(series).join())).size < shown.length;
     const crowded = `${shown.length} series: choose a step or a rank to tell them apart`;
-    replace($("#plot-key"), keys.length > SERIES_COLOURS.length ? [crowded] : keys);
+    replace($("#plot-key"), alike || keys.length > MAX_KEYS ? [crowded] : keys);
   }
 
   line(points, colour, dashes = [], width = 1) {
@@ -127,8 +139,8 @@ class Plot {
   }
 
   drawAxes(width, height) {
-    const levels = [[0, "0"], [Infinity, "∞"]];
-    const stride = Math.ceil((this.high - this.low) / 6);
+    const levels = [[0, "0"], [Infinity, "∞"], ...(this.unmeasured ? [[null, "n/a"]] : [])];
+    const stride = Math.ceil((this.high - this.low) / 5);
     for (let power = Math.ceil(this.low / stride) * stride; power <= this.high; power += stride) {
       levels.push([10 ** power, power ? `1e${power}` : "1"]);
     }
@@ -145,15 +157,18 @@ class Plot {
 
   drawMarks(width) {
     const upright = (id) => [[this.x(id), this.y(Infinity) - 4], [this.x(id), this.y(0)]];
-    for (const id of this.data.findings.slice(0, LABELLED_FINDINGS)) this.line(upright(id), "#b3261e", [2, 3]);
-    for (const id of this.data.findings.slice(0, 1)) {
-      this.text(`first wrong: ${id}`, Math.min(Math.max(this.x(id), 60), width - 60), 8, "center", "#b3261e");
+    for (const id of this.data.findings.slice(0, LABELLED_FINDINGS).flat()) this.line(upright(id), "#b3261e", [2, 3]);
+    for (const ids of this.data.findings.slice(0, 1)) {
+      const names = ids.length > 4 ? `${ids.length} groups` : ids.join(", ");
+      const x = Math.min(Math.max(this.x(this.data.first), 100), width - 100);
+      this.text(`first wrong: ${ids.length > 1 ? "one of " : ""}${names}`, x, 8, "center", "#b3261e");
     }
-    if (this.data.rtol) {
-      const [dtype, rtol] = this.data.rtol;
-      this.line([[MARGIN.left, this.y(rtol)], [width - MARGIN.right, this.y(rtol)]], "#5b6572", [6, 4]);
-      this.text(`rtol ${errorText(rtol)} ${dtype && `(${dtype})`}`, MARGIN.left + 4, this.y(rtol) - 8, "left");
-    }
+    const [dtype, rtol] = this.data.rtol ?? [];
+    if (this.data.rtol) this.line([[MARGIN.left, this.y(rtol)], [width - MARGIN.right, this.y(rtol)]], "#5b6572", [6, 4]);
+    replace($("#plot-levels"), [
+      this.data.rtol ? `The dashed line is rtol ${errorText(rtol)}${dtype && `, for ${dtype}`}. ` : "",
+      this.unmeasured ? "At n/a the base run has nothing to compare with." : "",
+    ]);
   }
 
   drawSeries(series, colour, sign) {
@@ -163,7 +178,8 @@ class Plot {
       for (const [x, y] of points) this.pen.fillRect(x - 1, y - 1, 2, 2);
       return;
     }
-    this.line(points, colour + (points.length > 60 ? "30" : "90"));
+    const measured = points.filter((_, place) => series.points[place].error !== null);
+    this.line(measured, colour + (points.length > 60 ? "30" : "90"));
     this.pen.save();
     this.pen.font = `${points.length > 60 ? 6 : 10}px system-ui, sans-serif`;
     for (const [x, y] of points) this.text(sign, x, y, "center", colour);
