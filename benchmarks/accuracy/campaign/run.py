@@ -144,6 +144,8 @@ def judge(trial, report, gap, drift):
         if report["verdict"] != "match":
             return "inconclusive" if report["verdict"] == "inconclusive" else "FALSE ALARM"
         return "match" if drift > DRIFTED else "no drift"
+    if report["verdict"] == "crash":
+        return "CRASH"
     text = (HERE / "model.py").read_text().splitlines()
     (guilty,) = [number for number, line in enumerate(text, 1) if LINES[trial["op"]] in line]
     if any(guilty not in [source["line"] for source in finding["sources"]] for finding in report["findings"]):

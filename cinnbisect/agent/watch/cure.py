@@ -46,6 +46,8 @@ def search(program: WatchedProgram, snapshot: Snapshot, request: Json, shows_sym
     found = [kernels for kernels in suspects if cures(kernels)][:1] or filter(cures, [together, possible])
     enough = next(iter(found), None)
     minimal = enough if enough is None or enough in suspects else _minimal(enough, cures)
+    if len(trials) >= MAX_TRIALS:  # the search then took untried sets for ones that do not cure
+        minimal = None
     listed = [{"kernels": list(kernels), "cures": cured} for kernels, cured in trials.items() if kernels]
     return {"repeats": True, "trials": listed, "minimal": minimal}
 

@@ -35,6 +35,7 @@ class Variant:
     # By half: taps on the gradients, which the script is never handed as they are.
     result_taps: dict[str, Taps[str]] = field(default_factory=dict)
     taps: dict[str, Taps[Any]] = field(default_factory=dict)  # by half: taps on inner values
+    parameters: Tensors = field(default_factory=dict)  # the buffers that all of its runs use
 
 
 @dataclass

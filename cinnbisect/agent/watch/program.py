@@ -39,6 +39,17 @@ def _paddle_may_refuse() -> Iterator[None]:
         raise CannotRun(str(error)) from error
 
 
+def _in_own_buffers(inputs: Tensors, variant: Variant) -> Tensors:
+    """A script's parameters never move, and some kernels rely on it: oneDNN's keep a weight's address."""
+    for label, tensor in inputs.items():
+        if label.startswith("param:") and tensor._is_initialized():
+            if label in variant.parameters:
+                variant.parameters[label].copy_(tensor.detach(), True)
+            inputs[label] = variant.parameters.setdefault(label, tensor.detach()).detach()
+            inputs[label].stop_gradient = tensor.stop_gradient
+    return inputs
+
+
 class EditableCopy:
     """A copy of the compiled program, addressed by the nodes and values of its recorded graph."""
 
@@ -144,6 +155,6 @@ class WatchedProgram:
 
     def rerun(self, variant: Variant, snapshot: Snapshot) -> Rerun:
         """Run a compiled variant as far as the script's own call has got."""
-        rerun = Rerun(self, variant, snapshot, copied(snapshot.inputs))
+        rerun = Rerun(self, variant, snapshot, _in_own_buffers(copied(snapshot.inputs), variant))
         rerun.finish(snapshot.gradients)
         return rerun

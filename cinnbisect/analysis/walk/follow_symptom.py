@@ -19,6 +19,9 @@ from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 from cinnbisect.model.watch import CureTrials
 
+# If more kernels than this must be replaced together, the cure alone says too little about each of them.
+MAX_BY_CURE_ALONE = 3
+
 _INEXACT = "it is within the tolerance, but far less accurate than its ops"
 _CURE_ALONE = "the cure below; the recorded tensors do not show the error"
 _NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and replacing other kernels cures")
@@ -58,7 +61,7 @@ def _blame_what_cures(walk: Walk, kernels: set[int]) -> None:
         fault, cleared = _judge_strictly(walk, unit)
         # A kernel that is as accurate as its ops cures only because other rounding errors take its place.
         # But inside a loop, the recording holds only the last iteration.
-        if fault is None and (not cleared or "/" in unit.block):
+        if fault is None and len(curing) <= MAX_BY_CURE_ALONE and (not cleared or "/" in unit.block):
             cut = Cut(walk.outcomes[unit].ops)
             fault = Fault(members, Ruling("wrong", confirmed=True), cut, None, "", "cure", _CURE_ALONE)
         if fault is not None:
