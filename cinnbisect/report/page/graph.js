@@ -92,9 +92,10 @@ function edgeShape({ ends, path }, centre) {
 }
 
 // A group before the fault agrees in the fault's step, though it may inherit the error in the next one.
+// One that was not recorded in that step is shown as unchecked.
 function statusAt(group, [step, rank]) {
   const seen = group.checks.filter((check) => check[0] === step && check[1] === rank).map((check) => check[2]);
-  return STATUSES.find((status) => seen.includes(status)) ?? group.status;
+  return STATUSES.find((status) => seen.includes(status)) ?? (step === undefined ? group.status : "unchecked");
 }
 
 function boxShape(group, status, { x, y }, selected, hidden) {
