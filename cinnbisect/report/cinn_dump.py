@@ -40,22 +40,22 @@ class _Builder:
         self.kernels: list[Node] = []
         self.values: list[Value] = []
         self._numbers: dict[str, int] = {}
-        self._behind: list[frozenset[int]] = []  # by value: the nearest groups that it comes from
+        self._writers: list[frozenset[int]] = []  # by value: the nearest groups that it comes from
 
     def add_block(self, block: list[Op], entering: frozenset[int]) -> frozenset[int]:
-        """``entering`` are the groups behind the block's arguments. Return those behind what it yields."""
-        behind: frozenset[int] = frozenset()
+        """``entering`` are the groups that the block's arguments come from. Return those of its results."""
+        writers: frozenset[int] = frozenset()
         for op in block:
             if id(op) in self._fusions:
                 self._add_fusion(self._fusions[id(op)], entering)
                 continue
             inputs = self._read(op.inputs, op.input_types, entering)
-            behind = self._groups_behind(inputs)
-            behind = behind.union(*[self.add_block(inner, behind) for inner in op.blocks])
-            node = Node(op.name, inputs, self._write(op, behind), attrs=op.attrs)
+            writers = self._nearest_writers(inputs)
+            writers = writers.union(*[self.add_block(inner, writers) for inner in op.blocks])
+            node = Node(op.name, inputs, self._write(op, writers), attrs=op.attrs)
             self.ops.append(node)
             self.kernels.append(node)
-        return behind
+        return writers
 
     def _add_fusion(self, fusion: cinn_dump.Fusion, entering: frozenset[int]) -> None:
         group = Group(len(self._groups), self._name, "forward", [fusion.op.name], fusion.members, [])
@@ -71,14 +71,14 @@ class _Builder:
                 group.op_nodes.append(len(self.ops))
                 self.ops.append(Node(op.name, operands, self._write(op, own), attrs=op.attrs))
         self._numbers.update(zip(fusion.op.outputs, outputs))
-        group.kernel_nodes, group.parents = [len(self.kernels)], sorted(self._groups_behind(inputs))
+        group.kernel_nodes, group.parents = [len(self.kernels)], sorted(self._nearest_writers(inputs))
         group.inputs, group.outputs = ([Pair(value, None) for value in side] for side in (inputs, outputs))
         group.checks = [Check(self._call, None, 0, 0, "unchecked")]
         self.kernels.append(Node(fusion.op.name, inputs, outputs, attrs=f"id={fusion.op.id}"))
         self._groups.append(group)
 
-    def _groups_behind(self, values: Iterable[int]) -> frozenset[int]:
-        return frozenset().union(*(self._behind[value] for value in values))
+    def _nearest_writers(self, values: Iterable[int]) -> frozenset[int]:
+        return frozenset().union(*(self._writers[value] for value in values))
 
     def _read(self, names: list[str], types: list[Type], entering: frozenset[int]) -> tuple[int, ...]:
         """A name that nothing has assigned is an argument of the block."""
@@ -87,11 +87,11 @@ class _Builder:
             for name, kind in zip(names, types)
         )
 
-    def _write(self, op: Op, behind: frozenset[int]) -> tuple[int, ...]:
-        return tuple(self._new(name, kind, behind) for name, kind in zip(op.outputs, op.output_types))
+    def _write(self, op: Op, writers: frozenset[int]) -> tuple[int, ...]:
+        return tuple(self._new(name, kind, writers) for name, kind in zip(op.outputs, op.output_types))
 
-    def _new(self, name: str, kind: Type, behind: frozenset[int]) -> int:
+    def _new(self, name: str, kind: Type, writers: frozenset[int]) -> int:
         self._numbers[name] = len(self.values)
         self.values.append(Value(kind[0], tuple(kind[1])))
-        self._behind.append(behind)
+        self._writers.append(writers)
         return self._numbers[name]

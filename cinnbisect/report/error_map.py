@@ -57,7 +57,7 @@ class _Axis:
         self.off += np.bincount(self.bins.of(indices), counts, self.bins.count).astype(np.int64)
 
     def pattern(self, off: int, total: int) -> str:
-        """Describe the indices, unless so few elements would avoid the others by chance."""
+        """Describe where along this axis the wrong elements lie, unless chance could have put them there."""
         spread, size = self.spread, self.bins.size
         share = spread.places / size
         if share == 1 or (share**off > 1e-3 and off < share * total):
@@ -155,7 +155,7 @@ class _Mapper:
 
 
 def _surely_agrees(base: Array, other: Array, atol: float) -> bool:
-    """Spare the usual chunk the exact test, which widens it."""
+    """A quick test that most chunks pass. The exact one is slow, since it converts them to float64."""
     return base.dtype.name in ("float32", "float64") and float(np.abs(other - base).max()) < 0.99 * atol
 
 

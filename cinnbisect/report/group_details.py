@@ -29,15 +29,16 @@ Runs = tuple[Run, Run]
 # The page is written after every comparison, so it rereads only so much, beginning at the first
 # finding. `show` has no such limit. Either limit takes two or three seconds if every element is off.
 PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 24, 1 << 25
-REFUND = 0.75  # of the cost of a tensor that agrees, which the comparator reads far faster
+# A tensor that agrees is compared far faster, so this share of its cost is given back to the allowance.
+REFUND = 0.75
 TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
-PAGE_SOURCES = 20  # of the wrong groups, so many get their generated source
+PAGE_SOURCES = 20  # the most wrong groups whose generated source the page holds
 OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
 
 @dataclass
 class Allowance:
-    """How many more elements may be read."""
+    """How much more may be read: elements of tensors, or kernels' sources."""
 
     left: float = math.inf
 
@@ -69,7 +70,7 @@ def generated_source(run: RunInfo, group: Group) -> str:
 
 
 class Evidence:
-    """Without runs, it gives only what the result itself holds."""
+    """Reads a group's tensors and programs. Without runs, it gives only what the result itself holds."""
 
     def __init__(self, result: Result, runs: Runs | None, compared: bool = True) -> None:
         self._result, self._compared = result, compared
@@ -84,7 +85,7 @@ class Evidence:
     def finding(self, group: Group) -> Finding | None:
         return self._findings.get(group.id)
 
-    def telling_check(self, group: Group, checks: list[Check]) -> Check | None:
+    def check_to_show(self, group: Group, checks: list[Check]) -> Check | None:
         """Choose the call of the group's finding, or else the first with its worst status."""
         finding = self.finding(group)
         return min(
@@ -112,11 +113,15 @@ class Evidence:
         return self._base_values[check.base_call]
 
     def _before(self, check: Check, call: Call) -> Graph:
-        twin = self._base_call(check)
-        return (twin.program if twin else self._programs.get(call.program.key, call.program)).ops
+        base_call = self._base_call(check)
+        return (base_call.program if base_call else self._programs.get(call.program.key, call.program)).ops
 
-    def _named(self, group: Group) -> Iterator[tuple[str, Pair]]:
-        """A wrong output matches no base value, so only its finding knows which it stands for."""
+    def _named_values(self, group: Group) -> Iterator[tuple[str, Pair]]:
+        """Yield a group's inputs and outputs, each with its name, such as ``output_0``.
+
+        A wrong output equals no base value, so the group could not be paired with one. The finding knows
+        which base value it should have equalled.
+        """
         finding = self.finding(group)
         blamed = {finding.value.value: finding.value} if finding and finding.value else {}
         for number, pair in enumerate(group.inputs):
@@ -129,10 +134,10 @@ class Evidence:
         call = self._call(check)
         if call is None or check is None:
             return {}
-        found = {name: call.tensors.get(pair.value) for name, pair in self._named(group)}
+        found = {name: call.tensors.get(pair.value) for name, pair in self._named_values(group)}
         if self._compared:
             base, before = self._base(check), self._before(check, call)
-            paired = {f"base_{name}": pair.base_value for name, pair in self._named(group)}
+            paired = {f"base_{name}": pair.base_value for name, pair in self._named_values(group)}
             nodes = [before.nodes[index] for index in group.op_nodes if 0 <= index < len(before.nodes)]
             inner = [value for node in nodes for value in node.outputs if value not in paired.values()]
             paired |= {f"base_value_{value}": value for value in inner}
@@ -147,17 +152,17 @@ class Evidence:
             return GroupView(check)
         view = GroupView(check, self._before(check, call), call.program.kernels)
         base = self._base(check)
-        for name, pair in self._named(group):
+        for name, pair in self._named_values(group):
             tensor = call.tensors.get(pair.value)
-            twin = None if pair.base_value is None else base.get(pair.base_value)
-            shown = self._tensor_view(name, pair.value, call, twin, reads or Allowance())
-            if tensor and twin and maps and name.startswith("output"):
-                shown.map = self._map(shown, twin, tensor, maps)
+            base_tensor = None if pair.base_value is None else base.get(pair.base_value)
+            shown = self._tensor_view(name, pair.value, call, base_tensor, reads or Allowance())
+            if tensor and base_tensor and maps and name.startswith("output"):
+                shown.map = self._map(shown, base_tensor, tensor, maps)
             view.tensors.append(shown)
         return view
 
     def _tensor_view(
-        self, name: str, value: int, call: Call, twin: Tensor | None, reads: Allowance
+        self, name: str, value: int, call: Call, base_tensor: Tensor | None, reads: Allowance
     ) -> TensorView:
         graph, tensor = call.program.kernels, call.tensors.get(value)
         if call.program not in self._labels:
@@ -173,40 +178,46 @@ class Evidence:
         if view.rms is None and tensor.stored and is_inexact(tensor.dtype) and reads.take(_cost(tensor)):
             view.rms = rms_of(tensor)
         if self._compared:
-            self._compare(view, twin, tensor, reads)
+            self._compare(view, base_tensor, tensor, reads)
         return view
 
-    def _compare(self, view: TensorView, twin: Tensor | None, tensor: Tensor, reads: Allowance) -> None:
+    def _compare(
+        self, view: TensorView, base_tensor: Tensor | None, tensor: Tensor, reads: Allowance
+    ) -> None:
         tolerance = self._result.tolerance
-        if twin is None:
+        if base_tensor is None:
             view.note = "no counterpart"
-        elif twin.digest and (twin.digest, twin.shape, twin.dtype) == (
+        elif base_tensor.digest and (base_tensor.digest, base_tensor.shape, base_tensor.dtype) == (
             tensor.digest,
             tensor.shape,
             tensor.dtype,
         ):
-            view.comparison = compare(twin, tensor, tolerance)
-        elif (twin, tensor) in self._seen:  # as another group's output or input
-            view.comparison, view.note = self._seen[twin, tensor]
+            view.comparison = compare(base_tensor, tensor, tolerance)
+        elif (base_tensor, tensor) in self._seen:  # as another group's output or input
+            view.comparison, view.note = self._seen[base_tensor, tensor]
         elif reads.take(_cost(tensor)):
-            view.comparison = compare(twin, tensor, tolerance)
+            view.comparison = compare(base_tensor, tensor, tolerance)
             reads.left += REFUND * tensor.size * view.comparison.agrees
             # A compiler may pass a value between its kernels in another shape, or with the other sign.
             if not view.comparison.agrees:
-                for match in best_matches(tensor, {0: twin}, tolerance):
+                for match in best_matches(tensor, {0: base_tensor}, tolerance):
                     view.note = f"agrees once {'negated' if match.meaning.negated else 'reshaped'}"
-            self._seen[twin, tensor] = view.comparison, view.note
+            self._seen[base_tensor, tensor] = view.comparison, view.note
         else:
             view.note = OVER_LIMIT
 
-    def _map(self, view: TensorView, twin: Tensor, tensor: Tensor, maps: Allowance) -> ErrorMap | None:
-        alike = twin.stored and tensor.stored and (twin.dtype, twin.size) == (tensor.dtype, tensor.size)
+    def _map(self, view: TensorView, base_tensor: Tensor, tensor: Tensor, maps: Allowance) -> ErrorMap | None:
+        alike = (
+            base_tensor.stored
+            and tensor.stored
+            and (base_tensor.dtype, base_tensor.size) == (tensor.dtype, tensor.size)
+        )
         if not alike or (view.comparison and view.comparison.agrees):
             return None
         if not maps.take(tensor.size + MAP_OVERHEAD):
             view.note = "for its map, use `cinnbisect show`"
             return None
-        return error_map(twin, View(tensor, twin.shape), self._result.tolerance)
+        return error_map(base_tensor, View(tensor, base_tensor.shape), self._result.tolerance)
 
     def page_views(self) -> Iterator[tuple[Group, GroupView]]:
         """Yield every group, those nearest to a finding first, since the limits may end the reading."""
@@ -217,7 +228,7 @@ class Evidence:
         for group in sorted(
             self._result.groups, key=lambda g: (order.get(g.id, math.inf), abs(g.id - centre))
         ):
-            check = self.telling_check(group, group.checks)
+            check = self.check_to_show(group, group.checks)
             if group.status == "agrees" and (error := wording.largest_error(group) or 0) > rtol:
                 # Its high point in the plot is what a reader will want explained.
                 check = next(c for c in group.checks if wording.measured_error(group, c) == error)

@@ -56,7 +56,7 @@ def print_group(
 ) -> None:
     status = f"  {group.status}" if compared else ""
     screen.line(f"Group {group.id}{status}", _STYLES[group.status] or "bold")
-    told = wording.evidence_rows(finding) if finding else []
+    evidence = wording.evidence_rows(finding) if finding else []
     rows = [
         ("program", group.program),
         ("phase", group.phase * (compared or bool(group.sources))),
@@ -72,7 +72,7 @@ def print_group(
         ("cause", f"group {group.cause}" if group.status == "inherits" and group.cause is not None else ""),
         ("why", why),
         ("with", wording.blamed_with(group, finding)),
-        *told,
+        *evidence,
     ]
     screen.rows(row for row in rows if row[1])
     if group.sources:

@@ -64,7 +64,7 @@ def _agreement(seen: Comparison) -> str:
 
 
 def element_cells(element: Element) -> list[str]:
-    """Return an element's index, both values, and their ratio, which gives a wrong factor away."""
+    """Return an element's index, both values, and their ratio, which reveals a wrong factor."""
     try:
         ratio = float(element.other) / float(element.base)
     except (ValueError, ZeroDivisionError):

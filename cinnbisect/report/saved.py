@@ -10,9 +10,7 @@ from typing import Literal
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_programs, is_eager
 from cinnbisect.analysis.source_names import name_sources
-from cinnbisect.analysis.verdict import (
-    inconclusive,
-)
+from cinnbisect.analysis.verdict import inconclusive
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.formats.run_files import damaged
@@ -24,7 +22,7 @@ from cinnbisect.report import wording
 from cinnbisect.report.cinn_dump import read_dump
 from cinnbisect.report.group_details import Evidence, open_runs
 
-_WANTED = "Give the --out directory of another command, one of its runs, or a CINN dump."
+_WHAT_TO_GIVE = "Give the --out directory of another command, one of its runs, or a CINN dump."
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Saved:
         return groups[number]
 
     def check(self, group: Group, step: int | None, rank: int | None, call: int | None) -> Check | None:
-        """Choose one of the calls that ran a group. ``call`` counts those that the step and rank leave."""
+        """Choose a call that ran a group. ``call`` is a position among those of that step and rank."""
         checks = [c for c in group.checks if step in (None, c.step) and rank in (None, c.rank)]
         if group.checks and not checks:
             steps, ranks = sorted({c.step for c in group.checks}), sorted({c.rank for c in group.checks})
@@ -61,7 +59,7 @@ class Saved:
                 f"on {wording.counted('rank', ranks)}."
             )
         if call is None:
-            return Evidence(self.result, None).telling_check(group, checks)
+            return Evidence(self.result, None).check_to_show(group, checks)
         if not 0 <= call < len(checks):
             raise InputError(
                 f"group {group.id} has {wording.plural(len(checks), 'call')} there, counted from 0."
@@ -82,10 +80,10 @@ def open_saved(path: Path) -> Saved:
             return _open_directory(path.parent)
         if not path.is_file():
             raise InputError(
-                f"{path} {'is not a plain file' if path.exists() else 'does not exist'}. {_WANTED}"
+                f"{path} {'is not a plain file' if path.exists() else 'does not exist'}. {_WHAT_TO_GIVE}"
             )
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. {_WANTED}") from error
+        raise InputError(f"cannot read {path}: {error.strerror}. {_WHAT_TO_GIVE}") from error
     run, groups = read_dump(path)
     return Saved(path, "dump", _unjudged(run, groups, "a dump holds no values"), run)
 
@@ -103,12 +101,12 @@ def _open_directory(path: Path) -> Saved:
         return Saved(path, "run", _unjudged(run, groups, "a single run is compared with nothing"), run)
     inner = [entry for entry in sorted(path.iterdir()) if is_run(entry) or (entry / REPORT).is_file()]
     inner += sorted(path.glob("*_programs.*"))
-    hint = f"Give one of these: {wording.listed([str(entry) for entry in inner])}" if inner else _WANTED
+    hint = f"Give one of these: {wording.listed([str(entry) for entry in inner])}" if inner else _WHAT_TO_GIVE
     raise InputError(f"{path} is neither a result nor a run. {hint}")
 
 
 def _keep_known_ops(group: Group, program: Program) -> None:
-    """Without the base run's values, a whole chain of new kernels is laid to the last of them."""
+    """List only the ops that survived. Without a base run, we cannot tell which ones a kernel fused."""
     if program.kernels is not program.ops:
         kernels = [program.kernels.nodes[index] for index in group.kernel_nodes]
         group.op_nodes = [node.op for node in kernels if node.op is not None]

@@ -55,9 +55,11 @@ def _list_dump(screen: Screen, saved: Saved, groups: Sequence[Group]) -> None:
     calls, everything = saved.run.calls if saved.run else [], saved.result.groups
     ops = sum(len(call.program.ops.nodes) for call in calls)
     size = f"{wording.plural(len(calls), 'program')} of {wording.plural(ops, 'op')}"
-    early = bool(everything) and all(group.kernels == ["cinn_op.group"] for group in everything)
-    count = wording.plural(len(everything), "group" if early else "fusion group")
-    screen.labelled("CINN DUMP  ", f"{count}{', from before clustering,' * early} in {size}", "bold")
+    before_clustering = bool(everything) and all(group.kernels == ["cinn_op.group"] for group in everything)
+    count = wording.plural(len(everything), "group" if before_clustering else "fusion group")
+    screen.labelled(
+        "CINN DUMP  ", f"{count}{', from before clustering,' * before_clustering} in {size}", "bold"
+    )
     if not everything:
         screen.labelled("", f"This dump is from before fusion or after lowering. {ADVICE}.")
     if groups:
@@ -69,9 +71,9 @@ def _list_dump(screen: Screen, saved: Saved, groups: Sequence[Group]) -> None:
 def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     screen = Screen()
     try:
-        evidence, lacking = saved.evidence, ""
+        evidence, why_no_tensors = saved.evidence, ""
     except InputError as error:
-        evidence, lacking = Evidence(saved.result, None), str(error)
+        evidence, why_no_tensors = Evidence(saved.result, None), str(error)
     view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
     readers = [other.id for other in saved.result.groups if group.id in other.parents]
     finding, rtol = evidence.finding(group), evidence.usual_rtol()
@@ -83,6 +85,6 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     group_text.print_view(screen, group, view, titles, saved.kind != "dump")
     if code := generated_source(saved.result.other, group):
         group_text.print_source(screen, code)
-    if lacking:
+    if why_no_tensors:
         screen.line()
-        screen.labelled("Note: ", lacking, "yellow")
+        screen.labelled("Note: ", why_no_tensors, "yellow")

@@ -68,10 +68,10 @@ function layOut(groups, ids) {
 // Put each slot under those that it reads, push the overlaps apart, and centre the boxes.
 function place(layer) {
   const mean = (numbers) => numbers.reduce((sum, number) => sum + number, 0) / (numbers.length || 1);
-  for (const stop of layer) stop.wish = mean(stop.above.map((other) => other.x));
+  for (const stop of layer) stop.wantedX = mean(stop.above.map((other) => other.x));
   let edge = -Infinity;
-  for (const stop of layer.sort((a, b) => a.wish - b.wish)) {
-    stop.x = Math.max(stop.wish, edge + stop.width / 2);
+  for (const stop of layer.sort((a, b) => a.wantedX - b.wantedX)) {
+    stop.x = Math.max(stop.wantedX, edge + stop.width / 2);
     edge = stop.x + stop.width / 2;
   }
   const middle = mean(layer.filter((stop) => stop.width > BOX.lane).map((stop) => stop.x));
