@@ -19,7 +19,7 @@ def unpack_recorded(model, directory):
     with tarfile.open(ACCURACY / "cinn" / f"{model}.tar.xz") as archive:
         for member in archive:
             name = member.name.removeprefix("./")
-            if member.isfile() and name.startswith((f"{model}.py", "healthy/processes/")):
+            if not member.isdir() and name.startswith((f"{model}.py", "healthy/processes/")):
                 (directory / name).parent.mkdir(parents=True, exist_ok=True)
                 (directory / name).write_bytes(archive.extractfile(member).read())
     return directory / f"{model}.py", directory / "healthy"

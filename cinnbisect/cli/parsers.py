@@ -96,6 +96,7 @@ def _diff(subparsers: Any) -> None:
 def _bisect(subparsers: Any) -> None:
     summary = "find the stage, and the passes or op types, that bring a fault in"
     example = (
+        "cinnbisect bisect cinnbisect-runs/1   # in place of SCRIPT, the result of an earlier run\n"
         "cinnbisect bisect train.py --profile onednn --out search   # the same line resumes it\n"
         "cinnbisect bisect inference.json --inputs inputs.npz"
     )

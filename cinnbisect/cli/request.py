@@ -140,7 +140,11 @@ class Request:
             lines += (
                 [self.reduce_line(result, out)] if result.other.settings.get("compiler") == "none" else []
             )
-        elif result.findings and result.findings[0].confirmed and result.findings[0].kind == "value":
+        elif (
+            result.findings
+            and result.findings[0].confirmed
+            and result.findings[0].kind in ("value", "rewrite")
+        ):
             lines.append(self.reduce_line(result, out))
         return lines
 

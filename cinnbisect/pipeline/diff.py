@@ -14,8 +14,9 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Finding, Result, Tolerance
+from cinnbisect.model.result import Result, Tolerance
 from cinnbisect.model.run import RunInfo
+from cinnbisect.pipeline.advice import suggest_untried
 from cinnbisect.runner.replayer import PaddleReplayer
 
 # Of the variables that a run names, replay takes only these: a run from elsewhere is data.
@@ -63,22 +64,9 @@ def assess_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python:
     if other.info.compiler == base.info.compiler == "none":
         result.notices.append("neither run was compiled")
     if other.info.settings.get("compiler") == "cinn" and not is_eager(base):
-        for finding in result.findings:
-            finding.workaround = _cinn_workaround(result, finding)
+        suggest_untried(result.findings, result.groups, base)
     return result
 
 
 def compare_directories(base: Path, other: Path, tolerance: Tolerance, python: str | None) -> Result:
     return compare_runs(open_run(base), open_run(other), tolerance, python)
-
-
-def deniable_ops(result: Result | Assessment, finding: Finding) -> list[str]:
-    """Return names that keep a finding's ops out of CINN. It tests them before and after converting."""
-    members = [name for number in finding.groups for name in result.groups[number].members]
-    names = (name.partition(".")[2] for name in (*finding.ops, *members))
-    return sorted({name for name in names if name not in ("full", "full_int_array", "generate_shape", "")})
-
-
-def _cinn_workaround(result: Assessment, finding: Finding) -> str:
-    names = [name for name in deniable_ops(result, finding) if name.isidentifier()]
-    return f"FLAGS_deny_cinn_ops='{';'.join(names)}'" if names else ""

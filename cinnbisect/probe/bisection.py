@@ -19,7 +19,7 @@ from cinnbisect.runner.env import Env
 from cinnbisect.runner.launch import CinnUnavailable
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.script import find_python
-from cinnbisect.search.bisect.passes import Command, bisect
+from cinnbisect.search.bisect.job import Command, bisect
 from cinnbisect.search.bisect.stages import Ladder
 from cinnbisect.search.bisect.summary import Bisection, Rung
 from cinnbisect.search.journal import Journal

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,7 @@ import networkx as nx
 
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.model.errors import ReplayError
-from cinnbisect.model.graph import Graph, Node
+from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.result import Finding, Result, Tolerance
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor, View, is_inexact
@@ -138,15 +138,21 @@ class Site:
             yield last
 
 
-def crash_sites(base: Run, decomposes: bool) -> list[Site]:
-    """A crash leaves no finding, so each block of each program is a suspect, in order of execution."""
+def crash_sites(base: Run, decomposes: bool, lines: Collection[Source]) -> list[Site]:
+    """A crash leaves no finding, so each block of each program is a suspect, in order of execution.
+
+    Where the compiler has named the ``lines`` of the group that it failed on, a cut grows from their ops.
+    """
+    named = {(source.file, source.line) for source in lines}
     sites = []
     for program in dict.fromkeys(call.program for call in base.calls):
         if program.replay is not None and program.kernels is program.ops:
             calls = [call.tensors for call in base.calls if call.program is program][:MAX_CALLS]
             for block in dict.fromkeys(node.block for node in program.ops.nodes):
                 site = Site(program, calls, (), block=block)
-                site.suspects = tuple(site.usable())
+                sources = {index: program.ops.nodes[index].source for index in site.usable()}
+                near = (i for i, source in sources.items() if source and (source.file, source.line) in named)
+                site.suspects = tuple(near) or tuple(sources)
                 if decomposes and block == "backward":
                     with contextlib.suppress(ReplayError):
                         _move_to_forward_ops(site)

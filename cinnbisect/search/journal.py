@@ -35,6 +35,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     kind: Kind = ""
     cause: str = ""  # equal for two crashes that are the same one
     text: str = ""  # what was seen, in words
+    moved: bool = False  # the fault is gone, but a group is wrong that was not wrong before
     call: int = 0  # the first call that went wrong
     error_class: str = ""  # the word by which a reproducer knows this error from others
 

@@ -25,15 +25,24 @@ def needed_steps(count: int, oracle: Oracle) -> Needed:
     oracle.again(tuple(range(count)))
     while True:
         was_flaky = oracle.flaky
-        steps = smallest_subset(_by_prefixes(count, oracle), oracle, whole_chunks=False)
+        steps = fewest_steps(count, oracle)
         _double_check(steps, oracle)
         if oracle.flaky == was_flaky:
             unsure = (s for s in steps if len(steps) > 1 and oracle(_without(steps, s)) == "cannot tell")
             return Needed(steps, tuple(unsure))
 
 
+def fewest_steps(count: int, oracle: Oracle) -> Choice:
+    """Like ``needed_steps``, for trials that are too slow to repeat. It trusts each answer."""
+    return smallest_subset(_by_prefixes(count, oracle), oracle, whole_chunks=False)
+
+
 def _by_prefixes(count: int, oracle: Oracle) -> Choice:
-    """Throughout, the first ``count`` steps with the ``needed`` ones are bad."""
+    """Find the last needed step by bisecting on the length of the list, then the one before it, and so on.
+
+    ``needed`` holds the steps found so far. At all times, those together with the first ``count`` steps
+    are bad, and together with the first ``harmless`` steps they are not.
+    """
     needed: Choice = ()
     while count and not (needed and oracle(needed) == "bad"):
         harmless = 0

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 import signal
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from typing import Any
 import msgspec
 
 from cinnbisect.agent.common.error_text import error_class, error_line
+from cinnbisect.agent.common.sealed import write_sealed
+from cinnbisect.formats.report_file import REPORT
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
-from cinnbisect.model.run import RunInfo
+from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import DTYPES, ArrayTensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.report.wording import difference, plural
@@ -26,6 +29,7 @@ from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.worker import Reply
 from cinnbisect.search.cuts import Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
+from cinnbisect.search.kernel_site import kernel_site
 from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
 from cinnbisect.search.worker import TrialWorker, switches_a_stage
@@ -44,6 +48,21 @@ _INCIDENTAL_FLAGS = (
 
 def switches(variables: dict[str, str]) -> dict[str, str]:
     return {n: value for n, value in variables.items() if _SWITCH.fullmatch(n) and _SETTING.fullmatch(value)}
+
+
+def recorded_profile(result: Result, path: Path) -> Profile:
+    if not result.other.settings:
+        raise InconclusiveError(f"{path / REPORT} compares runs that hold no Paddle program to replay.")
+    try:
+        profile = msgspec.convert(result.other.settings, Profile)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path / REPORT} has a damaged profile: {error}. Give --profile.") from error
+    if profile.compiler not in ("none", "passes", "cinn"):
+        raise InputError(
+            f"the run's compiler is a plugin, and code that a run names is never loaded unasked. "
+            f"If you trust it, add --profile {profile.reference}"
+        )
+    return profile.replace(env=switches(profile.env))
 
 
 def decomposes(info: RunInfo) -> bool:
@@ -81,7 +100,7 @@ class ReplayTrials:
     def reproduce(self, profile: Profile) -> Candidate:
         """Return the first of the growing cuts that fails. Raise ``ReplayError`` if none does."""
         unclear, tried = "no op can be replayed", 0
-        for site in self._sites():
+        for site in self._sites(profile):
             self._survey(site, profile)
             for ops in site.growing() if site.suspects else ():
                 for candidate in self._variants(Candidate(site, ops, profile, len(site.calls))):
@@ -93,12 +112,27 @@ class ReplayTrials:
                     tried = max(tried, len(ops) if outcome.answer == "good" else 0)
         raise ReplayError(f"cuts of up to {plural(tried, 'op')} give the right result" if tried else unclear)
 
-    def _sites(self) -> list[Site]:
+    def _sites(self, profile: Profile) -> Iterator[Site]:
         result = self._result
         base = open_run(Path(result.base.path))
         if result.verdict == "crash":
-            return crash_sites(base, self._decomposes)
-        return [finding_site(result, base, open_run(Path(result.other.path)), self._decomposes)]
+            yield from crash_sites(base, self._decomposes, result.other.failed_group_sources)
+            return
+        if not result.findings:
+            raise ReplayError("a result is wrong, but no group was named")
+        other = open_run(Path(result.other.path))
+        if profile.compiler == "cinn":
+            with contextlib.suppress(ReplayError):  # the user's own ops come next
+                yield self._kernel_site(other, profile)
+        yield finding_site(result, base, other, self._decomposes)
+
+    def _kernel_site(self, other: Run, profile: Profile) -> Site:
+        path = self._scratch / "kernel.pir.json"
+        site, body = kernel_site(self._result, other, path)
+        request = {"body": msgspec.to_builtins(body), "path": str(path)}
+        saved = _fields(self._worker.ask("save_body", request, self._running(profile, site).env))
+        write_sealed(self._scratch / "kernel.json", {"replay_values": saved["replay_values"]})
+        return site
 
     @staticmethod
     def _variants(lean: Candidate) -> list[Candidate]:
@@ -116,7 +150,7 @@ class ReplayTrials:
         computed = set(facts["computed"])
         site.barred |= {i for i, node in enumerate(site.graph.nodes) if not computed.issuperset(node.outputs)}
         if self._result.verdict == "crash":
-            site.suspects = tuple(site.usable())
+            site.suspects = tuple(index for index in site.suspects if index not in site.barred)
         # The script or its shell may have set flags that the profile does not know of.
         for name, value in switches(self._result.other.flags).items():
             changed = name in os.environ or facts["flags"].get(name, value) != value

@@ -99,6 +99,11 @@ class Reproducer:
         title = f"{what.get(kind, 'Crash in')} {ops} with {' and '.join(stages) or 'no compiler'}"
         return re.sub(r"[^\w +,.:'-]", "_", title)
 
+    @property
+    def _fills_memory(self) -> bool:
+        """A generated kernel may read memory that it never wrote, and a later call memory that was freed."""
+        return self.calls > 1 or self.profile.compiler == "cinn"
+
     def _is_parameter(self, value: int) -> bool:
         return value in self.site.parameters and min(self.site.graph.values[value].shape, default=0) >= 0
 
@@ -153,6 +158,7 @@ class Reproducer:
             inputs=inputs,
             arguments=list(parameters.values()),
             calls=self.calls,
+            fills_memory=self._fills_memory,
             device=self.device,
             gradients=self.site.gradients is not None,
             trainable=list(self._trainable().values()),
@@ -167,7 +173,7 @@ class Reproducer:
         # The Executor of a CINN build would otherwise compile the reference too.
         env = profile.env | ({"FLAGS_use_cinn": "0"} if profile.cinn_backend else {})
         modules = {
-            "ctypes": kind == "signal" or self.calls > 1,
+            "ctypes": kind == "signal" or self._fills_memory,
             "faulthandler": kind == "hang",
             "importlib.util": file,
             "json": saved,

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-from fake_build import fake_cinn
 from support import BIN, ENV, TESTS, cinnbisect, report, run
 
 FAULTS = TESTS / "search" / "scripts" / "faults.py"
@@ -225,12 +224,14 @@ def test_a_fault_that_does_not_come_back_is_called_flaky(tmp_path):
 
 
 @slow
-def test_under_a_fake_cinn_the_op_type_is_found_and_reduced(tmp_path):
-    env = fake_cinn({"kind": "scale", "holding": ["exp"]})
-    details = job("bisect", tmp_path / "out", "cinn", "healthy", env=env)["details"]["bisect"]
-    assert (details["part"], details["op_types"]) == ("generated kernels", ["exp"])
-    assert details["avoid"] == "FLAGS_deny_cinn_ops='exp'"
-    assert "apply_cinn_pass" in (reduced(tmp_path / "out", env=env)[0] / "repro.py").read_text()
+@pytest.mark.parametrize(("copied", "ways"), [(False, {"replay", "script"}), (True, {"replay"})])
+def test_the_result_of_a_run_is_bisected_without_recording_it_again(tmp_path, copied, ways):
+    job("run", tmp_path / "out", "onednn", "threshold")
+    start = shutil.copytree(tmp_path / "out", tmp_path / "copy") if copied else tmp_path / "out"
+    assert cinnbisect("bisect", start, "--out", tmp_path / "search").returncode == 1
+    result = report(tmp_path / "search")
+    assert (result["stage"], result["passes"]) == ("compiler", ["onednn_placement_pass"])
+    assert {trial["way"] for trial in result["details"]["bisect"]["trials"]} == ways
 
 
 @slow

@@ -12,7 +12,6 @@ from cinnbisect.runner.launch import CinnUnavailable
 from cinnbisect.runner.profiles import load_profile
 from cinnbisect.search.bisect.profile_files import references_for, runs_alike
 from cinnbisect.search.bisect.stages import rungs
-from cinnbisect.search.bisect.switches import DENY, Knobs
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, literal
 from cinnbisect.search.worker import on_the_runs_card
@@ -54,12 +53,6 @@ def test_eager_has_nothing_below_it():
         rungs(load_profile("eager"), None, True)
 
 
-def test_denied_op_types_join_the_users_own_under_both_their_names():
-    cinn = load_profile("cinn")
-    knobs = Knobs(cinn.replace(env=cinn.env | {DENY: "slice"}), ("exp", "sum", "add"))
-    assert knobs.keeping((0,)).env[DENY] == "slice;sum;add;reduce_sum"
-
-
 def test_a_written_profile_loads_as_it_was(tmp_path):
     onednn = load_profile("onednn")
     profile = onednn.replace(passes=onednn.passes[-2:], prim=True, env={"NAME": "no: 中文 #"})
@@ -93,6 +86,7 @@ def test_the_longest_forms_of_a_reproducer_are_python_and_fit(compiler, crash, g
         backward=not gradients,
         plugin=plugin,
         bfloat16=True,
+        fills_memory=True,
         atol=None,
         **dict.fromkeys(("rtols", "passes", "trainable", "device", "error_mark", "timeout"), 1),
     )

@@ -11,11 +11,11 @@ STAMPED_FILE = "program-0.json"  # beside it; written once, before any snapshot
 CUT_HOOK = "__cut__"  # the name under which a reduction's trial can ask for a new snapshot
 
 
-def stamp_of(directory: Path) -> str:
+def stamp_of(directory: Path, file: str = STAMPED_FILE) -> str:
     """Return what tells a process's directory from any copy of it.
 
     A snapshot is code, and code from elsewhere must not run unasked. No archive or copy can choose a file's
     inode or its change time, so a snapshot with the right stamp was recorded right here.
     """
-    found = (directory / STAMPED_FILE).stat()
+    found = (directory / file).stat()
     return f"{found.st_uid}:{found.st_ino}:{found.st_ctime_ns}"

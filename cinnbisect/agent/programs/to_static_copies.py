@@ -43,15 +43,16 @@ def labelled_outputs(outputs: list[Any] | None) -> Tensors:
 def tap_gradients(backward: Any, names: Names) -> Taps[str]:
     """Copy the gradients that enter and leave a backward program. Paddle hands the script only their sums."""
     block, points = backward.global_block(), {}
-    kwargs, last = block.kwargs(), block.ops[-1]
+    kwargs = block.kwargs()
     for number, name in enumerate(names["bo_g"]):
         if name in kwargs and not kwargs[name].use_empty():
             points[f"grad:output:{number}"] = Point(kwargs[name], None, block, "backward")
+    last = block.ops[-1:]  # CINN is given an empty backward program where nothing needs a gradient
     ends = (op for op in block.ops if op.name() == "builtin.shadow_output")
     leaving = {ir.attributes(op)["output_name"]: op.operand_source(0) for op in ends}
     for label, name in zip(input_labels(names), names["bx_g"] + names["bp_g"]):
         if name in leaving:
-            points[f"grad:{label}"] = Point(leaving[name], last, block, "backward")
+            points[f"grad:{label}"] = Point(leaving[name], last[0], block, "backward")
     dense = {label: point for label, point in points.items() if ir.is_dense(point.value)}
     return Taps(backward, dense, ir.current_place())
 

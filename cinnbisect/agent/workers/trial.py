@@ -14,6 +14,7 @@ from ..pir import ir
 from ..pir.patching import wrap
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
+from .from_body import build_body
 from .function_trial import cut_function, run_function
 from .replay import CannotReplay, RecordedProgram
 from .serve import Json, Say, serve
@@ -61,6 +62,12 @@ def _save(request: Json, _: wire.Arrays, say: Say) -> None:
     ir.save_program(program, request["path"])
 
 
+def _save_body(request: Json, _: wire.Arrays, say: Say) -> None:
+    program, table = build_body(request["body"])
+    ir.save_program(program, request["path"])
+    say({"replay_values": table})
+
+
 def _spell(request: Json, _: wire.Arrays, say: Say) -> None:
     say({"code": spell_program(*_cut(request))})
 
@@ -100,7 +107,14 @@ def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
     say({}, dict(enumerate(zip(found, dtypes))))
 
 
-_TASKS = {"survey": _survey, "save": _save, "spell": _spell, "plugin_files": _plugin_files, "run": _run}
+_TASKS = {
+    "survey": _survey,
+    "save": _save,
+    "save_body": _save_body,
+    "spell": _spell,
+    "plugin_files": _plugin_files,
+    "run": _run,
+}
 _TASKS |= {"run_function": run_function, "cut_function": cut_function}
 
 

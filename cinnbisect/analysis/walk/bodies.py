@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -19,6 +20,7 @@ from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.walk.judge import Judge, Ruling
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.model.errors import ReplayError
+from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import ArrayTensor, Tensor, View
 from cinnbisect.numerics.compare import compare
@@ -41,7 +43,10 @@ class KernelBody:
         kernel = value_map.alignment.kernels.nodes[unit.kernels[0]]
         self.graph, self._tensors = graph, value_map.tensors
         self._results = dict(zip(kernel.outputs, graph.outputs.values()))
-        feeds = {slot: _input(value_map, value) for slot, value in enumerate(kernel.inputs)}
+        feeds = {
+            slot: recorded_or_constant(value_map.alignment.kernels, value_map.tensors, value)
+            for slot, value in enumerate(kernel.inputs)
+        }
         self._feeds = {slot: tensor for slot, tensor in feeds.items() if tensor is not None}
         self._complete = len(self._feeds) == len(feeds)
         # The base run's inputs tell the judge whether a NaN in an input is new, or belongs there.
@@ -107,15 +112,14 @@ def body_of(program: Program, unit: Unit, value_map: ValueMap) -> KernelBody | N
     return KernelBody(program, unit, value_map)
 
 
-def _input(value_map: ValueMap, value: int) -> Tensor | None:
+def recorded_or_constant(graph: Graph, tensors: Mapping[int, Tensor], value: int) -> Tensor | None:
     """A constant is not recorded, but its op has the number."""
-    graph = value_map.alignment.kernels
     node, declared = graph.producer(value), graph.values[value]
     written = (
         re.search(r"\bvalue=(\[[-\d, ]*\]|[^,]+)", node.attrs) if node and node.kind == "constant" else None
     )
-    if value in value_map.tensors or node is None or written is None:
-        return value_map.tensors.get(value)
+    if value in tensors or node is None or written is None:
+        return tensors.get(value)
     try:
         number = ast.literal_eval(written[1]) if written[1].startswith("[") else float(written[1])
         constant = msgspec.structs.replace(node, params={"value": number, "shape": declared.shape})

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 
 from cinnbisect.cli import output
 from cinnbisect.cli.request import Request
+from cinnbisect.cli.saved_request import save_request
+from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.pipeline.run import record_and_diff
 from cinnbisect.probe.reproducer import has_fault
 from cinnbisect.probe.script_models import check_script
+from cinnbisect.search.bisect.denials import try_advice
+from cinnbisect.search.bisect.stages import Ladder
 from cinnbisect.search.journal import Journal
 
 
@@ -26,4 +31,16 @@ def run(args: argparse.Namespace) -> int:
             )
             return output.finish(checked.result, out, checked.runs, checked.rows)
         result.next_commands = request.next_commands(result, out.path, env.profile.reference)
+        if result.verdict in ("mismatch", "crash"):
+            save_request(request.replace(profile=request.profile or env.profile.reference), out)
+            result.next_commands[0] = shlex.join(["cinnbisect", "bisect", str(out.path)])
+            _advise(Ladder(env, out, result.tolerance, seen_python=python), result)
         return output.finish(result, out)
+
+
+def _advise(ladder: Ladder, result: Result) -> None:
+    try:
+        try_advice(ladder, result)
+    except KeyboardInterrupt:  # the trials take long, and the answer does not depend on them
+        output.finish(result, ladder.out)
+        raise

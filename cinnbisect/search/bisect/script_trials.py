@@ -4,66 +4,25 @@ from __future__ import annotations
 
 import msgspec
 
-from cinnbisect.model.result import Finding, Group, Result
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.bisect.stages import Ladder, Step
-from cinnbisect.search.journal import Journal, Outcome, crash_cause
+from cinnbisect.search.bisect.same_fault import judge_trial
+from cinnbisect.search.bisect.stages import Ladder, RungResult
+from cinnbisect.search.journal import Journal, Outcome
+
+REPEAT_RUNS = 3  # a fault that shows less often than this would take too many trials to search
 
 
 class ScriptTrials:
-    def __init__(self, ladder: Ladder, step: Step, journal: Journal) -> None:
+    def __init__(self, ladder: Ladder, step: RungResult, journal: Journal) -> None:
         self._ladder, self._step, self._journal = ladder, step, journal
 
     def run(self, profile: Profile, label: str) -> Outcome:
         def trial() -> Outcome:
-            return judge_trial(self._step.result, self._ladder.attempt(self._step.reference, profile))
+            return judge_trial(self._step.result, self._ladder.attempt(self._step, profile))
 
         return self._journal.run("script", msgspec.json.encode(profile).decode(), label, trial)
 
-
-def judge_trial(sought: Result, found: Result) -> Outcome:
-    """Say whether ``found`` shows the first fault of ``sought``. Both have the same base run."""
-    if sought.verdict == "crash":
-        if found.verdict == "crash" and crash_cause(found.reason) == crash_cause(sought.reason):
-            return Outcome("bad", text=found.reason)
-    elif _same_symptom(sought, found) and not (sought.findings and found.findings):
-        return Outcome("bad")
-    elif not sought.findings:
-        if found.verdict == "mismatch":
-            return Outcome("cannot tell", text="another result or group is wrong")
-    elif any(_same_place(sought, found, finding) for finding in found.findings):
-        return Outcome("bad")
-    if found.verdict == "crash":
-        return Outcome("cannot tell", text=f"it fails in another way: {found.reason}")
-    if found.verdict == "inconclusive":
-        return Outcome("cannot tell", text=found.reason)
-    for group in found.groups if sought.verdict != "crash" and sought.findings else ():
-        if group.reason and _same_place(sought, found, group):
-            return Outcome("cannot tell", text=f"the suspect ops were not checked: {group.reason}")
-    return Outcome("good", text="another group is wrong" if found.findings else "")
-
-
-def _same_symptom(sought: Result, found: Result) -> bool:
-    """A trial tries no cure, so it may show a symptom without naming the group that only a cure finds."""
-    ours, theirs = sought.symptom, found.symptom
-    return bool(
-        ours and theirs and (ours.key, ours.step, ours.result) == (theirs.key, theirs.step, theirs.result)
-    )
-
-
-def _same_place(sought: Result, found: Result, other: Finding | Group) -> bool:
-    """Other passes make other groups, so two faults are the same if they share an op of the base program."""
-    first = sought.findings[0]
-    group = other if isinstance(other, Group) else found.groups[other.group]
-    own = sought.groups[first.group]
-    # A call that was recorded for its symptom has no base call, and counts by its program's name.
-    calls = {check.base_call for check in own.checks}
-    if other.phase != first.phase or calls.isdisjoint(check.base_call for check in group.checks):
-        return False
-    if calls == {None} and own.program != group.program:
-        return False
-    if not (own.op_nodes and group.op_nodes):
-        return (other.ops, other.sources) == (first.ops, first.sources)
-    ours = {index for number in first.groups or [first.group] for index in sought.groups[number].op_nodes}
-    members = [found.groups[number] for number in other.groups] if isinstance(other, Finding) else []
-    return any(index in ours for member in (group, *members) for index in member.op_nodes)
+    def repeats(self) -> bool:
+        """Say whether the fault comes back with nothing changed. If not, no trial can prove a cure."""
+        profile = self._step.profile
+        return any(self.run(profile, f"{profile.name} again").answer == "bad" for _ in range(REPEAT_RUNS))

@@ -26,8 +26,8 @@ class Bisection(Struct):
     untried: list[str] = []  # the rungs above the first that fails
     part: str = ""  # of CINN
     passes: list[str] = []
-    op_types: list[str] = []
-    culprit: str = ""  # the pass or op type that introduces the fault
+    op_types: list[str] = []  # the fewest that were found to avoid the fault, if denied to CINN
+    culprit: str = ""  # the pass that introduces the fault
     unsure: list[str] = []  # leaving one of these out gave no answer
     flaky: bool = False
     without_replay: str = ""  # why every trial reran the script
@@ -51,9 +51,9 @@ class Bisection(Struct):
             ("stage", ", ".join(filter(None, [_STAGES.get(stage or ""), self.part]))),
             ("passes", listed(self.passes)),
             ("op types", listed(self.op_types)),
-            ("culprit", self.culprit if len(self.passes or self.op_types) > 1 else ""),
+            ("culprit", self.culprit if len(self.passes) > 1 else ""),
             ("unsure", self.unsure and f"without {listed(self.unsure)} the trials could not tell"),
-            ("flaky", self.flaky and "the same trial gave both answers, so each good one was repeated"),
+            ("flaky", self.flaky and "the fault does not show in every run"),
             ("trials", self._count()),
             ("last good", self.last_good),
             ("first bad", self.first_bad),

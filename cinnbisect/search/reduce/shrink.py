@@ -7,10 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from cinnbisect.formats.report_file import REPORT, read_report
-from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
+from cinnbisect.model.errors import InconclusiveError, ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import claim
@@ -21,7 +19,7 @@ from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, su
 from cinnbisect.search.journal import Journal
 from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
-from cinnbisect.search.replay_trials import Candidate, ReplayTrials, switches
+from cinnbisect.search.replay_trials import Candidate, ReplayTrials, recorded_profile
 from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, Reproducer
 from cinnbisect.search.worker import TrialWorker, on_the_runs_card
 
@@ -43,7 +41,7 @@ def reduce_result(
 ) -> Reduction:
     result = read_report(path)
     _check_reducible(result, path)
-    profile, python = profile or _recorded_profile(result, path), on_the_runs_card(python, result.other)
+    profile, python = profile or recorded_profile(result, path), on_the_runs_card(python, result.other)
     with claim(path, keep=True) as out, tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:
         check_room(out, force)
         journal = Journal(progress)
@@ -74,19 +72,6 @@ def _check_reducible(result: Result, path: Path) -> None:
         )
     if not (result.other.settings and result.base.path and result.other.path):
         raise InconclusiveError(f"{path / REPORT} compares runs that hold no Paddle program to replay.")
-
-
-def _recorded_profile(result: Result, path: Path) -> Profile:
-    try:
-        profile = msgspec.convert(result.other.settings, Profile)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path / REPORT} has a damaged profile: {error}. Give --profile.") from error
-    if profile.compiler not in ("none", "passes", "cinn"):
-        raise InputError(
-            f"the run's compiler is a plugin, and code that a run names is never loaded unasked. "
-            f"If you trust it, add --profile {profile.reference}"
-        )
-    return profile.replace(env=switches(profile.env))
 
 
 class _Shrinker:
