@@ -1,6 +1,7 @@
 """Which groups inherit an error, on fake programs whose kernels are their ops."""
 
 import numpy as np
+from fakes import fake_base_run, fake_compiled_run, fake_replayer
 
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.model.graph import Graph, Node, Source, Value
@@ -63,3 +64,18 @@ def test_the_same_fault_in_a_second_compilation_is_wrong_there_too():
     again = fake_program("eval of another shape", (0, "forward"), (2, "forward"))
     statuses, heirs = compared((EVAL, 0, {2, 3}), (again, 1, {2, 3}))
     assert (statuses, heirs) == ([("wrong", 0), ("inherits", 0)] * 2, [2])
+
+
+def test_the_readers_of_a_fault_inherit_it_in_a_call_that_the_base_run_lacks():
+    nodes = [Node("grow", (0,), (2,)), Node("grow", (1,), (3,)), Node("add", (2, 3), (4,))]
+    ops = Graph(nodes, [Value("float32", (24,))] * 5, {"input:0": 0, "input:1": 1}, {"output:0": 4})
+    kernels = Graph(
+        [Node(n.name, n.inputs, n.outputs, op=i) for i, n in enumerate(nodes)],
+        ops.values,
+        ops.inputs,
+        ops.outputs,
+    )
+    compiled = fake_compiled_run(ops, kernels, [range(n, n + 1) for n in range(3)], {0: "tail"}, (0, 1))
+    groups = diff_runs(fake_base_run(ops), compiled, replayer=fake_replayer).groups
+    late = [(group.checks[1].base_call, group.checks[1].status) for group in groups]
+    assert late == [(None, "wrong"), (None, "agrees"), (None, "inherits")]
