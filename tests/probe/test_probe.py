@@ -208,6 +208,9 @@ def test_exported_cases_get_their_verdicts(case, exported_cases, tmp_path):
     found = report(tmp_path / "out")
     assert found["verdict"] == truth["expect"]
     assert found["details"]["probe"]["predictor"]["shows_finding"] is (truth["expect"] != "match" or None)
+    if truth["expect"] != "match":
+        assert set(truth["passes"]) <= set(found["passes"])
+        assert found["details"]["deployed"][0]["cause"]["delete_passes"]
     if truth["expect"] == "mismatch":
         (finding,) = found["findings"]
         # In a layout fault the transposes are involved, but the first wrong value is the convolution's.

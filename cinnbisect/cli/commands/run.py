@@ -26,9 +26,8 @@ def run(args: argparse.Namespace) -> int:
         result = record_and_diff(env, out, request.tolerance)
         python = env.base_recording.python if env.base_recording else None
         if checked := check_script(result, env.base_path, python, env, Journal(env.progress), out):
-            checked.result.next_commands = [request.reduce_line(checked.result, out.path)] * has_fault(
-                out.path
-            )
+            if has_fault(out.path):
+                checked.result.next_commands = [request.reduce_line(checked.result, out.path)]
             return output.finish(checked.result, out, checked.runs, checked.rows)
         result.next_commands = request.next_commands(result, out.path, env.profile.reference)
         if result.verdict in ("mismatch", "crash"):
