@@ -6,6 +6,7 @@ decomposed. Plain ``to_static`` then fails, while both eager mode and the profil
 
 from __future__ import annotations
 
+from cinnbisect.agent.common.predictor_config import PREDICTORS
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.env import Env
@@ -26,6 +27,8 @@ def record_base(env: Env, out: OutDir) -> Recording:
     first = env.run_base()
     # A failure with an excuse came before any compiled code, or from the machine, so a lower base has it too.
     if env.given_base or first.info.ending != "failed" or first.info.excuse or env.base_profile.eager:
+        return first
+    if not first.recorded and (env.base_path / PREDICTORS).exists():  # no base changes what a Predictor does
         return first
     default, kept = env.base_profile, out.own(FAILED_BASE)
     env.base_path.rename(kept)

@@ -128,6 +128,7 @@ def test_a_match_needs_every_model_to_be_compared(body, verdict, text, models, t
     found = check(body, models, tmp_path)
     assert found.report["verdict"] == verdict
     assert text in found.done.stdout
+    assert "is tried as the base" not in found.done.stderr
 
 
 @pytest.mark.slow
