@@ -61,6 +61,8 @@ def walk_runs(
     """
     tolerance = tolerance or Tolerance()
     pairs, missed = pair_calls(base, other)
+    if other.symptoms:  # a large model is not recorded beyond its first symptom
+        missed = [call for call in missed if call.step < min(found.step for found in other.symptoms)]
     collector = Collector()
     fed: list[tuple[int, str]] = []
     turns: Counter[tuple[int, int, int]] = Counter()

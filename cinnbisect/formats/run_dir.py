@@ -24,8 +24,10 @@ from cinnbisect.formats.run_files import (
     damaged,
 )
 from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
+from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import Call, Ending, Program, Run
+from cinnbisect.model.tensor import DTYPES, UnkeptTensor
 from cinnbisect.model.watch import CureTrials, Watch
 
 _PROCESS = re.compile(r"rank-(\d{1,9})\.(\d{1,9})")
@@ -112,6 +114,14 @@ class _RunReader:
             if call.program not in programs:
                 programs[call.program] = self._program(directory / f"program-{call.program}.json")
             tensors = {value: self._tensors.open(entry, path) for value, entry in call.tensors.items()}
+            for value, seen in call.compared.items():
+                if seen.dtype not in DTYPES:
+                    raise damaged(path, f"it has a tensor of the unknown dtype {seen.dtype!r}")
+                tensor = tensors.setdefault(value, UnkeptTensor(seen.dtype, seen.shape, seen.rms))
+                tensor.compared = seen.differs | {
+                    base: Comparison(True, seen.dtype, seen.shape, error, base_rms=seen.rms)
+                    for base, error in seen.agrees.items()
+                }
             self._run.calls.append(
                 Call(programs[call.program], tensors, call.step, rank, number, call.watched, call.rerun)
             )

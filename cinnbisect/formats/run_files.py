@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cinnbisect.agent.common.sealed import unseal, write_sealed
+from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import RunInfo
@@ -67,10 +68,21 @@ class TensorEntry(Struct):
     summary: TensorEntry | None = None
 
 
+class ComparedEntry(Struct):
+    """How a value compared, in memory, with values of the uncompiled program on the same inputs."""
+
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
+    rms: float
+    agrees: dict[int, float]  # by the base value: the `rtol` that it needs, at most
+    differs: dict[int, Comparison]
+
+
 class CallFile(Struct):
     program: Count
     step: Count
     tensors: dict[int, TensorEntry]
+    compared: dict[int, ComparedEntry] = {}  # in a large call; most of these values are not in `tensors`
     watched: bool = False
     rerun: bool = False
 

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from cinnbisect.agent.common.agreement import NARROW_EPSILON
 from cinnbisect.agent.common.agreement import is_inexact as is_inexact
+from cinnbisect.model.comparison import Comparison
+from cinnbisect.model.errors import InputError
 
 Array = NDArray[Any]
 
@@ -53,6 +55,7 @@ class Tensor(ABC):
     rms: float | None = None  # over finite elements, where the source knows it already
     scale: float | None = None  # like `rms`, without an attention mask's entries
     summary: Tensor | None = None  # stands in for elements that did not fit the disk budget
+    compared: Mapping[int, Comparison] = {}  # by base value: what the agent saw in memory
     stored = True  # false when only the digest and the summary were kept
 
     @property
@@ -87,6 +90,20 @@ class ArrayTensor(Tensor):
         return self._array
 
 
+class UnkeptTensor(Tensor):
+    """A value that was compared in memory. For the base's side, ``value`` is its key in ``compared``."""
+
+    stored = False
+
+    def __init__(
+        self, dtype: str, shape: tuple[int, ...], rms: float | None, value: int | None = None
+    ) -> None:
+        self.dtype, self.shape, self.rms, self.value = dtype, shape, rms, value
+
+    def chunks(self) -> Iterator[Array]:
+        raise InputError("this tensor was compared in memory and not kept. Run again with a larger --budget.")
+
+
 class View(Tensor):
     """Another tensor's elements in a new shape, and possibly negated."""
 
@@ -94,7 +111,7 @@ class View(Tensor):
         self._tensor, self.negated = tensor, negated
         self.dtype, self.shape, self.rms, self.stored = tensor.dtype, shape, tensor.rms, tensor.stored
         if not negated:
-            self.digest, self.summary = tensor.digest, tensor.summary
+            self.digest, self.summary, self.compared = tensor.digest, tensor.summary, tensor.compared
 
     def chunks(self) -> Iterator[Array]:
         for chunk in self._tensor.chunks():

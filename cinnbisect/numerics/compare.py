@@ -16,7 +16,7 @@ from cinnbisect.agent.common.agreement import off_elements as off_elements
 from cinnbisect.agent.common.agreement import type_name as type_name
 from cinnbisect.agent.common.agreement import widen as widen
 from cinnbisect.model.result import Comparison, Element, Tolerance
-from cinnbisect.model.tensor import CHUNK, Array, Tensor, is_inexact
+from cinnbisect.model.tensor import CHUNK, Array, Tensor, UnkeptTensor, is_inexact
 
 # The sum of a block's rounding errors stays within this many standard deviations.
 SUMMARY_DEVIATIONS = 6
@@ -47,6 +47,8 @@ def limits(base: Tensor, tolerance: Tolerance) -> tuple[float, float]:
 def compare(base: Tensor, other: Tensor, tolerance: Tolerance) -> Comparison:
     """Compare ``other`` with ``base``, whose magnitudes set the scale. Shapes are never broadcast."""
     dtype, shape = other.dtype, other.shape
+    if isinstance(base, UnkeptTensor) and base.value is not None and base.value in other.compared:
+        return _as_seen_in_memory(other.compared[base.value], tolerance)
     if (base.dtype, base.shape) != (dtype, shape):
         return Comparison(False, dtype, shape, None, type_name(base.dtype, base.shape), off=other.size)
     if base is other or (base.digest is not None and base.digest == other.digest) or not base.size:
@@ -152,6 +154,13 @@ class _Totals:
             base_inf=base_inf,
             other_inf=other_inf,
         )
+
+
+def _as_seen_in_memory(seen: Comparison, tolerance: Tolerance) -> Comparison:
+    """``diff`` may ask for a tighter ``rtol`` than a value is known to pass. Nothing is known of it then."""
+    if seen.agrees and tolerance.rtol is not None and tolerance.atol is None and seen.error > tolerance.rtol:
+        return Comparison(False, seen.dtype, seen.shape, None, summarized=True)
+    return seen
 
 
 def _summary_of(tensor: Tensor) -> Array | None:

@@ -46,13 +46,13 @@ def _suspects(result: Assessment) -> Iterator[tuple[int, list[int]]]:
 
 def wanted_tensors(result: Assessment, run: StoredRun, room: float) -> list[str]:
     wanted: list[str] = []
-    counted: set[str | None] = set()
+    counted: set[object] = set()
     for call, values in _suspects(result):
         tensors = run.calls[call].tensors
         missing = {
             value: tensors[value] for value in values if value in tensors and not tensors[value].stored
         }
-        sizes = {t.digest: t.size * DTYPES[t.dtype].itemsize + 4096 for t in missing.values()}
+        sizes = {t.digest or t: t.size * DTYPES[t.dtype].itemsize + 4096 for t in missing.values()}
         cost = sum(size for digest, size in sizes.items() if digest not in counted)
         if cost <= room:
             room -= cost
@@ -68,7 +68,7 @@ def _repeats(result: Assessment, first: StoredRun, second: Path) -> bool:
         getattr(again.calls[finding.call].tensors.get(finding.value.value), "digest", None)
         == first.calls[finding.call].tensors[finding.value.value].digest
         for finding in result.findings
-        if finding.value is not None
+        if finding.value is not None and first.calls[finding.call].tensors[finding.value.value].digest
     )
 
 

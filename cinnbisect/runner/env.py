@@ -18,6 +18,8 @@ from cinnbisect.runner.profiles import Profile, load_profile
 from cinnbisect.runner.script import command_for, find_python
 
 MAX_DEFAULT_BUDGET = 10 * 10**9
+# Without --budget, `run` keeps a program whole only if each recording of it takes less than this.
+WHOLE_BYTES = 250 * 10**6
 # The compiled run may take ten times as long as the base, and ten minutes more to compile.
 SLOWDOWN, COMPILE_SECONDS = 10, 600
 
@@ -66,6 +68,8 @@ class Env:
         self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
         self.watch, self.tolerance = watch, tolerance or Tolerance()
         self.watches = True  # false for a saved model, whose results are checked in the Predictor
+        self.judges_in_memory = False  # a large model, of which the base run then keeps next to nothing
+        self._given_budget = budget
         self.focus: list[tuple[int, int]] = []  # more calls to record, by step and turn
         self.profile = profile or load_profile("cinn")
         self.to_static = to_static and check_class_name(to_static)
@@ -102,6 +106,8 @@ class Env:
         launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
         launch.users_timeout = self.timeout is not None
         launch.budget = recordings_share(self.total_budget()) / 2
+        if self._may_judge_in_memory():
+            launch.whole_bytes = launch.budget if self._given_budget else min(launch.budget, WHOLE_BYTES)
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         launch.watch = watch_reference(profile, base) if base is not None and self.watches else ""
         launch.watch_limit = self.watch if launch.watch else NO_WATCH
@@ -110,6 +116,16 @@ class Env:
             launch.sibling, launch.base_wait = self.base_path, self.base_recording.info.longest_wait
             launch.timeout = self.time_limit(self.base_recording.info.seconds, launch)
         return launch
+
+    def _may_judge_in_memory(self) -> bool:
+        """The uncompiled program in the compiled run must be all that the base run is."""
+        plain_base = self.given_base is None and self.profile.base is None
+        alike = plain_base and not (self._base_env or self._other_env)
+        return (
+            self.judges_in_memory
+            and alike
+            and watch_reference(self.profile, self.base_profile) == "uncompiled"
+        )
 
     def time_limit(self, base_seconds: float, launch: Launch) -> float | None:
         """Nobody knows how long a number of further steps takes, so those have no limit."""

@@ -65,6 +65,7 @@ class Launch:
     base_wait: float | None = None  # the base run's `longest_wait`, once there is a base run
     logs_groups: bool = False  # have CINN say which group it is compiling, to explain a crash
     budget: float = float("inf")
+    whole_bytes: float = float("inf")  # see `Settings`
     sibling: Path | None = None
     keep: list[str] | None = None
     watch: str = ""  # this and the next four are as in `Settings`
@@ -106,7 +107,7 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
     settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
     settings.focus, settings.cure = [list(call) for call in launch.focus], msgspec.to_builtins(launch.cure)
-    settings.mark_sources = launch.logs_groups
+    settings.mark_sources, settings.whole_bytes = launch.logs_groups, launch.whole_bytes
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
     env = with_huge_pages(environment(profile.env, profile.cinn_backend))
     env |= {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}

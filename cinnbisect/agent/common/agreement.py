@@ -123,11 +123,13 @@ def _finite_range(chunk: Array) -> tuple[float, float]:
     )
 
 
+def rms_of(array: Array) -> float:
+    """Return the root mean square of the finite elements, or for integers whether any is not zero."""
+    return summary.rms([summary.norm(array.reshape(-1))]) if array.dtype.kind in "fc" else float(array.any())
+
+
 def scale_of(array: Array) -> float:
-    if array.dtype.kind not in "fc":
-        return 0.0
-    flat = array.reshape(-1)
-    return unmasked_rms(lambda: [flat], summary.rms([summary.norm(flat)]))
+    return unmasked_rms(lambda: [array.reshape(-1)], rms_of(array)) if array.dtype.kind in "fc" else 0.0
 
 
 def limits(dtype: str, scale: float, rtol: float | None, atol: float | None) -> tuple[float, float]:

@@ -35,6 +35,8 @@ class Settings:
     delete_passes: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     budget: float = float("inf")
+    # A program whose tensors take more than this, in all recorded steps, is judged in memory and not kept.
+    whole_bytes: float = float("inf")
     sibling: str | None = None  # a run whose tensors this one may share
     keep: list[str] | None = None  # "process/call/value": store these tensors and no others
     # What the results of each call are checked against: the program "uncompiled", or "undecomposed" too.

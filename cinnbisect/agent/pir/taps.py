@@ -12,12 +12,27 @@ from typing import Any, Generic, TypeVar
 import paddle
 
 from . import ir
-from .graph import Point
+from .graph import Json, Point
 
 Key = TypeVar("Key")
 
 _serial = itertools.count()  # static-graph programs share one scope
 _TO_HOST = 0
+
+
+def worth_recording(graph: Json) -> set[int]:
+    """Leave out constants, and the results that nothing reads: those are often never allocated."""
+    results = {number for label, number in graph["outputs"].items() if not label.startswith("saved:")}
+    used, constants = set(graph["outputs"].values()), set()
+    for node in graph["nodes"]:
+        used.update(node.get("inputs", ()))
+        if node["kind"] == "constant":
+            constants.update(node["outputs"])
+        elif node["kind"] in ("branch", "loop"):
+            results.update(node.get("inputs", ()))
+        elif node["kind"] == "random" and node["name"] == "pd_op.dropout":
+            used.update(node["outputs"])  # replay needs the mask
+    return (used - constants) | results
 
 
 def copy_behind(point: Point, place: Any) -> Any:

@@ -10,7 +10,7 @@ from ..pir import ir
 from ..pir.graph import GraphBuilder, Json
 from ..pir.origins import Origin, Trace
 from ..pir.replay_copy import FlatProgram
-from ..pir.taps import Taps
+from ..pir.taps import Taps, worth_recording
 from ..recording.captured import Captured
 
 Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input label, then each output label
@@ -105,7 +105,7 @@ class Capture:
     def _tap(
         self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any
     ) -> dict[str, Taps[int]]:
-        wanted = _worth_recording(graph) - parameters
+        wanted = worth_recording(graph) - parameters
         taps = {}
         for half, program in self._halves.items():
             points = {n: point for n, point in after.points.items() if n in wanted and point.half == half}
@@ -131,21 +131,6 @@ def _labelled(builder: GraphBuilder, inputs: dict[str, str], outputs: dict[str, 
         {label: builder.input_names[name] for label, name in inputs.items() if name in builder.input_names},
         {label: builder.named[name] for label, name in outputs.items() if name in builder.named},
     )
-
-
-def _worth_recording(graph: Json) -> set[int]:
-    """Leave out constants, and the results that nothing reads: those are often never allocated."""
-    results = {number for label, number in graph["outputs"].items() if not label.startswith("saved:")}
-    used, constants = set(graph["outputs"].values()), set()
-    for node in graph["nodes"]:
-        used.update(node.get("inputs", ()))
-        if node["kind"] == "constant":
-            constants.update(node["outputs"])
-        elif node["kind"] in ("branch", "loop"):
-            results.update(node.get("inputs", ()))
-        elif node["kind"] == "random" and node["name"] == "pd_op.dropout":
-            used.update(node["outputs"])  # replay needs the mask
-    return (used - constants) | results
 
 
 def is_empty(program: Any) -> bool:

@@ -159,6 +159,8 @@ class StaticExecutor:
                 compiled.watched, tensors_in(scope, labels) if compares else None, False
             )
             writer = recorder.begin(captured, read)
+            if writer is not None and call is not None and call.chosen:
+                writer.note(watched=True)
             if recorder.tapping:
                 chosen, gradient_taps = running, compiled.gradient_taps
             else:

@@ -16,8 +16,9 @@ from ..pir.graph import GraphBuilder
 from ..pir.origins import Trace, source_of
 from ..pir.patching import required, wrap
 from ..recording.captured import Captured
-from ..recording.recorder import OpenCall, Recorder
-from ..watch.execution import Variant
+from ..recording.recorder import OpenCall, Read, Recorder
+from ..recording.writer import CallWriter, HeldCall
+from ..watch.execution import Tensors, Variant, read_all
 from ..watch.program import WatchedProgram, cloned
 from ..watch.watcher import WatchedCall, Watcher
 from .capture import Capture, Labels, is_empty
@@ -73,7 +74,12 @@ class _StaticProgram:
         self.template = copy_of_runnable(runnable, captured.compiled)
         self.watched: WatchedProgram | None = None  # made at the first call
         self.tapped = Variant(runnable)
-        if watches and "backward" in captured.compiled:
+        watches_gradients = watches and "backward" in captured.compiled
+        graph = captured.kernels or captured.ops
+        labelled = {**graph["inputs"], **graph["outputs"]}.items()
+        self.gradients = {label: value for label, value in labelled if label.startswith("grad:")}
+        # The recording's taps usually copy every gradient already. A second copy is as large as the model.
+        if watches_gradients and not set(self.gradients.values()) <= set(captured.taps["backward"].keys):
             self.tapped.result_taps["backward"] = tap_gradients(runnable.backward_program, self.names)
 
     @functools.cached_property
@@ -163,9 +169,10 @@ class Dy2Static:
                     compiled.captured, LayerLoader(compiled.template, layer, original)
                 )
             tensors = dict(zip(compiled.labels, [*given, *layer._params])) if complete else None
-            call = self._watcher.begin(compiled.watched, tensors, paddle.is_grad_enabled())
-            writer = recorder.begin(compiled.captured, read)
-            variant = self._variant(compiled, call)
+            large = self._watcher.judges_in_memory(compiled.watched, tensors)
+            call = self._watcher.begin(compiled.watched, tensors, paddle.is_grad_enabled(), large)
+            writer = self._begin_recording(compiled, call, large, read)
+            variant = self._variant(compiled, call, large)
         layer.cinnbisect_variant = variant.handle
         layer.cinnbisect_returned = layer._outputs.cinnbisect_returned = returned
         try:
@@ -176,25 +183,61 @@ class Dy2Static:
             layer.cinnbisect_variant = returned.outputs = None
         with recorder.status.own_work():
             opened = OpenCall(compiled.captured, returned.scope, writer, variant is compiled.tapped)
-            if "backward" in variant.result_taps:
-                opened.after_backward = functools.partial(self._after_backward, call, variant, returned.scope)
+            if "backward" in variant.result_taps or (opened.tapped and call is not None):
+                opened.after_backward = functools.partial(
+                    self._after_backward, compiled, call, variant, returned.scope
+                )
             as_written = recorder.forward_done(opened, read)
             if call is not None:
                 call.writer = writer
                 self._watcher.forward_done(call, outputs, {}, as_written)
+            elif isinstance(writer, HeldCall):
+                _keep_arguments_and_results(writer, compiled.captured, (tensors or {}) | outputs)
         return result
 
-    def _variant(self, compiled: _StaticProgram, call: WatchedCall | None) -> Variant:
-        if self._recorder.tapping:
+    def _begin_recording(
+        self, compiled: _StaticProgram, call: WatchedCall | None, large: bool, read: Read
+    ) -> CallWriter | None:
+        if large and self._handover.compiles and call is None:  # a symptom has been found and recorded
+            self._recorder.skip()
+            return None
+        writer = self._recorder.begin(compiled.captured, read, held=large)
+        if writer is not None and call is not None and call.chosen:
+            writer.note(watched=True)
+        return writer
+
+    def _variant(self, compiled: _StaticProgram, call: WatchedCall | None, large: bool) -> Variant:
+        # Of a large program the base run keeps no inner values: the compiled run works them out itself.
+        if self._recorder.tapping and not (large and call is None):
             return compiled.tapped
         # A cure needs the executor to be as old at the failing call as it was when that call failed.
         watched = (call is not None and call.chosen) or self._recorder.settings.cure is not None
         return compiled.with_gradient_taps if watched else compiled.plain
 
-    def _after_backward(self, call: WatchedCall | None, variant: Variant, scope: Any) -> None:
-        gradients = variant.result_taps["backward"].read(scope, keep=call is not None)
+    def _after_backward(
+        self,
+        compiled: _StaticProgram,
+        call: WatchedCall | None,
+        variant: Variant,
+        scope: Any,
+        copies: dict[int, ir.Copy],
+    ) -> None:
+        if "backward" in variant.result_taps:
+            gradients = variant.result_taps["backward"].read(scope, keep=call is not None)
+        else:
+            gradients = {
+                label: copies[value] for label, value in compiled.gradients.items() if value in copies
+            }
         if call is not None:
             self._watcher.backward_done(call, gradients)
+
+
+def _keep_arguments_and_results(writer: HeldCall, captured: Captured, tensors: Tensors) -> None:
+    values = {**captured.ops["inputs"], **captured.ops["outputs"]}
+    wanted = {label: t for label, t in tensors.items() if label in values and not label.startswith("param:")}
+    writer.held = {values[label]: found for label, found in read_all(wanted).items()}
+    writer.keep(writer.held)
+    writer.held = {}
 
 
 def _allow_variants(layer_type: Any) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -21,7 +23,7 @@ from ..common.store import TensorStore
 from ..pir import ir
 from . import environment
 from .captured import Captured
-from .writer import CallWriter, ProcessWriter
+from .writer import CallWriter, HeldCall, ProcessWriter
 
 # Of each program. The watch checks the results of the other calls, but cannot compare them with eager
 # mode, so more are recorded for that comparison.
@@ -42,7 +44,7 @@ class OpenCall:
     scope: Any
     writer: CallWriter | None
     tapped: bool = True  # otherwise the call ran a copy that lacks the taps on inner values
-    after_backward: Callable[[], None] | None = None
+    after_backward: Callable[[dict[int, ir.Copy]], None] | None = None  # is given what the taps copied
 
 
 class CallWatcher(Protocol):
@@ -69,6 +71,7 @@ class Recorder:
         self._notices = list(status.notices)
         self._writer: ProcessWriter | None = None
         self._programs: dict[Captured, int] = {}
+        self._too_large: dict[Captured, bool] = {}
         self._calls_this_step: Counter[Captured] = Counter()
         self._awaiting_backward: list[OpenCall] = []
         self._last_update = 0.0
@@ -128,8 +131,19 @@ class Recorder:
         self.notice(why)
         self.status.update(unrecorded=why)
 
-    def begin(self, captured: Captured, read: Read) -> CallWriter | None:
-        """Start to record a call, if it is one of those asked for."""
+    def is_too_large(self, captured: Captured, open_size: int) -> bool:
+        """Say whether a program's tensors are too many to keep. ``open_size`` stands for a size of -1."""
+        if captured not in self._too_large:
+            steps = sum(last - first + 1 for first, last in self.settings.steps)
+            self._too_large[captured] = steps * _bytes_of(captured.ops, open_size) > self.settings.whole_bytes
+        return self._too_large[captured]
+
+    def skip(self) -> None:
+        """Count a call that is not recorded, although its step may be."""
+        self.turn += 1
+
+    def begin(self, captured: Captured, read: Read, held: bool = False) -> CallWriter | None:
+        """Start to record a call, if it is one of those asked for. A ``held`` one is judged in memory."""
         turn, self.turn = self.turn, self.turn + 1
         if not self.recording:
             return None
@@ -142,13 +156,19 @@ class Recorder:
             if self._calls_this_step[captured] % LONG_STEP_CALLS == 0:
                 self.status.update(long_step=[self.step, self._calls_this_step[captured]])
             return None
-        call = self.start_call(captured, self.step)
-        call.add_all(_read_all(captured.parameters, read))
+        call = self.start_call(captured, self.step, held)
+        if held:
+            self.notice(
+                "the model is large, so its tensors were compared in memory and only the suspects' were "
+                "kept. A larger --budget keeps them all"
+            )
+        else:
+            call.add_all(_read_all(captured.parameters, read))
         self.counts["compiled_ops"] += sum(node["kind"] != "constant" for node in _forward_ops(captured))
         return call
 
-    def start_call(self, captured: Captured, step: int) -> CallWriter:
-        return self.writer.start_call(self._number_of(captured), step)
+    def start_call(self, captured: Captured, step: int, held: bool = False) -> CallWriter:
+        return self.writer.start_call(self._number_of(captured), step, held)
 
     def _number_of(self, captured: Captured) -> int:
         if captured not in self._programs:
@@ -164,7 +184,10 @@ class Recorder:
 
     def forward_done(self, call: OpenCall, read: Read) -> dict[str, ir.Copy]:
         """Return what the taps copied of the program's outputs."""
-        if call.writer is not None:
+        if isinstance(call.writer, HeldCall):  # the watch sees a stray write to the other parameters
+            states = _read_all(call.captured.states, read)
+            call.writer.held.update({value: (array.copy(), dtype) for value, array, dtype in states})
+        elif call.writer is not None:
             captured = call.captured
             before = {value: captured.parameters[name] for name, value in captured.watched.items()}
             call.writer.add_all(_read_all(captured.states | captured.watched, read), unless_like=before)
@@ -178,15 +201,15 @@ class Recorder:
         """Take the gradients of the calls that are over: Paddle then offers their scopes for reuse."""
         for call in [c for c in self._awaiting_backward if everything or c.scope._can_reused]:
             self._awaiting_backward.remove(call)
-            self._drain(call, "backward")
+            copies = self._drain(call, "backward")
             if call.after_backward is not None:
-                call.after_backward()
+                call.after_backward(copies)
 
     def _drain(self, call: OpenCall, half: str) -> dict[int, ir.Copy]:
-        copies = call.captured.taps[half].read(call.scope, call.writer is not None) if call.tapped else {}
+        wanted = call.writer is not None or (half == "backward" and call.after_backward is not None)
+        copies = call.captured.taps[half].read(call.scope, wanted) if call.tapped else {}
         if call.writer is not None:
-            call.writer.add_all((value, *found) for value, found in copies.items())
-            call.writer.save()
+            call.writer.add_and_save(copies)
         return copies
 
     def end_step(self) -> None:
@@ -242,6 +265,15 @@ class Recorder:
             if self._writer is not None:
                 self._writer.save_facts()
             self.status.update(step=self.step, counts=self.counts)
+
+
+def _bytes_of(graph: dict[str, Any], open_size: int) -> float:
+    def width(dtype: str) -> float:
+        bits = re.search(r"\d+", dtype)
+        return int(bits[0]) / 8 if bits else 1
+
+    sizes = ((dtype, [open_size if size < 0 else size for size in shape]) for dtype, shape in graph["values"])
+    return sum(width(dtype) * math.prod(shape) for dtype, shape in sizes)
 
 
 def _forward_ops(captured: Captured) -> list[dict[str, Any]]:

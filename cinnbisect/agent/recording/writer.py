@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import threading
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from ..common import cinn_dump
 from ..common.sealed import write_atomically, write_sealed
 from ..common.store import TensorStore, digest_of
+from .background import Background
 
 Json = dict[str, Any]
 
@@ -28,9 +27,11 @@ class ProcessWriter:
         self.directory = _claim(run / "processes", rank)
         self.facts: Json = {}  # the rest of process.json
         self._programs = self._calls = 0
+        self.background = Background()
         self.save_facts()
 
     def save_facts(self) -> None:
+        self.background.wait()
         write_sealed(self.directory / "process.json", {**self.facts, "calls": self._calls})
 
     @property
@@ -49,13 +50,18 @@ class ProcessWriter:
         self._programs += 1
         return self._programs - 1
 
-    def start_call(self, program: int, step: int) -> CallWriter:
+    def start_call(self, program: int, step: int, held: bool = False) -> CallWriter:
         """The call counts from its first ``save``, which must come before the next call starts."""
-        return CallWriter(self, self._calls, {"program": program, "step": step, "tensors": {}})
+        self.background.wait()
+        return (HeldCall if held else CallWriter)(
+            self, self._calls, {"program": program, "step": step, "tensors": {}}
+        )
 
     def put(self, call: int, value: int, array: NDArray[Any], dtype: str) -> Json:
-        wanted = None if self._keep is None else f"{self.directory.name}/{call}/{value}" in self._keep
-        return self._store.put(array, dtype, wanted)
+        return self._store.put(array, dtype, None if self._keep is None else self.is_asked_for(call, value))
+
+    def is_asked_for(self, call: int, value: int) -> bool:
+        return f"{self.directory.name}/{call}/{value}" in (self._keep or ())
 
     def save_call(self, number: int, call: Json) -> None:
         write_sealed(self.directory / f"call-{number}.json", call)
@@ -69,6 +75,7 @@ class CallWriter:
         self._process, self.number, self._call = process, number, call
 
     def note(self, **fields: Any) -> None:
+        self._process.background.wait()
         self._call.update(fields)
 
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
@@ -84,31 +91,61 @@ class CallWriter:
             if earlier is None or earlier["digest"] != digest_of(item[1]):
                 self.add(*item)
 
+        self._process.background.wait()
         items = list(tensors)
-        if sum(array.nbytes for _, array, _ in items) < _THREADED_BYTES:
-            list(map(add, items))
-            return
-        # Plain threads, because a pool refuses work once the interpreter has begun to exit.
-        queue, errors = iter(items), []
+        queue = iter(items)
+        helper = Background()
+        if _is_worth_a_thread(items):
+            helper.start(lambda: list(map(add, queue)))
+        list(map(add, queue))
+        helper.wait()
+
+    def add_and_save(self, copies: dict[int, tuple[NDArray[Any], str]]) -> None:
+        """Nothing else changes what the taps copied, so the script need not wait until that is written."""
+        items = [(value, *found) for value, found in copies.items()]
 
         def work() -> None:
-            try:
-                list(map(add, queue))
-            except Exception as error:
-                errors.append(error)
+            self.add_all(items)
+            self.save()
 
-        helper = threading.Thread(target=work)
-        with contextlib.suppress(RuntimeError):  # from Python 3.12 on, so does a thread
-            helper.start()
-        work()
-        if helper.ident is not None:
-            helper.join()
-        if errors:
-            raise errors[0]
+        if _is_worth_a_thread(items):
+            self._process.background.start(work)
+        else:
+            work()
 
     def save(self) -> None:
         """May be repeated: the forward half is saved at once, in case the backward half crashes."""
+        self._process.background.wait()
         self._process.save_call(self.number, self._call)
+
+
+def _is_worth_a_thread(items: list[tuple[int, NDArray[Any], str]]) -> bool:
+    return sum(array.nbytes for _, array, _ in items) >= _THREADED_BYTES
+
+
+class HeldCall(CallWriter):
+    """A call too large to keep. Its tensors wait in memory until they are judged, and few are then stored."""
+
+    def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
+        super().__init__(process, number, call | {"compared": {}})
+        self.held: dict[int, tuple[NDArray[Any], str]] = {}
+
+    def add_and_save(self, copies: dict[int, tuple[NDArray[Any], str]]) -> None:
+        self.held.update(copies)
+        self.save()
+
+    def not_compared(self) -> dict[int, tuple[NDArray[Any], str]]:
+        return {value: found for value, found in self.held.items() if value not in self._call["compared"]}
+
+    def add_comparison(self, value: int, entry: Json) -> None:
+        self._call["compared"][value] = entry
+
+    def keep(self, values: Iterable[int]) -> None:
+        """Store some values, and those that a second recording was asked to fetch."""
+        asked = (value for value in self.held if self._process.is_asked_for(self.number, value))
+        new = (value for value in dict.fromkeys([*asked, *values]) if str(value) not in self._call["tensors"])
+        self.add_all((value, *self.held[value]) for value in new if value in self.held)
+        self.save()
 
 
 def _claim(parent: Path, rank: int) -> Path:

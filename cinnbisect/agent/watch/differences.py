@@ -14,6 +14,8 @@ from ..pir.graph import Json
 from ..pir.ir import Copy
 from .execution import Results
 
+_PIECE = 1 << 16
+
 Limits = tuple["float | None", "float | None"]  # the user's rtol and atol
 
 
@@ -64,20 +66,29 @@ def identical(left: Copy, right: Copy) -> bool:
     return bool((left[0] == right[0]).all()) or left[0].tobytes() == right[0].tobytes()  # NaN is not NaN
 
 
+def _largest_gap(base: NDArray[Any], other: NDArray[Any]) -> float:
+    """Work in pieces that fit the processor's cache. The result is NaN if any element is not finite."""
+    left, right, gaps = base.reshape(-1), other.reshape(-1), [0.0]
+    with np.errstate(all="ignore"):
+        for start in range(0, left.size, _PIECE):
+            gap = right[start : start + _PIECE] - left[start : start + _PIECE]
+            gaps.append(np.abs(gap, out=gap).max())
+    largest = float(np.max(gaps))
+    return largest if math.isfinite(largest) else math.nan
+
+
 def compare(expected: Copy, actual: Copy, limits: Limits) -> tuple[float, Difference | None]:
     """Return the largest error, as a share of the tensor's scale, and the difference if it is too large."""
-    if identical(expected, actual):
-        return 0.0, None
     if not same_type(expected, actual):
         return math.inf, Difference(expected, actual, None)
     base, other = numbers(expected), numbers(actual)
+    gap = _largest_gap(base, other) if base.dtype.kind == "f" else math.nan
+    if gap == 0 or (math.isnan(gap) and identical(expected, actual)):
+        return 0.0, None
     scale = agreement.scale_of(base)
     rtol, atol = agreement.limits(expected[1], scale, *limits)
-    if base.dtype.kind == "f" and scale:
-        with np.errstate(all="ignore"):
-            gap = float(np.abs(other - base).max())
-        if gap <= atol:  # the usual case, which needs no more passes over the tensor
-            return gap / scale, None
+    if scale and gap <= atol:  # the usual case, which needs no more passes over the tensor
+        return gap / scale, None
     difference = Difference(expected, actual, agreement.off_elements(base, other, rtol, atol), scale)
     assert difference.off is not None
     return float(difference.errors(actual).max(initial=0.0)), difference if difference.off.any() else None

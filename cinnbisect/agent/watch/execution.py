@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,9 +18,9 @@ Halves = dict[str, Any]  # the forward program and, if there is one, the backwar
 Tensors = dict[str, Any]  # eager tensors, by label
 Results = dict[str, Copy]  # by label: `output:0`, `state:param:w`, `grad:input:1`
 
-# A larger parameter is not copied for each call, since that would hold the model in memory twice.
-# A checksum shows whether the call wrote to it.
-COPIED_ELEMENTS = 1 << 20
+# Parameters are copied for each call, the smallest first, up to this many elements. Copying the rest would
+# hold the model in memory twice, so a checksum shows whether the call wrote to one of them.
+COPIED_ELEMENTS = 1 << 22
 
 
 class CannotRun(Exception):
@@ -106,7 +106,16 @@ def read_all(tensors: Tensors, prefix: str = "") -> Results:
 
 def checksum(tensor: Any) -> int:
     found = ir.read_eager(tensor)
-    return zlib.crc32(np.ascontiguousarray(found[0]).reshape(-1).view(np.uint8).data) if found else 0
+    raw = np.ascontiguousarray(found[0] if found else []).reshape(-1).view(np.uint8)
+    whole = raw.size - raw.size % 8
+    # A plain sum is several times as fast as a CRC, and a stray write is no adversary.
+    return int(raw[:whole].view(np.uint64).sum()) + int(raw[whole:].sum())
+
+
+def _too_many_to_copy(inputs: Tensors) -> set[str]:
+    sizes = sorted((tensor._numel(), label) for label, tensor in inputs.items() if label.startswith("param:"))
+    totals = itertools.accumulate(size for size, _ in sizes)
+    return {label for (_, label), total in zip(sizes, totals) if total > COPIED_ELEMENTS}
 
 
 class Snapshot:
@@ -114,13 +123,8 @@ class Snapshot:
 
     def __init__(self, inputs: Tensors, written: set[str], with_gradients: bool, thorough: bool) -> None:
         """Unless ``thorough``, only what the program is meant to write is copied, which costs little."""
-        self.shared = {
-            label
-            for label, tensor in inputs.items()
-            if label not in written
-            and (not thorough or (label.startswith("param:") and tensor._numel() > COPIED_ELEMENTS))
-        }
+        self.shared = (_too_many_to_copy(inputs) if thorough else set(inputs)) - written
         self.inputs = copied(inputs, lambda label, _: label in self.shared)
         self.generators = generator_states()
-        self.with_gradients = with_gradients
+        self.with_gradients, self.thorough = with_gradients, thorough
         self.gradients: Results | None = None  # of the outputs, once the script's backward pass has run

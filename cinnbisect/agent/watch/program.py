@@ -10,6 +10,7 @@ from typing import Any
 from ..common import agreement
 from ..pir import ir
 from ..pir.graph import GraphBuilder, Json
+from ..pir.taps import Taps, worth_recording
 from ..recording.captured import Captured
 from . import side_effects
 from .execution import (
@@ -45,7 +46,9 @@ def _in_own_buffers(inputs: Tensors, variant: Variant) -> Tensors:
         if label.startswith("param:") and tensor._is_initialized():
             if label in variant.parameters:
                 variant.parameters[label].copy_(tensor.detach(), True)
-            inputs[label] = variant.parameters.setdefault(label, tensor.detach()).detach()
+            else:
+                variant.parameters[label] = tensor.detach()
+            inputs[label] = variant.parameters[label].detach()
             inputs[label].stop_gradient = tensor.stop_gradient
     return inputs
 
@@ -91,7 +94,10 @@ class Rerun:
     def backward(self, incoming: Results) -> Results:
         """Return the gradients of the inputs."""
         with _paddle_may_refuse(), generators_at([]), self._program.ordering(self._variant):
-            return self._execution.backward(incoming)
+            gradients = self._execution.backward(incoming)
+        if "backward" in self._variant.taps:
+            self.tapped.update(self._variant.taps["backward"].read(self._execution.scope))
+        return gradients
 
     def finish(self, incoming: Results | None) -> Results:
         """Return all results, after the backward call if there are gradients for it."""
@@ -126,8 +132,34 @@ class WatchedProgram:
             return self.loader.load_undecomposed()
 
     @functools.cached_property
+    def tapped_reference(self) -> Variant:
+        """The gradients need no taps, which would be a second copy of something as large as the model."""
+        copy, ops = EditableCopy(self.captured.uncompiled), self.captured.ops
+        gradients = {value for label, value in ops["outputs"].items() if label.startswith("grad:")}
+        parameters = {value for label, value in ops["inputs"].items() if label.startswith("param:")}
+        wanted, taps = worth_recording(ops) - gradients - parameters, {}
+        for half, program in copy.halves.items():
+            points = {
+                n: point for n, point in copy.builder.points.items() if n in wanted and point.half == half
+            }
+            taps[half] = Taps(program, points, ir.current_place())
+        variant = self.load(copy.halves)
+        variant.taps = dict(taps)
+        return variant
+
+    @functools.cached_property
     def untapped(self) -> Variant:
         return self.load(cloned(self.captured.compiled))
+
+    def smallest_open_size(self, inputs: Tensors) -> int:
+        """Return the smallest of the sizes that the program leaves open, as one call's inputs have them."""
+        ops = self.captured.ops
+        declared = (
+            (ops["values"][value][1], inputs[label].shape)
+            for label, value in ops["inputs"].items()
+            if label.startswith("input:") and label in inputs
+        )
+        return min((size for shapes in declared for fixed, size in zip(*shapes) if fixed < 0), default=1)
 
     def editable(self) -> EditableCopy:
         return EditableCopy(self.captured.compiled)
@@ -145,10 +177,12 @@ class WatchedProgram:
             return ir.flag_set("FLAGS_new_executor_sequential_run", True)
         return contextlib.nullcontext()
 
-    def start_reference(self, snapshot: Snapshot, inputs: Tensors | None = None) -> Rerun:
+    def start_reference(
+        self, snapshot: Snapshot, inputs: Tensors | None = None, tapped: bool = False
+    ) -> Rerun:
         """The uncompiled program is trusted not to write the large parameters, so it shares them."""
         own = copied(inputs or snapshot.inputs, lambda label, _: label in snapshot.shared)
-        return Rerun(self, self.reference, snapshot, own)
+        return Rerun(self, self.tapped_reference if tapped else self.reference, snapshot, own)
 
     def expected(self, snapshot: Snapshot) -> Results:
         return self.start_reference(snapshot).finish(snapshot.gradients)

@@ -11,6 +11,7 @@ moved in opposite directions, because rounding acts in two ways:
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,16 @@ class Rounding:
         self._pairs: list[list[Results]] = []
         self._labels: set[str] = set()  # of the results that the pairs hold
 
+    @functools.cached_property
+    def _tiny(self) -> float:
+        return RESIDUE_SHARE * _largest_gradient(self._expected)
+
+    def sizable(self, differences: dict[str, Difference]) -> dict[str, Difference]:
+        """Leave out the gradients that are so small on both sides that they may be nothing but noise."""
+        return {k: found for k, found in differences.items() if not _is_tiny_gradient(k, found, self._tiny)}
+
     def unexplained(self, differences: dict[str, Difference]) -> dict[str, Difference]:
-        limit = RESIDUE_SHARE * _largest_gradient(self._expected) if differences else 0.0
-        tiny = {label for label, found in differences.items() if _is_tiny_gradient(label, found, limit)}
+        tiny = differences.keys() - self.sizable(differences).keys()
         # The gradient of an attention key's bias is noise in every call. One experiment is enough to show it.
         left = {
             label: found for label, found in differences.items() if label not in tiny & self._program.residues
@@ -111,7 +119,8 @@ class Rounding:
     def _sample(self, step: float, salt: int) -> Results:
         snapshot, inputs = self._snapshot, {}
         for label, tensor in snapshot.inputs.items():
-            found = ir.read_eager(tensor)
+            is_large = label in snapshot.shared and snapshot.thorough  # moving the others is enough
+            found = None if is_large else ir.read_eager(tensor)
             moved = found and _nudged(found, step, salt)
             inputs[label] = tensor if moved is None or moved is found else ir.eager_like(tensor, moved[0])
         incoming = snapshot.gradients and {k: _nudged(v, step, salt) for k, v in snapshot.gradients.items()}

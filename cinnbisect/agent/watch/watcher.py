@@ -16,11 +16,12 @@ from ..pir import ir
 from ..pir.graph import Json
 from ..recording.captured import Captured
 from ..recording.recorder import Recorder
-from ..recording.writer import CallWriter
+from ..recording.writer import CallWriter, HeldCall
 from . import cure
 from .differences import Difference, compare, compare_all, identical
 from .execution import CannotRun, CopyLoader, Results, Snapshot, Tensors, Variant, checksum, read_all
 from .follow import record_again, repeat_symptom
+from .inner_values import InnerValues
 from .log import WatchLog
 from .overwrites import find_overwrites
 from .program import Rerun, WatchedProgram
@@ -45,6 +46,7 @@ class WatchedCall:
     outputs: Tensors = field(default_factory=dict)
     after_forward: Results = field(default_factory=dict)
     reference: Rerun | None = None  # waits for the backward pass
+    inner: InnerValues | None = None  # if its tensors are too large to keep
     differs: bool = False  # in any bit
 
     def read(self) -> Results:
@@ -76,17 +78,27 @@ class Watcher:
         """A program that the compiler left as it was has nothing to be compared with."""
         return self._settings.watch == "undecomposed" or (bool(self._settings.watch) and captured.changed)
 
+    def judges_in_memory(self, program: WatchedProgram, inputs: Tensors | None) -> bool:
+        """Both runs decide this, and must decide alike. So it depends on the uncompiled program alone."""
+        if program.why_unsafe or inputs is None or not all(tensor.is_dense() for tensor in inputs.values()):
+            return False
+        return self._recorder.is_too_large(program.captured, program.smallest_open_size(inputs))
+
     def begin(
-        self, program: WatchedProgram, inputs: Tensors | None, with_gradients: bool
+        self, program: WatchedProgram, inputs: Tensors | None, with_gradients: bool, large: bool = False
     ) -> WatchedCall | None:
         """Take a call's inputs, unless nothing will be asked about it."""
         recorder, step = self._recorder, self._recorder.step
         self._log.calls += 1
+        if large and (self._finished or self._log.symptom is not None):
+            return None
+        # Even a program that the compiler left alone is then compared, since its tensors are not kept.
+        forced = large and recorder.recording
         if not self.will_compare(program.captured):
             self._log.unchanged += 1
         elif program.why_incomparable:
             self._skip(f"in {program.captured.name}, {program.why_incomparable}")
-        comparable = self._is_comparable(program, step)
+        comparable = forced or self._is_comparable(program, step)
         # Without a reference, a recorded call can still be searched for a value that gets overwritten.
         if program.why_unsafe or not (comparable or recorder.recording):
             return None
@@ -121,6 +133,8 @@ class Watcher:
         program = call.program
         self._last_outputs[program] = {label: weakref.ref(tensor) for label, tensor in outputs.items()}
         call.outputs = {label: tensor.detach() for label, tensor in outputs.items()}
+        if isinstance(call.writer, HeldCall):
+            call.inner = InnerValues(call.writer, program, call.snapshot, self._limits)
         with self._apart(call):
             returned = read_all({label: outputs[label] for label in tapped if label in outputs})
             if any(not identical(tapped[label], found) for label, found in returned.items()):
@@ -129,14 +143,15 @@ class Watcher:
             jumped = sampled and self._schedule.jumps(program, call.outputs)
             if call.chosen or jumped:
                 self._check_forward(call, gradients)
+        if call.inner is not None:
+            call.inner.keep_suspects(last="backward" not in program.captured.taps)
 
     def _check_forward(self, call: WatchedCall, gradients: Results) -> None:
         program, snapshot = call.program, call.snapshot
-        reference = program.start_reference(snapshot)
+        reference = program.start_reference(snapshot, tapped=call.inner is not None)
+        if call.inner is not None:
+            call.inner.compare_with(reference, {})
         self._log.add_call(call.step, self._schedule.is_sampled(call.step))
-        if call.writer is not None:
-            call.writer.note(watched=True)
-            call.writer.save()
         if not self._recorder.tapping:
             self._seen_only_tapped[program] = None
         elif self._seen_only_tapped.get(program, call) is not None:
@@ -149,7 +164,7 @@ class Watcher:
             # The script's call may have drawn its numbers in another order. Both run in a fixed one.
             self._judge(call, reference.results, program.rerun(program.untapped, snapshot).results)
             call.after_forward = {}
-        elif not self._judge(call, expected, actual):
+        elif not self._judge(call, expected, actual) and call.inner is None:
             return
         self._check_other_writes(call)
         call.reference = reference if call.chosen and "backward" in program.captured.taps else None
@@ -183,17 +198,24 @@ class Watcher:
             program, snapshot = call.program, call.snapshot
             snapshot.gradients = incoming
             with self._apart(call):
+                expected = reference.backward(incoming)
+                if call.inner is not None:
+                    call.inner.compare_with(reference, expected)
+                    call.inner.keep_suspects(last=True)
+                del reference
                 now = call.read()
                 same = bool(call.after_forward) and not call.written_parameters()
                 if same and all(identical(found, now[label]) for label, found in call.after_forward.items()):
                     actual = {label: found for label, found in gradients.items() if label not in incoming}
-                    self._judge(call, reference.backward(incoming), actual)
+                    self._judge(call, expected, actual)
                 else:
                     # Either the script or a backward kernel has written to an input or an output. Apart
                     # from the script, only the kernel can.
                     self._judge(
                         call, program.expected(snapshot), program.rerun(program.untapped, snapshot).results
                     )
+        if call.inner is not None:
+            call.inner.keep_suspects(last=True)
         call.inputs, call.outputs, call.after_forward, call.earlier = {}, {}, {}, {}
 
     def _judge(self, call: WatchedCall, expected: Results, actual: Results) -> bool:
@@ -205,15 +227,9 @@ class Watcher:
             return False
         rounding = Rounding(program, call.snapshot, expected)
         # After the first symptom the results only go into the curve, which is not worth an experiment.
-        wrong = rounding.unexplained(differences) if log.symptom is None else differences
-        wrong = {
-            label: found
-            for label, found in wrong.items()
-            if log.symptom is None or label not in program.residues
-        }
-        error = max(
-            (e for label, e in errors.items() if label in wrong or label not in program.residues), default=0.0
-        )
+        wrong = rounding.unexplained(differences) if log.symptom is None else rounding.sizable(differences)
+        noise = (program.residues | differences.keys() - rounding.sizable(differences).keys()) - wrong.keys()
+        error = max((e for label, e in errors.items() if label not in noise), default=0.0)
         first = next((label for label in expected if label.startswith("output:") and label in actual), None)
         log.add_point(call.step, error, (expected[first], actual[first]) if first else None)
         if wrong:
@@ -292,6 +308,9 @@ class Watcher:
             with self._recorder.apart(f"checking {call.program.captured.name}"):
                 yield
         except CannotRun as error:
+            if call.writer is not None and self._log.symptom is None:
+                call.writer.note(watched=False)
+                call.writer.save()
             self._skip(f"{call.program.captured.name} failed when it was run again: {error_line(str(error))}")
         if known != (self._log.symptom, len(self._log.overwrites)):
             self.save()

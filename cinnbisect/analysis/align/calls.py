@@ -12,7 +12,7 @@ from cinnbisect.analysis.align.by_values import Learned
 from cinnbisect.analysis.align.subgraphs import Cutter
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import Call, Program, Run
-from cinnbisect.model.tensor import Tensor
+from cinnbisect.model.tensor import Tensor, UnkeptTensor
 
 
 @dataclass(eq=False)
@@ -79,6 +79,15 @@ def op_values(call: Call, aligned: dict[Program, Alignment]) -> Mapping[int, Ten
     return {base_value: call.tensors[value] for value, base_value in pairs if value in call.tensors}
 
 
+def seen_in_memory(call: Call) -> Mapping[int, Tensor]:
+    """Stand-ins for the base values with which the agent compared a large call's values."""
+    return {
+        base_value: UnkeptTensor(tensor.dtype, tensor.shape, tensor.rms, base_value)
+        for tensor in call.tensors.values()
+        for base_value in tensor.compared
+    }
+
+
 def pair_calls(base: Run, other: Run) -> tuple[list[CallPair], list[Call]]:
     """Return the other run's calls, in order of step, and the base's calls that it lacks.
 
@@ -95,7 +104,7 @@ def pair_calls(base: Run, other: Run) -> tuple[list[CallPair], list[Call]]:
         reference = partner.program if partner else by_key.get(call.program.key, call.program)
         if (reference, call.program) not in programs:
             programs[reference, call.program] = _pair_programs(reference, call.program)
-        values = op_values(partner, aligned) if partner else {}
+        values = seen_in_memory(call) or (op_values(partner, aligned) if partner else {})
         pairs.append(CallPair(programs[reference, call.program], index, call, base_index, values))
     pairs.sort(key=lambda pair: (pair.call.process, pair.call.step))
     return pairs, [base.calls[index] for index in waiting.values()]

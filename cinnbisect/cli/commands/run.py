@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     request = Request.of(args)
     env = request.env()
     with claim(request.out, request.force, request.input_files()) as out:
-        env.out = out.path
+        env.out, env.judges_in_memory = out.path, True
         result = record_and_diff(env, out, request.tolerance)
         python = env.base_recording.python if env.base_recording else None
         if checked := check_script(result, env.base_path, python, env, Journal(env.progress), out):

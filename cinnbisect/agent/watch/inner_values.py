@@ -1,0 +1,140 @@
+"""Judge a large call's inner values while they are in memory, so that only the suspects need be stored.
+
+The uncompiled program runs on the same inputs anyway, for the watch. With taps of its own it gives the
+base value for each kernel's output, free of the drift between two runs. The comparisons are stored in
+place of the tensors, and the walk reads them as it would read its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..common import agreement
+from ..pir.graph import Json
+from ..pir.ir import Copy
+from ..recording.writer import HeldCall
+from .differences import Limits, compare, numbers
+from .execution import Results, Snapshot, read_all
+from .program import Rerun, WatchedProgram
+
+SAMPLE = 32  # elements by which the candidates for a value are chosen
+SAMPLE_TOLERANCE = 0.1  # wider than any default `rtol`; the whole tensors are compared afterwards
+MAX_CANDIDATES = 8
+
+
+def pairs_by_structure(ops: Json, kernels: Json) -> dict[int, set[int]]:
+    """Return the base values that each compiled value may have to equal. The walk picks from them."""
+    pairs = defaultdict(set)
+    for side in ("inputs", "outputs"):
+        for label in kernels[side].keys() & ops[side].keys():
+            pairs[kernels[side][label]].add(ops[side][label])
+        for node in (node for node in kernels["nodes"] if "op" in node):
+            for value, base_value in zip(node.get(side, ()), ops["nodes"][node["op"]].get(side, ())):
+                pairs[value].add(base_value)
+    return dict(pairs)
+
+
+class InnerValues:
+    """One call's comparisons, made half by half."""
+
+    def __init__(self, held: HeldCall, program: WatchedProgram, snapshot: Snapshot, limits: Limits) -> None:
+        self._held, self._limits = held, limits
+        self._ops, self._kernels = program.captured.ops, program.graph
+        self._pairs = pairs_by_structure(self._ops, self._kernels)
+        self._doubtful: set[int] = set()
+        self._unpaired: set[int] = set()
+        # Both programs are given these very tensors.
+        given = {k: found for k, found in read_all(snapshot.inputs).items() if k in self._kernels["inputs"]}
+        held.held.update({self._kernels["inputs"][label]: found for label, found in given.items()})
+        for label, found in given.items():
+            held.add_comparison(
+                self._kernels["inputs"][label], self._compare(found, {self._ops["inputs"][label]: found})
+            )
+
+    def compare_with(self, reference: Rerun, gradients: Results) -> None:
+        """Compare the half that the reference has just run, and free its taps."""
+        outputs = self._ops["outputs"]
+        self._judge(reference.tapped | {outputs[k]: found for k, found in gradients.items() if k in outputs})
+        reference.tapped.clear()
+
+    def keep_suspects(self, last: bool) -> None:
+        """After the ``last`` half, the tensors leave memory."""
+        self._judge(None)
+        ends = (*self._kernels["inputs"].items(), *self._kernels["outputs"].items())
+        self._held.keep([*self._suspects(), *(v for k, v in ends if k.startswith(("input:", "output:")))])
+        if last:
+            self._held.held.clear()
+
+    def _judge(self, expected: dict[int, Copy] | None) -> None:
+        """Compare the values that have come since the last time. With None, all of them are suspects."""
+        candidates = _Candidates(expected or {})
+        for value, found in self._held.not_compared().items():
+            due = [base for base in self._pairs.get(value, ()) if expected and base in expected]
+            entry = self._compare(
+                found, {base: (expected or {})[base] for base in due} or candidates.like(found)
+            )
+            if not entry["agrees"]:
+                (self._doubtful if due or expected is None else self._unpaired).add(value)
+            self._held.add_comparison(value, entry if due else entry | {"differs": {}})
+
+    def _compare(self, found: Copy, expected: dict[int, Copy]) -> Json:
+        array, dtype = found
+        entry: Json = {"dtype": dtype, "shape": list(array.shape), "agrees": {}, "differs": {}}
+        entry["rms"] = agreement.rms_of(numbers(found))
+        for base_value, other in expected.items():
+            error, difference = (0.0, None) if other is found else compare(other, found, self._limits)
+            if difference is None:
+                entry["agrees"][base_value] = min(error, 1e308)
+            else:
+                entry["differs"][base_value] = difference.describe()
+        return entry
+
+    def _suspects(self) -> list[int]:
+        """Return what replay needs for the kernels with a doubtful output, in order of execution."""
+        nodes = self._kernels["nodes"]
+        writers = {value: node for node in nodes for value in node.get("outputs", ())}
+        wanted: dict[int, None] = {}
+        for node in (node for node in nodes if self._doubtful.intersection(node.get("outputs", ()))):
+            stack = [*node.get("inputs", ()), *node["outputs"]]
+            while stack:
+                value = stack.pop()
+                # A value without a counterpart is judged together with its reader, from its writer's inputs.
+                if value not in wanted and value in self._unpaired and value in writers:
+                    stack += [*writers[value].get("inputs", ()), *writers[value]["outputs"]]
+                wanted[value] = None
+        return [*wanted, *(self._doubtful - wanted.keys())]
+
+
+def _sample(found: Copy) -> NDArray[Any]:
+    flat = found[0].reshape(-1)
+    picked = flat[np.linspace(0, flat.size - 1, SAMPLE, dtype=np.int64)] if flat.size else flat
+    return np.asarray(np.nan_to_num(agreement.widen(numbers((picked, found[1]))).real))
+
+
+class _Candidates:
+    """Finds by its numbers the base values that a value between two fused kernels may stand for."""
+
+    def __init__(self, expected: dict[int, Copy]) -> None:
+        self._expected = expected
+        self._samples: dict[tuple[str, int], tuple[list[int], NDArray[Any]]] = {}
+
+    def like(self, found: Copy) -> dict[int, Copy]:
+        array, dtype = found
+        if (dtype, array.size) not in self._samples:
+            values = [
+                v for v, (other, kind) in self._expected.items() if (kind, other.size) == (dtype, array.size)
+            ]
+            self._samples[dtype, array.size] = values, np.array([_sample(self._expected[v]) for v in values])
+        (values, samples), own = self._samples[dtype, array.size], _sample(found)
+        if not values or not array.size:
+            return {}
+        with np.errstate(all="ignore"):
+            gaps = np.abs(samples - own).max(axis=1)
+        near = [
+            at for at in np.argsort(gaps)[:MAX_CANDIDATES] if gaps[at] <= SAMPLE_TOLERANCE * np.abs(own).max()
+        ]
+        return {values[at]: (self._expected[values[at]][0].reshape(array.shape), dtype) for at in near}
