@@ -57,8 +57,10 @@ class ProcessWriter:
             self, self._calls, {"program": program, "step": step, "tensors": {}}
         )
 
-    def put(self, call: int, value: int, array: NDArray[Any], dtype: str) -> Json:
-        return self._store.put(array, dtype, None if self._keep is None else self.is_asked_for(call, value))
+    def put(self, call: int, value: int, array: NDArray[Any], dtype: str, is_suspect: bool) -> Json:
+        """A suspect may use the part of the budget that is otherwise held back for summaries."""
+        wanted = self.is_asked_for(call, value) if self._keep is not None else is_suspect or None
+        return self._store.put(array, dtype, wanted)
 
     def is_asked_for(self, call: int, value: int) -> bool:
         return f"{self.directory.name}/{call}/{value}" in (self._keep or ())
@@ -71,6 +73,8 @@ class ProcessWriter:
 
 
 class CallWriter:
+    keeps_suspects = False  # and nothing else
+
     def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
         self._process, self.number, self._call = process, number, call
 
@@ -79,7 +83,9 @@ class CallWriter:
         self._call.update(fields)
 
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
-        self._call["tensors"][str(value)] = self._process.put(self.number, value, array, dtype)
+        self._call["tensors"][str(value)] = self._process.put(
+            self.number, value, array, dtype, self.keeps_suspects
+        )
 
     def add_all(
         self, tensors: Iterable[tuple[int, NDArray[Any], str]], unless_like: dict[int, int] | None = None
@@ -125,6 +131,8 @@ def _is_worth_a_thread(items: list[tuple[int, NDArray[Any], str]]) -> bool:
 
 class HeldCall(CallWriter):
     """A call too large to keep. Its tensors wait in memory until they are judged, and few are then stored."""
+
+    keeps_suspects = True
 
     def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
         super().__init__(process, number, call | {"compared": {}})
