@@ -225,7 +225,10 @@ def failure_rows(result: Result) -> list[tuple[str, str]]:
     source = info and info.error_source
     rows = [("source", source and f"{places([source])}   {source.text}"), ("advice", info and info.advice)]
     if info and info.failed_group:
-        rows += [("group", op_chain(info.failed_group)), ("from", places(info.failed_group_sources))]
+        rows += [
+            ("group", op_chain([name.partition(".")[2] for name in info.failed_group])),
+            ("from", places(info.failed_group_sources)),
+        ]
     rows.append(("avoid", result.workaround))
     return [(label, text) for label, text in rows if text]
 

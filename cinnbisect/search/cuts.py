@@ -32,6 +32,7 @@ class Cut:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     judged: tuple[int, ...]  # the outputs that must show the fault; the others are only kept alive
+    written: tuple[int, ...] = ()  # results of writes in place, which are computed and are no outputs
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Site:
     block: str = "forward"
     gradients: dict[int, int] | None = None  # set where the fault is in how forward ops are differentiated
     given: frozenset[int] = frozenset()  # dropout masks, which are fed and never drawn
+    crashes: bool = False  # so no value has to be compared
     barred: set[int] = field(default_factory=set)  # ops that a growing cut must not take in
 
     @property
@@ -88,9 +90,17 @@ class Site:
         made = [value for index in chosen for value in graph.nodes[index].outputs]
         inputs |= self.given.intersection(made)
         leaving = [value for value in made if value not in inputs and self._leaves(value, ops)]
+        # Nothing reads the result of a running statistic's update. As an output it would fuse otherwise.
+        written = tuple(value for value in leaving if self.crashes and self._is_only_written(value))
+        leaving = [value for value in leaving if value not in written]
         judged = self._judged(made, leaving)
         kept = [v for v in leaving if not (lean and ops.intersection(graph.consumers.get(v, ())))]
-        return Cut(tuple(sorted(ops)), tuple(sorted(inputs)), tuple(dict.fromkeys([*judged, *kept])), judged)
+        outputs = tuple(dict.fromkeys([*judged, *kept]))
+        return Cut(tuple(sorted(ops)), tuple(sorted(inputs)), outputs, judged, written)
+
+    def _is_only_written(self, value: int) -> bool:
+        labels = [label for label, found in self.graph.outputs.items() if found == value]
+        return value not in self.graph.consumers and all(label.startswith("state:") for label in labels)
 
     def _leaves(self, value: int, ops: set[int]) -> bool:
         return value in self.graph.output_values or not ops.issuperset(self.graph.consumers.get(value, ()))
@@ -149,7 +159,7 @@ def crash_sites(base: Run, decomposes: bool, lines: Collection[Source]) -> list[
         if program.replay is not None and program.kernels is program.ops:
             calls = [call.tensors for call in base.calls if call.program is program][:MAX_CALLS]
             for block in dict.fromkeys(node.block for node in program.ops.nodes):
-                site = Site(program, calls, (), block=block)
+                site = Site(program, calls, (), block=block, crashes=True)
                 sources = {index: program.ops.nodes[index].source for index in site.usable()}
                 near = (i for i, source in sources.items() if source and (source.file, source.line) in named)
                 site.suspects = tuple(near) or tuple(sources)

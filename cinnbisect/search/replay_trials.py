@@ -24,6 +24,7 @@ from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import DTYPES, ArrayTensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.report.wording import difference, plural
+from cinnbisect.runner import cinn_log
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.worker import Reply
@@ -188,6 +189,7 @@ class ReplayTrials:
             "program": str(reproducer.site.program.replay),
             "inputs": list(reproducer.input_names.items()),
             "outputs": list(reproducer.output_names.items()),
+            "written": list(reproducer.cut.written),
             "path": str(directory.absolute() / "program.json"),
         }
         return _fields(self._worker.ask(task, request, reproducer.profile.env))
@@ -218,19 +220,24 @@ class ReplayTrials:
         return self._journal.run("replay", msgspec.json.encode(traits).decode(), label, trial)
 
     def _run(self, reproducer: Reproducer) -> Outcome:
-        if not reproducer.judged:
+        if not (reproducer.judged or reproducer.cut.written):
             return Outcome("cannot tell", text="the cut has no result to compare")
         self.build(reproducer, "save", self._scratch)
         reproducer.write_script(self._scratch)
         calls = reproducer.arrays()
         arrays = {n: (a, a.dtype.name) for n, a in enumerate(a for call in calls for a in call.values())}
+        log = self._scratch / "trial.log"
+        log.write_bytes(b"")
         request = {
+            "log": str(log),
             "script": str(self._scratch / SCRIPT),
             "inputs": [list(call) for call in calls],
             "judged": reproducer.judged,
         }
         reply = self._worker.ask("run", request, reproducer.profile.env, arrays, self._timeout)
-        return self._weigh(self._compare(reply, reproducer) if reply.done else _crash(reply))
+        if reply.done:
+            return self._weigh(self._compare(reply, reproducer))
+        return self._weigh(_crash(reply, cinn_log.cause(log.read_text(errors="replace"))))
 
     def _compare(self, reply: Reply, reproducer: Reproducer) -> Outcome:
         if self._result.verdict == "crash":
@@ -253,7 +260,9 @@ class ReplayTrials:
         if self.failure is not None:
             same = (outcome.kind, outcome.cause) == (self.failure.kind, self.failure.cause)
         else:
-            same = outcome.kind in _kinds_of(self._result)
+            other = self._result.other  # all of CINN's errors raise the same exception
+            alike = not other.failed_in_cinn or crash_cause(outcome.logged) in crash_cause(other.detail)
+            same = alike and outcome.kind in _kinds_of(self._result)
         if outcome.answer != "bad" or same:
             return outcome
         return Outcome("cannot tell", text=f"it fails in another way: {outcome.text}")
@@ -272,7 +281,7 @@ def _fields(reply: Reply) -> dict[str, Any]:
     return reply.fields
 
 
-def _crash(reply: Reply) -> Outcome:
+def _crash(reply: Reply, logged: str) -> Outcome:
     kind: Kind
     if reply.timed_out:
         kind, what = "hang", "it hangs"
@@ -286,5 +295,5 @@ def _crash(reply: Reply) -> Outcome:
         return Outcome(
             "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"
         )
-    text = f"{what}, while {doing}"
-    return Outcome("bad", kind, crash_cause(text), text, error_class=error_class(reply.error))
+    text = f"{logged or what}, while {doing}"
+    return Outcome("bad", kind, crash_cause(text), text, logged=logged, error_class=error_class(reply.error))

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 from fake_build import SCRIPTS, fake_cinn, planted
-from support import ROOT, TESTS, cinnbisect, report, run
+from support import ROOT, TESTS, cinnbisect, report
+
+from cinnbisect.doctor.checks import describe_build
 
 FORMS = TESTS / "scripts" / "forms.py"
 HABITS = SCRIPTS / "gpu_habits.py"
@@ -142,9 +144,8 @@ def test_doctor_finds_its_fault_inside_a_fused_kernel():
 
 @pytest.fixture(scope="module")
 def real_cinn():
-    code = "import paddle; assert paddle.is_compiled_with_cinn() and paddle.device.cuda.device_count()"
-    if run(sys.executable, "-c", code).returncode:
-        pytest.skip("needs a Paddle build with CINN, and a GPU")
+    if no_cinn := describe_build(sys.executable).no_cinn:
+        pytest.skip(no_cinn)
 
 
 @pytest.mark.cinn
@@ -161,3 +162,11 @@ def test_the_example_matches_on_real_cinn(real_cinn, tmp_path, profile):
     done = cinnbisect("run", script, "--profile", profile, "--out", tmp_path, timeout=3600)
     assert done.returncode == 0, done.stdout
     assert bool(fused(report(tmp_path))) == (profile == "cinn")
+
+
+@pytest.mark.cinn
+@pytest.mark.parametrize("words", [[HABITS], [FORMS, "--", "executor", "5", "4"]])
+def test_a_loop_sot_and_the_executor_match_on_real_cinn(real_cinn, tmp_path, words):
+    done = cinnbisect("run", "--profile", "cinn", "--out", tmp_path, *words, timeout=3600)
+    assert done.returncode == 0, done.stdout
+    assert all(group["members"] for group in fused(report(tmp_path)))

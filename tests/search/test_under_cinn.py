@@ -116,3 +116,11 @@ def test_a_wrong_merge_of_matmuls_is_traced_to_the_rewrites_and_their_flag(tmp_p
 def test_the_unfolding_with_its_own_faults_is_not_run_where_cinn_is_right(tmp_path):
     job("bisect", SCRIPT, "--out", tmp_path, env=fake_cinn(), status=0)
     assert not (tmp_path / "cinn-unfused").exists()
+
+
+@slow
+def test_a_crash_is_reduced_from_its_groups_lines_and_keeps_cinns_error(tmp_path):
+    env = fake_cinn({"kind": "error", "holding": ["exp", "multiply"]})
+    job("run", SCRIPT, "--out", tmp_path, env=env)
+    printed = job("reduce", tmp_path, env=env, status=0)
+    assert ("exp → multiply" in printed, "logs: (InvalidArgument) The fake cannot" in printed) == (True, True)

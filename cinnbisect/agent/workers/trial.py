@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -45,7 +46,7 @@ def _operands(op: Any) -> list[Any]:
 def _cut(request: Json) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """Return the cut, then its inputs and its outputs by name."""
     inputs, outputs = dict(request["inputs"]), dict(request["outputs"])
-    program, results = RecordedProgram(Path(request["program"])).cut(inputs, outputs)
+    program, results = RecordedProgram(Path(request["program"])).cut(inputs, [*outputs, *request["written"]])
     data = (op for op in program.global_block().ops if op.name() == "pd_op.data")
     fed = {inputs[int(ir.attributes(op)["name"])]: op.result(0) for op in data}
     return program, fed, dict(zip(outputs.values(), results))
@@ -98,6 +99,8 @@ def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
         return original(manager, name, *rest)
 
     wrap(paddle.pir.PassManager, "add_pass", add_pass)
+    with open(request["log"], "wb") as log:  # CINN only logs why it fails
+        os.dup2(log.fileno(), 2)
     say({"doing": "compiling"})
     compiled = script["build"](True)
     say({"doing": "running the compiled program"})

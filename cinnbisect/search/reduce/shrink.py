@@ -162,6 +162,7 @@ class _Packer:
             raise ReplayError(f"in a fresh process the reproducer exits {status} without showing it")
         if self._launch("--no-compile")[0] != 0:
             raise ReplayError("the reproducer fails without the compiler too")
+        output += [f"Before that it logs: {logged}"] if (logged := self.reproducer.failure.logged) else []
         return output or [f"It is still running after {self.reproducer.timeout:.0f} s."]
 
     def _launch(self, *args: str) -> tuple[int | None, list[str]]:
