@@ -17,6 +17,8 @@ _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
 _NO_MEMORY = re.compile(r"\bMemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b")
+# No machine has a terabyte for one tensor, so such a request comes from a wrong shape.
+_ABSURD_SIZE = re.compile(r"Cannot allocate [\d.]+ ?[TPE]i?B|alloc memory of \d{13}")
 _CINN_HIDES_ITS_ERROR = "Parallel compile"
 _LOADER_ERROR = "Blocking queue is killed"
 _SHELL_WORDS = {"Killed": signal.SIGKILL, "Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
@@ -130,7 +132,7 @@ def _failure(seen: Exit, statuses: list[ProcessStatus], culprit: ProcessStatus |
     # Someone ended it, or the system did because memory ran out.
     if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
-    if _NO_MEMORY.search(error):
+    if _NO_MEMORY.search(error) and not _ABSURD_SIZE.search(error):
         return End("failed", detail, "it ran out of memory", advice=_NEEDS_LESS_MEMORY)
     excuse = "" if killer else _excuse(seen, culprit)
     if culprit and culprit.done and not excuse:

@@ -76,6 +76,10 @@ def test_what_says_nothing_about_the_compiler(seen):
     [
         {"code": 1},
         {"code": -11, "log": FULL},
+        {
+            "code": 1,
+            "error": "MemoryError: Out of memory error on GPU 0. Cannot allocate 512.000000TB memory",
+        },
         {"code": 245, "log": HANDLER.format("SIGTERM") + LAUNCHER.format(11)},
         {"code": 0, "log": HANDLER.format("SIGTERM") + HANDLER.format("SIGABRT")},
         {"code": 0, "log": "Segmentation fault (core dumped)\ndone"},

@@ -21,7 +21,7 @@ def stack_file(directory: Path, pid: int) -> Path:
 def keep_stacks(directory: Path) -> None:
     """Call this once Paddle has set its own handlers. A fatal signal is then passed on to those."""
     file = os.open(stack_file(directory, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    faulthandler.register(STACK_SIGNAL, file)
+    faulthandler.register(STACK_SIGNAL, file, chain=True)
     if not faulthandler.is_enabled():  # or the user has asked to see these stacks in the log
         faulthandler.enable(file)
         # A data loader's worker shares the file, and its death must not pass for this process's.
