@@ -20,6 +20,8 @@ from cinnbisect.runner.script import command_for, find_python
 MAX_DEFAULT_BUDGET = 10 * 10**9
 # Without --budget, `run` keeps a program whole only if each recording of it takes less than this.
 WHOLE_BYTES = 250 * 10**6
+# Graphs, logs and reports take some megabytes each, and a few suspects' tensors some hundreds.
+_RESERVED_SHARE, _MAX_RESERVED_BYTES = 0.2, 500e6
 # The compiled run may take ten times as long as the base, and ten minutes more to compile.
 SLOWDOWN, COMPILE_SECONDS = 10, 600
 
@@ -30,7 +32,7 @@ def default_budget(directory: Path) -> int:
 
 def recordings_share(budget: int) -> float:
     """Return what the recordings may use together. The rest is for graphs, logs and the suspects' tensors."""
-    return budget - min(0.2 * budget, 500e6)
+    return budget - min(_RESERVED_SHARE * budget, _MAX_RESERVED_BYTES)
 
 
 def watch_reference(profile: Profile, base: Profile) -> str:

@@ -13,6 +13,7 @@ from cinnbisect.runner import cinn_log
 from cinnbisect.runner.status import ProcessStatus
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the number of the signal that ended its command
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
@@ -58,11 +59,11 @@ def _signal_numbered(number: int) -> signal.Signals | None:
 def _killer(seen: Exit, raised: bool) -> signal.Signals | None:
     """A shell, a pipe or a launcher may hide the signal, and leave only a line in the log."""
     code = seen.code or 0
-    if found := _signal_numbered(-code if code < 0 else code - 128):
+    if found := _signal_numbered(-code if code < 0 else code - _SHELL_SIGNAL_BASE):
         return found
     if told := re.search(r"LAUNCH INFO .* Exit code -(\d+)", seen.tail):
         return _signal_numbered(int(told[1]))
-    if raised:  # the signals in the log are then those that ended its workers and the other ranks
+    if raised:  # it died of an exception, so any signal in the log ended a worker or another rank
         return None
     names = re.findall(r"SignalInfo: \*+ (SIG[A-Z]+)", seen.log)  # by Paddle's handler
     signals = [signal.Signals[name] for name in names if name in signal.Signals.__members__]
@@ -71,8 +72,13 @@ def _killer(seen: Exit, raised: bool) -> signal.Signals | None:
 
 
 def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus | None:
-    """A launcher ends the other ranks when one fails, so the one that was busy comes first."""
-    # After the recorded steps only a failure in compiled code counts, and being stopped there is none.
+    """Return the process whose failure ended the script.
+
+    When one rank fails, a launcher ends all the others, so they look broken too. A process that raised is
+    preferred, and then one that was in the compiler or in compiled code.
+    """
+    # Once its steps are recorded, a process counts only if it died in a compiled call that was being
+    # watched. If ``code`` is None, cinnbisect itself stopped it there.
     working = [
         s for s in statuses if s.paddle and (not s.done or (s.watching and s.activity and code is not None))
     ]
@@ -90,7 +96,10 @@ def reached_compiler(statuses: list[ProcessStatus]) -> bool:
 
 
 def _excuse(seen: Exit, culprit: ProcessStatus | None) -> str:
-    """Excuse a failure that no signal caused. The second run finds less room, and the first one's files."""
+    """Say why a failure without a signal may have nothing to do with the compiler, if that is so.
+
+    The compiled run comes second, so it finds less free disk than the base run did, and that run's files.
+    """
     error = culprit.error if culprit else ""
     if not error and not seen.code:
         return "the script hides how it died, and it may have been killed. Pass on Python's exit status"

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import IO
 
 KEPT_BYTES = 4 << 20  # of the start, and as much of the end
-TAIL_LINES = 15
+TAIL_LINES = 15  # of a failed run's log are printed, which leaves the answer on one screen
+_LINE_CHARACTERS = 300  # of each of those; a C++ frame can take thousands
+_TAIL_BYTES = 16 << 10  # holds that many lines, and is kept in memory in case the disk is full
+_DRAIN_SECONDS = 5  # a process that escaped the tree may hold the pipe open for ever
 
 
 class Log:
@@ -26,7 +29,7 @@ class Log:
         total, held = 0, 0
         ending: deque[bytes] = deque()
         while piece := os.read(self._pipe.fileno(), 1 << 16):
-            self._last = (self._last + piece)[-16384:]
+            self._last = (self._last + piece)[-_TAIL_BYTES:]
             if total < KEPT_BYTES:
                 self._append(piece)
                 start = total + len(piece)
@@ -50,10 +53,14 @@ class Log:
 
     def close(self) -> str:
         """Wait for the end of the output, and return its last lines."""
-        self._thread.join(timeout=5)
+        self._thread.join(timeout=_DRAIN_SECONDS)
         if not self._thread.is_alive():
             self._pipe.close()
-        lines = [line[:300] for line in self._last.decode(errors="replace").splitlines() if line.strip()]
+        lines = [
+            line[:_LINE_CHARACTERS]
+            for line in self._last.decode(errors="replace").splitlines()
+            if line.strip()
+        ]
         return "\n".join(lines[-TAIL_LINES:])
 
     def text(self) -> str:

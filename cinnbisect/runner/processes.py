@@ -17,9 +17,12 @@ import psutil
 from cinnbisect.model.errors import InputError
 
 _MARK = "CINNBISECT_TREE"  # inherited, so it finds the descendants that left the process group
-GRACE_SECONDS = 2
+GRACE_SECONDS = 2  # between SIGTERM and SIGKILL: enough to flush a log, and little for the user to wait
+_POLLS_PER_SECOND = 50
 
-# If this process is killed outright, its end of a pipe closes, and the guard cleans up in its place.
+# This shell script waits on a pipe from cinnbisect. A line there means that cinnbisect has cleaned up itself.
+# If the pipe closes without one, cinnbisect was killed, and the guard kills the script's process group ($0)
+# and all that carries the mark ($1), and removes the scratch directory ($2).
 _GUARD = """
 trap "" INT TERM HUP
 read -r line && exit
@@ -82,6 +85,7 @@ class ProcessTree:
         """Ask politely, then kill. A second Ctrl-C must not cut this short."""
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
+            # The second SIGKILL is for a child that was forked while the first was being sent.
             for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
                 members = self.members()
                 if not members:
@@ -97,11 +101,11 @@ class ProcessTree:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def _wait(self, members: list[psutil.Process]) -> None:
-        for _ in range(GRACE_SECONDS * 50):
+        for _ in range(GRACE_SECONDS * _POLLS_PER_SECOND):
             self.root.poll()
             if not any(is_alive(process.pid) for process in members):
                 return
-            time.sleep(0.02)
+            time.sleep(1 / _POLLS_PER_SECOND)
 
 
 def is_alive(pid: int) -> bool:

@@ -73,11 +73,15 @@ def read_statuses(directory: Path) -> list[ProcessStatus]:
 
 
 def all_waiting(statuses: list[ProcessStatus]) -> bool:
-    """Say whether to stop: someone waits for it, and every other rank is done or gone."""
+    """Say whether to stop the script: one process is waiting for that, and no rank has work left.
+
+    Ranks are stopped together, since one that ended early would break the others' collectives.
+    """
     workers = [status for status in statuses if status.directory or status.rank is not None]
     waiting = [status for status in statuses if status.waiting]
     ranks = {status.rank for status in statuses if status.done}
-    # A worker that only loads data has its rank's variables too.
+    # A data loader's worker inherits its rank's number and never finishes a step, so it does not count
+    # once another process of that rank is done.
     busy = (
         s
         for s in workers

@@ -26,7 +26,7 @@ MAX_CALLS = 3
 
 @dataclass(frozen=True)
 class Cut:
-    """Ops of the base program, by position, and the values at their border."""
+    """A part of a program that can run alone: its ops, by position, and the values that enter and leave."""
 
     ops: Choice  # with the constants, and the producers of what was not recorded
     inputs: tuple[int, ...]
@@ -37,12 +37,15 @@ class Cut:
 
 @dataclass(eq=False)
 class Site:
+    """The place of a fault: a program, the recorded values of its calls, and the ops to start from."""
+
     program: Program
     calls: list[Mapping[int, Tensor]]  # by value of the program's ops; the faulty call comes last
     suspects: Choice
     target: int | None = None  # the wrong value
     block: str = "forward"
-    gradients: dict[int, int] | None = None  # set where the fault is in how forward ops are differentiated
+    # Set if the fault is in how forward ops are differentiated: the incoming gradient of each result.
+    gradients: dict[int, int] | None = None
     given: frozenset[int] = frozenset()  # dropout masks, which are fed and never drawn
     crashes: bool = False  # so no value has to be compared
     barred: set[int] = field(default_factory=set)  # ops that a growing cut must not take in
@@ -57,7 +60,11 @@ class Site:
 
     @cached_property
     def parameters(self) -> set[int]:
-        """Passes fold only what is persistable, which includes all that is computed from parameters alone."""
+        """Return the values that a reproducer must declare as parameters.
+
+        Some passes fuse an op only if its weight is a parameter. A value that is computed from parameters
+        alone counts too, since constant folding turns it into one.
+        """
         named = {value for label, value in self.graph.inputs.items() if label.startswith("param:")}
         return self._computed_from(named) - self._constants
 
@@ -72,7 +79,10 @@ class Site:
         return all(value in call and call[value].stored for call in self.calls)
 
     def cut(self, chosen: Choice, lean: bool) -> Cut:
-        """A ``lean`` cut lets go of the values that only ops outside it read."""
+        """Cut some ops out. An operand that was recorded becomes an input; any other brings its op along.
+
+        A value that is read both inside and outside the cut is an output, unless the cut is ``lean``.
+        """
         graph, ops, inputs = self.graph, set(chosen), set()
         waiting = [value for index in chosen for value in graph.nodes[index].inputs]
         while waiting:
@@ -106,7 +116,10 @@ class Site:
         return value in self.graph.output_values or not ops.issuperset(self.graph.consumers.get(value, ()))
 
     def _judged(self, made: list[int], leaving: list[int]) -> tuple[int, ...]:
-        """Only the suspects are judged, so a reduction cannot drift to a neighbour's fault."""
+        """Choose the outputs to compare: the wrong value, or once its op is dropped the suspects' others.
+
+        A neighbour's output is never compared, or the reduction could end at another fault than it began.
+        """
         if self.target in made:
             return (self.target,)
         own = [value for value in leaving if self.graph.producers[value] in self.suspects]
@@ -115,7 +128,7 @@ class Site:
             return tuple([value for value in seeded if value in own] or seeded)
         if self.target is None:
             return tuple(own)
-        # Rounding alone flips a mask, so a float that differs must not be traded for one.
+        # If the wrong value is a float, compare only floats: mere rounding can flip an element of a mask.
         inexact = is_inexact(self.graph.values[self.target].dtype)
         return tuple(value for value in own if is_inexact(self.graph.values[value].dtype) or not inexact)
 
@@ -140,6 +153,7 @@ class Site:
             values = (value for value in (*node.inputs, *node.outputs) if value not in self._constants)
             links.add_edges_from((index, ("value", value)) for value in values)
         distances = nx.single_source_shortest_path_length(links, "start")
+        # The graph links ops through their values, so an op `radius` ops away is `2 * radius + 1` links away.
         last, radius = self.suspects, 1
         yield last
         while len(last) < len(everything):
@@ -207,7 +221,10 @@ def _fits(finding: Finding, graph: Graph) -> bool:
 
 
 def _calls(finding: Finding, pair: CallPair, pairs: list[CallPair]) -> list[Mapping[int, Tensor]]:
-    """The group's inputs are the compiled run's own. The base run has every other value."""
+    """Return the values of the faulty call, after those of up to two earlier calls of its program.
+
+    The group's inputs are the compiled run's own, on which it went wrong. All others are the base run's.
+    """
     values = dict(pair.base_values)
     for feed in finding.feeds:
         if feed.base_value is not None and feed.value in pair.call.tensors:
@@ -218,7 +235,7 @@ def _calls(finding: Finding, pair: CallPair, pairs: list[CallPair]) -> list[Mapp
         for other in pairs[: pairs.index(pair)]
         if other.programs is pair.programs and other.call.rank == pair.call.rank
     ]
-    # The steps before a late one were run, but not recorded.
+    # With a late `--steps` the earlier calls ran unrecorded, so the faulty call's values stand in for them.
     count = min(max(len(earlier), finding.step) + 1, MAX_CALLS)
     return [*[values] * count, *earlier, values][-count:]
 
@@ -234,7 +251,11 @@ def _as_the_base_has_it(tensor: Tensor, base: Tensor | None) -> Tensor | None:
 
 
 def _move_to_forward_ops(site: Site) -> None:
-    """Decomposition differentiates the pieces of a forward op, so a gradient op alone shows nothing."""
+    """Make the suspects the forward ops behind a wrong gradient.
+
+    Decomposition splits a forward op and differentiates the pieces. It never sees the base's gradient op,
+    so a cut that holds only that op would not show the fault.
+    """
     graph = site.graph
     origins = {graph.nodes[index].origin.partition(".")[0] for index in site.suspects} - {""}
     forward = [i for i, node in enumerate(graph.nodes) if node.origin in origins and node.kind != "constant"]

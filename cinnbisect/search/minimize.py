@@ -58,14 +58,17 @@ def _by_prefixes(count: int, oracle: Oracle) -> Choice:
 
 
 def _double_check(steps: Choice, oracle: Oracle) -> None:
-    """Repeat the good trials that a flaky fault would have falsified."""
-    hiding = [
+    """Repeat the good trials on which the answer rests, in case the fault only shows now and then.
+
+    Those are the choices that hold all of ``steps`` and yet were good, and ``steps`` less any one step.
+    """
+    supersets = [
         choice
         for choice, answers in oracle.history.items()
         if set(steps) < set(choice) and "bad" not in answers
     ]
-    spared = [_without(steps, step) for step in steps] if len(steps) > 1 else []
-    for choice in hiding + spared:
+    subsets = [_without(steps, step) for step in steps] if len(steps) > 1 else []
+    for choice in supersets + subsets:
         if not oracle.flaky and oracle(choice) == "good":
             oracle.again(choice)
 

@@ -35,8 +35,10 @@ from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
 from cinnbisect.search.worker import TrialWorker, switches_a_stage
 
-# A cut whose error is this many times smaller than the finding's shows rounding, not the fault.
-FADING = 100
+# A cut's error may be smaller than the finding's, since it feeds other inputs to some ops. One that is
+# smaller by more than this factor is taken for rounding, and not for the fault.
+MAX_ERROR_RATIO = 100
+_ERROR_CHARACTERS = 200  # of an error in a trial's line of progress
 
 # A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
 _SWITCH = re.compile(r"FLAGS_(?!\w*(path|dir|file|lib|prefix|selected|_cuda_arch))\w+|NVIDIA_TF32_OVERRIDE")
@@ -137,13 +139,17 @@ class ReplayTrials:
 
     @staticmethod
     def _variants(lean: Candidate) -> list[Candidate]:
-        """A value that is kept alive cannot be fused away or overwritten, and a fault may need either."""
+        """Try a cut with all the outputs that it has in the model, and then with as few as possible.
+
+        An output cannot be fused away or overwritten. That brings some faults out, and hides others.
+        """
         with contextlib.suppress(ReplayError):  # its trial will say why
             if lean.site.cut(lean.ops, lean=True) != lean.site.cut(lean.ops, lean=False):
                 return [lean.replace(lean=False), lean]
         return [lean]
 
     def _survey(self, site: Site, profile: Profile) -> None:
+        """Ask Paddle which of the site's ops it can run, which passes it lacks, and what its flags are."""
         request = {"program": str(site.program.replay), "passes": list(profile.passes)}
         facts = _fields(self._worker.ask("survey", request, self._running(profile, site).env))
         self.paddle, self._absent = facts["paddle"], facts["absent"]
@@ -243,7 +249,7 @@ class ReplayTrials:
         if self._result.verdict == "crash":
             return Outcome("good")
         found = self._result.findings[0].output
-        least = min(found.error, 1.0) / FADING if found else 0.0
+        least = min(found.error, 1.0) / MAX_ERROR_RATIO if found else 0.0
         tensors = [
             ArrayTensor(array.view(DTYPES[dtype])) for _, (array, dtype) in sorted(reply.arrays.items())
         ]
@@ -256,7 +262,7 @@ class ReplayTrials:
         return Outcome("good")
 
     def _weigh(self, outcome: Outcome) -> Outcome:
-        """Another failure than the one that is sought hides it, so that trial cannot tell."""
+        """Count a failure only if it is the one that is sought. Any other may hide it, and cannot tell."""
         if self.failure is not None:
             same = (outcome.kind, outcome.cause) == (self.failure.kind, self.failure.cause)
         else:
@@ -277,7 +283,9 @@ def _kinds_of(result: Result) -> tuple[str, ...]:
 
 def _fields(reply: Reply) -> dict[str, Any]:
     if not reply.done:
-        raise ReplayError(error_line(reply.error, 200) or "Paddle crashed or hung while it read the program")
+        raise ReplayError(
+            error_line(reply.error, _ERROR_CHARACTERS) or "Paddle crashed or hung while it read the program"
+        )
     return reply.fields
 
 
@@ -286,11 +294,11 @@ def _crash(reply: Reply, logged: str) -> Outcome:
     if reply.timed_out:
         kind, what = "hang", "it hangs"
     elif reply.error:
-        kind, what = "error", error_line(reply.error, 200)
+        kind, what = "error", error_line(reply.error, _ERROR_CHARACTERS)
     else:
         kind, what = "signal" if reply.status < 0 else "error", reply.death
     doing = reply.fields.get("doing", "")
-    # A kill comes from outside, as when memory runs out.
+    # Before the worker says what it is doing, it runs the uncompiled side. SIGKILL comes from outside.
     if not doing or (reply.status == -signal.SIGKILL and not reply.timed_out):
         return Outcome(
             "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"

@@ -20,7 +20,8 @@ from cinnbisect.search.cuts import Cut, Site
 from cinnbisect.search.journal import CRASHES, Outcome
 
 SCRIPT = "repro.py"
-MAX_LINES = 120
+MAX_LINES = 120  # a reproducer is to be read in an issue, on two screens
+_TITLE_PASSES, _TITLE_OPS = 3, 6  # more names would not fit the one line of an issue's title
 
 
 def literal(value: object) -> str:
@@ -89,12 +90,16 @@ class Reproducer:
         stages = ["prim decomposition"] if profile.prim else []
         if profile.compiler == "passes":
             stages.append(
-                listed(profile.passes) if len(profile.passes) < 4 else f"{len(profile.passes)} passes"
+                listed(profile.passes)
+                if len(profile.passes) <= _TITLE_PASSES
+                else f"{len(profile.passes)} passes"
             )
         elif profile.compiler != "none":
             stages.append(profile.replace(prim=False).describe())
         what = {"values": "Different values from", "type": "Different shape or dtype from", "hang": "Hang in"}
-        ops = listed(self.op_names, " + ") if len(self.op_names) < 7 else f"{len(self.op_names)} ops"
+        ops = (
+            listed(self.op_names, " + ") if len(self.op_names) <= _TITLE_OPS else f"{len(self.op_names)} ops"
+        )
         ops = ops if self.site.gradients is None else f"the gradient of {ops}"
         title = f"{what.get(kind, 'Crash in')} {ops} with {' and '.join(stages) or 'no compiler'}"
         return re.sub(r"[^\w +,.:'-]", "_", title)

@@ -165,7 +165,7 @@ class _StageSearch:
         return needed
 
     def _holds(self, steps: Choice, script: Oracle) -> bool:
-        """A cut is not the script, so both commands that will be printed are tried on the script itself."""
+        """Replay ran only a cut. Try the two profiles that will be printed on the script itself."""
         if script(steps) == "bad" and (len(steps) == 1 or script(steps[:-1]) == "good"):
             return True
         self._answer.without_replay = "the script did not bear out what replay had found"

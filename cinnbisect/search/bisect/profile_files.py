@@ -43,7 +43,8 @@ def reference_to(profile: Profile, out: OutDir, stem: str) -> str:
 def references_for(profile: Profile, base: Profile, out: OutDir, stem: str) -> tuple[str, str | None]:
     """Return the ``--profile`` and, unless it is the default, the ``--base`` that compare two profiles."""
     reference = reference_to(profile, out, stem)
-    if base.eager:  # only under this name does it have whole functions recorded
+    # A run records whole functions, which a comparison with eager mode needs, only if its base is "eager".
+    if base.eager:
         base = load_profile("eager")
     if runs_alike(load_profile(reference).default_base(), base):
         return reference, None

@@ -30,7 +30,7 @@ from cinnbisect.search.worker import switches_a_stage
 Stage = Literal["static", "prim", "compiler"]
 EAGER, STATIC, PRIM, REWRITES, COMPILED = range(5)
 _NAMES = ("eager", "static", "prim", "cinn-unfused")
-_TAKEN = (*_NAMES, "base", "trial", "again", "model", "repro")  # by other entries of OUT
+_TAKEN = (*_NAMES, "base", "trial", "again", "model", "repro")  # names that OUT has other uses for
 _UNFUSED = "FLAGS_enable_fusion_fallback"
 _PARTS = {
     "bad": "graph rewrites",
@@ -71,7 +71,7 @@ def rungs(profile: Profile, base: Profile | None, eager: bool) -> list[Profile]:
     clashes = profile.name in _TAKEN and profile.name != (*_NAMES, "")[top]
     found.append(profile.replace(name="compiled") if clashes else profile)
     found = found if base is None else [base.replace(name="base"), *found]
-    # Only a run that knows that it follows an eager one records whole functions.
+    # The rung above `eager` must name that as its base, or it would not record whole functions.
     after_eager = [False, *(rung.eager for rung in found)]
     return [rung.replace(base="eager" if after else None) for rung, after in zip(found, after_eager)]
 
