@@ -34,7 +34,7 @@ class Build(msgspec.Struct):
 
 
 @dataclass
-class Outcome:
+class Diagnosis:
     name: str
     passed: bool
     text: str
@@ -57,11 +57,11 @@ def profile_for(build: Build) -> Profile:
     return load_profile(profile_without_cinn(build.device) if build.no_cinn else "cinn")
 
 
-def try_capture(python: str, profile: Profile, out: OutDir) -> list[Outcome]:
+def try_capture(python: str, profile: Profile, out: OutDir) -> list[Diagnosis]:
     """A healthy model must match, and a planted fault must be found."""
     env = Env(SELFTEST / "model.py", out.path, profile=profile, python=python)
     healthy = record_and_diff(env, out, Tolerance())
-    outcomes = [Outcome("healthy", healthy.verdict == "match", _summary(healthy))]
+    outcomes = [Diagnosis("healthy", healthy.verdict == "match", _summary(healthy))]
     if healthy.verdict == "inconclusive":
         return outcomes
     if profile.cinn_backend:
@@ -71,7 +71,7 @@ def try_capture(python: str, profile: Profile, out: OutDir) -> list[Outcome]:
     record(env.launch(faulty, out.own("planted")))
     result = compare_directories(env.base_path, out.path / "planted", Tolerance(), python)
     found = any(finding.confirmed and "pd_op.tanh" in finding.ops for finding in result.findings[:1])
-    return [*outcomes, Outcome("planted", found and result.verdict == "mismatch", _summary(result))]
+    return [*outcomes, Diagnosis("planted", found and result.verdict == "mismatch", _summary(result))]
 
 
 def _summary(result: Result) -> str:
@@ -81,8 +81,8 @@ def _summary(result: Result) -> str:
     return f"{result.verdict}: {result.reason or coverage}"
 
 
-def _kernels_named(result: Result) -> Outcome:
+def _kernels_named(result: Result) -> Diagnosis:
     kernels = [group for group in result.groups if any("jit_kernel" in name for name in group.kernels)]
     named = sum(bool(group.members) for group in kernels)
     text = f"CINN made {wording.plural(len(kernels), 'kernel')}, and its dump names the members of {named}"
-    return Outcome("kernels", bool(kernels), "; ".join([text, *result.notices]))
+    return Diagnosis("kernels", bool(kernels), "; ".join([text, *result.notices]))

@@ -38,7 +38,7 @@ class _Operand:
 
 
 @dataclass
-class _Call:
+class _PythonCall:
     function: str
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -125,7 +125,7 @@ def _argument(value: Any, as_literal: bool) -> Any:
     return _Operand(value)
 
 
-def _guesses(op: Any) -> Iterator[_Call]:
+def _guesses(op: Any) -> Iterator[_PythonCall]:
     dialect, _, name = op.name().partition(".")
     if dialect != "pd_op":  # asking another dialect's op for its attribute names crashes
         return
@@ -142,11 +142,11 @@ def _guesses(op: Any) -> Iterator[_Call]:
         for taken in itertools.islice(places, _MAX_ORDERS):
             tensors, others = iter(operands), iter(attrs.values())
             args = [next(tensors if n in taken else others) for n in range(len(operands) + len(attrs))]
-            yield _Call(f"paddle._C_ops.{name}", args)
+            yield _PythonCall(f"paddle._C_ops.{name}", args)
 
 
-def _public_calls(function: str, operands: list[Any], named: dict[str, Any]) -> Iterator[_Call]:
-    call, parameters = _Call(function, []), inspect.signature(_resolve(function)).parameters
+def _public_calls(function: str, operands: list[Any], named: dict[str, Any]) -> Iterator[_PythonCall]:
+    call, parameters = _PythonCall(function, []), inspect.signature(_resolve(function)).parameters
     for position, (name, parameter) in enumerate(parameters.items()):
         key = next((key for key in (name, _SYNONYMS.get(name)) if key in named), None)
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -156,17 +156,17 @@ def _public_calls(function: str, operands: list[Any], named: dict[str, Any]) -> 
         elif key and not (type(named[key]) is type(parameter.default) and named[key] == parameter.default):
             call.kwargs[name] = named[key]
     if "dtype" in call.kwargs:
-        yield _Call(function, call.args, {k: v for k, v in call.kwargs.items() if k != "dtype"})
+        yield _PythonCall(function, call.args, {k: v for k, v in call.kwargs.items() if k != "dtype"})
     yield call
     if "broadcast" in parameters:
-        yield _Call(function, call.args, call.kwargs | {"broadcast": False})
+        yield _PythonCall(function, call.args, call.kwargs | {"broadcast": False})
 
 
 def _resolve(function: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), function.split(".")[1:], paddle)
 
 
-def _rebuilds(call: _Call, op: Any) -> list[Any] | None:
+def _rebuilds(call: _PythonCall, op: Any) -> list[Any] | None:
     """If the call builds ``op``, return in a list what it returns, with each result as its position."""
     program = paddle.static.Program()
     stand_ins: dict[int, Any] = {}
