@@ -17,7 +17,7 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.rounding import Replays, epsilon, nudged, weigh
 from cinnbisect.probe.predictor import Case, Prediction, PredictorWorker
 from cinnbisect.report import wording
-from cinnbisect.search.journal import Outcome, crash_cause
+from cinnbisect.search.journal import TrialOutcome, crash_cause
 
 # To see how far rounding alone moves the outputs, the inputs are moved by these multiples of a rounding
 # error. The larger ones cross any near tie, as in a top-k, that another order of summation could cross.
@@ -55,12 +55,12 @@ class Answer(Struct):
         text = f"the optimised Predictor agrees with the unoptimised in {wording.plural(self.calls, 'call')}"
         return text + (", but for differences that rounding the inputs also causes" if self.rounded else "")
 
-    def as_trial_of(self, sought: Answer) -> Outcome:
+    def as_trial_of(self, sought: Answer) -> TrialOutcome:
         """A trial is bad only if it fails in the way that is sought, and good only if nothing is wrong."""
         if self.outcome == "agrees":
-            return Outcome("good")
+            return TrialOutcome("good")
         same = self.outcome == sought.outcome and crash_cause(self.detail) == crash_cause(sought.detail)
-        return Outcome("bad" if same else "cannot tell", text=self.describe())
+        return TrialOutcome("bad" if same else "cannot tell", text=self.describe())
 
 
 def half_precision(settings: Sequence[Setting]) -> str:

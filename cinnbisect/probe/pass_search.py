@@ -10,7 +10,7 @@ from msgspec import Struct
 from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
 from cinnbisect.probe.judge import Answer, Judge
 from cinnbisect.probe.predictor import Prediction, deleting
-from cinnbisect.search.journal import Journal, Outcome
+from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.minimize import Needed, needed_steps
 from cinnbisect.search.oracle import FLAKY_RUNS, Choice, Oracle
 
@@ -72,12 +72,12 @@ class PassSearch:
     def _others(self, kept: Choice) -> list[str]:
         return [name for position, name in enumerate(self._names) if position not in kept]
 
-    def _trial_without(self, passes: list[str]) -> Outcome:
+    def _trial_without(self, passes: list[str]) -> TrialOutcome:
         label = f"{len(self._names) - len(passes)} of {len(self._names)} passes"
         return self._trial([*self._judge.case.settings, *deleting(passes)], label)
 
-    def _trial(self, settings: Sequence[Setting], label: str) -> Outcome:
-        def trial() -> Outcome:
+    def _trial(self, settings: Sequence[Setting], label: str) -> TrialOutcome:
+        def trial() -> TrialOutcome:
             return self._judge.trial(settings).as_trial_of(self._sought)
 
         return self._journal.run("predictor", f"{self._key} {settings}", label, trial)

@@ -25,7 +25,7 @@ MAX_CALLS = 3
 
 
 @dataclass(frozen=True)
-class Cut:
+class ProgramPart:
     """A part of a program that can run alone: its ops, by position, and the values that enter and leave."""
 
     ops: Choice  # with the constants, and the producers of what was not recorded
@@ -78,7 +78,7 @@ class Site:
     def _is_recorded(self, value: int) -> bool:
         return all(value in call and call[value].stored for call in self.calls)
 
-    def cut(self, chosen: Choice, lean: bool) -> Cut:
+    def cut(self, chosen: Choice, lean: bool) -> ProgramPart:
         """Cut some ops out. An operand that was recorded becomes an input; any other brings its op along.
 
         A value that is read both inside and outside the cut is an output, unless the cut is ``lean``.
@@ -106,7 +106,7 @@ class Site:
         judged = self._judged(made, leaving)
         kept = [v for v in leaving if not (lean and ops.intersection(graph.consumers.get(v, ())))]
         outputs = tuple(dict.fromkeys([*judged, *kept]))
-        return Cut(tuple(sorted(ops)), tuple(sorted(inputs)), outputs, judged, written)
+        return ProgramPart(tuple(sorted(ops)), tuple(sorted(inputs)), outputs, judged, written)
 
     def _is_only_written(self, value: int) -> bool:
         labels = [label for label, found in self.graph.outputs.items() if found == value]

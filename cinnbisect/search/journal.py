@@ -30,7 +30,7 @@ Kind = Literal["", "values", "type", "signal", "error", "hang"]
 CRASHES = ("signal", "error", "hang")
 
 
-class Outcome(Struct, frozen=True, omit_defaults=True):
+class TrialOutcome(Struct, frozen=True, omit_defaults=True):
     answer: Answer
     kind: Kind = ""
     cause: str = ""  # equal for two crashes that are the same one
@@ -45,7 +45,7 @@ class Trial(Struct):
     key: str
     way: Way
     label: str
-    outcome: Outcome
+    outcome: TrialOutcome
     seconds: float
 
 
@@ -76,7 +76,7 @@ class Journal:
         if self._path is not None and not self.file.trials:
             self._path.unlink(missing_ok=True)
 
-    def run(self, way: Way, key: str, label: str, trial: Callable[[], Outcome]) -> Outcome:
+    def run(self, way: Way, key: str, label: str, trial: Callable[[], TrialOutcome]) -> TrialOutcome:
         earlier = [entry for entry in self.file.trials if entry.key == key]
         self._asked[key] += 1
         if self._asked[key] <= len(earlier):

@@ -29,7 +29,7 @@ from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.worker import Reply
 from cinnbisect.search.cuts import Site, crash_sites, finding_site
-from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
+from cinnbisect.search.journal import CRASHES, Journal, Kind, TrialOutcome, crash_cause
 from cinnbisect.search.kernel_site import kernel_site
 from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
@@ -98,7 +98,7 @@ class ReplayTrials:
         self._flags: dict[str, str] = {}
         self._trainable: frozenset[int] = frozenset()
         self.paddle = ""
-        self.failure: Outcome | None = None
+        self.failure: TrialOutcome | None = None
 
     def reproduce(self, profile: Profile) -> Candidate:
         """Return the first of the growing cuts that fails. Raise ``ReplayError`` if none does."""
@@ -206,7 +206,7 @@ class ReplayTrials:
         ]
         return files
 
-    def run(self, candidate: Candidate, label: str) -> Outcome:
+    def run(self, candidate: Candidate, label: str) -> TrialOutcome:
         site = candidate.site
         traits = (
             site.program.key,
@@ -217,17 +217,17 @@ class ReplayTrials:
             candidate.lean,
         )
 
-        def trial() -> Outcome:
+        def trial() -> TrialOutcome:
             try:
                 return self._run(self.reproducer(candidate))
             except ReplayError as error:
-                return Outcome("cannot tell", text=str(error))
+                return TrialOutcome("cannot tell", text=str(error))
 
         return self._journal.run("replay", msgspec.json.encode(traits).decode(), label, trial)
 
-    def _run(self, reproducer: Reproducer) -> Outcome:
+    def _run(self, reproducer: Reproducer) -> TrialOutcome:
         if not (reproducer.judged or reproducer.cut.written):
-            return Outcome("cannot tell", text="the cut has no result to compare")
+            return TrialOutcome("cannot tell", text="the cut has no result to compare")
         self.build(reproducer, "save", self._scratch)
         reproducer.write_script(self._scratch)
         calls = reproducer.arrays()
@@ -245,9 +245,9 @@ class ReplayTrials:
             return self._weigh(self._compare(reply, reproducer))
         return self._weigh(_crash(reply, cinn_log.cause(log.read_text(errors="replace"))))
 
-    def _compare(self, reply: Reply, reproducer: Reproducer) -> Outcome:
+    def _compare(self, reply: Reply, reproducer: Reproducer) -> TrialOutcome:
         if self._result.verdict == "crash":
-            return Outcome("good")
+            return TrialOutcome("good")
         found = self._result.findings[0].output
         least = min(found.error, 1.0) / MAX_ERROR_RATIO if found else 0.0
         tensors = [
@@ -258,10 +258,10 @@ class ReplayTrials:
             seen = compare(expected, actual, reproducer.tolerance)
             if not seen.agrees and seen.error >= least:
                 kind: Kind = "type" if seen.base_type else "values"
-                return Outcome("bad", kind, text=difference(seen), call=number // len(reproducer.judged))
-        return Outcome("good")
+                return TrialOutcome("bad", kind, text=difference(seen), call=number // len(reproducer.judged))
+        return TrialOutcome("good")
 
-    def _weigh(self, outcome: Outcome) -> Outcome:
+    def _weigh(self, outcome: TrialOutcome) -> TrialOutcome:
         """Count a failure only if it is the one that is sought. Any other may hide it, and cannot tell."""
         if self.failure is not None:
             same = (outcome.kind, outcome.cause) == (self.failure.kind, self.failure.cause)
@@ -271,7 +271,7 @@ class ReplayTrials:
             same = alike and outcome.kind in _kinds_of(self._result)
         if outcome.answer != "bad" or same:
             return outcome
-        return Outcome("cannot tell", text=f"it fails in another way: {outcome.text}")
+        return TrialOutcome("cannot tell", text=f"it fails in another way: {outcome.text}")
 
 
 def _kinds_of(result: Result) -> tuple[str, ...]:
@@ -289,7 +289,7 @@ def _fields(reply: Reply) -> dict[str, Any]:
     return reply.fields
 
 
-def _crash(reply: Reply, logged: str) -> Outcome:
+def _crash(reply: Reply, logged: str) -> TrialOutcome:
     kind: Kind
     if reply.timed_out:
         kind, what = "hang", "it hangs"
@@ -300,8 +300,10 @@ def _crash(reply: Reply, logged: str) -> Outcome:
     doing = reply.fields.get("doing", "")
     # Before the worker says what it is doing, it runs the uncompiled side. SIGKILL comes from outside.
     if not doing or (reply.status == -signal.SIGKILL and not reply.timed_out):
-        return Outcome(
+        return TrialOutcome(
             "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"
         )
     text = f"{logged or what}, while {doing}"
-    return Outcome("bad", kind, crash_cause(text), text, logged=logged, error_class=error_class(reply.error))
+    return TrialOutcome(
+        "bad", kind, crash_cause(text), text, logged=logged, error_class=error_class(reply.error)
+    )

@@ -16,8 +16,8 @@ from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 from cinnbisect.report.wording import listed
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.cuts import Cut, Site
-from cinnbisect.search.journal import CRASHES, Outcome
+from cinnbisect.search.cuts import ProgramPart, Site
+from cinnbisect.search.journal import CRASHES, TrialOutcome
 
 SCRIPT = "repro.py"
 MAX_LINES = 120  # a reproducer is to be read in an issue, on two screens
@@ -47,14 +47,14 @@ TEMPLATES.filters["py"] = literal
 @dataclass
 class Reproducer:
     site: Site
-    cut: Cut
+    cut: ProgramPart
     profile: Profile  # with the passes that run on this program, and `prim` only if the base lacks it
     device: str
     tolerance: Tolerance
     calls: int  # how many of the site's calls, from the last
     trainable: frozenset[int]
     timeout: float
-    failure: Outcome = field(default_factory=lambda: Outcome("bad", "values"))
+    failure: TrialOutcome = field(default_factory=lambda: TrialOutcome("bad", "values"))
 
     @property
     def input_names(self) -> dict[int, str]:

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from cinnbisect.pipeline.advice import deniable, deny_list
 from cinnbisect.search.bisect.denials import TRIALS_IN_BISECT, TRIALS_IN_RUN, DenialSearch
-from cinnbisect.search.journal import Outcome
+from cinnbisect.search.journal import TrialOutcome
 
-CURED, MOVED, STAYS = Outcome("good"), Outcome("good", moved=True), Outcome("bad")
-BREAKS = Outcome("cannot tell")
+CURED, MOVED, STAYS = TrialOutcome("good"), TrialOutcome("good", moved=True), TrialOutcome("bad")
+BREAKS = TrialOutcome("cannot tell")
 NAMES = list("abcdefghijklmnop")
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cinnbisect.model.errors import InputError
-from cinnbisect.search.journal import Journal, Outcome
+from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.minimize import needed_steps, smallest_subset
 from cinnbisect.search.oracle import FLAKY_RUNS, Oracle
 
@@ -132,7 +132,7 @@ def test_a_resumed_search_repeats_no_trial(tmp_path_factory, pipeline, stop):
             if len(made) == limit:
                 raise KeyboardInterrupt
             made.append(choice)
-            return Outcome(needing(culprits)(choice))
+            return TrialOutcome(needing(culprits)(choice))
 
         return search(count, lambda c: journal.run("script", str(c), "", lambda: trial(c)).answer)
 

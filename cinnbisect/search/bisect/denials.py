@@ -12,7 +12,7 @@ from cinnbisect.pipeline import advice
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.bisect.script_trials import ScriptTrials
 from cinnbisect.search.bisect.stages import Ladder, RungResult
-from cinnbisect.search.journal import Journal, Outcome
+from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.minimize import fewest_steps
 from cinnbisect.search.oracle import Oracle
 
@@ -33,9 +33,9 @@ class _OutOfTrials(Exception):
 class DenialSearch:
     """Denying an op changes how all its neighbours are fused, so it may cure a fault or merely move it."""
 
-    def __init__(self, trial: Callable[[Names], Outcome], limit: int) -> None:
+    def __init__(self, trial: Callable[[Names], TrialOutcome], limit: int) -> None:
         self._trial, self._limit = trial, limit
-        self.tried: dict[Names, Outcome] = {}
+        self.tried: dict[Names, TrialOutcome] = {}
         self.complete = True  # otherwise the trials ran out, and fewer types might do
 
     def run(self, suspects: Sequence[str], others: Sequence[str] = ()) -> Names | None:
@@ -93,12 +93,12 @@ def find_avoidance(script: ScriptTrials, step: RungResult, thorough: bool) -> Av
     def denying(names: Names) -> tuple[Profile, str]:
         return setting(advice.DENY, advice.deny_list(names, counts, already))
 
-    def trial(changed: Profile, label: str) -> Outcome:
+    def trial(changed: Profile, label: str) -> TrialOutcome:
         outcomes.append(script.run(changed, label))
         return outcomes[-1]
 
     def found(
-        changed: Profile, label: str, outcome: Outcome, denied: Names = (), more: str = ""
+        changed: Profile, label: str, outcome: TrialOutcome, denied: Names = (), more: str = ""
     ) -> Avoidance:
         # Only a fault that is known to come back can be said to be cured.
         # A search that starts from a result may run in other surroundings, so it has to see that itself.
@@ -142,7 +142,7 @@ def _was_repeated(result: Result) -> bool:
     )
 
 
-def _remark(outcome: Outcome) -> str:
+def _remark(outcome: TrialOutcome) -> str:
     if outcome.moved:
         return "tried: this fault goes, but another group is then wrong"
     return (

@@ -13,7 +13,7 @@ from cinnbisect.search.bisect.profile_files import reference_to, references_for,
 from cinnbisect.search.bisect.script_trials import ScriptTrials
 from cinnbisect.search.bisect.stages import Ladder, RungResult, stage_of
 from cinnbisect.search.bisect.summary import Bisection, Rung
-from cinnbisect.search.journal import Journal, Outcome
+from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.minimize import Needed, needed_steps
 from cinnbisect.search.oracle import FLAKY_RUNS, Choice, Oracle
 from cinnbisect.search.replay_trials import decomposes
@@ -187,8 +187,8 @@ class _StageSearch:
         self._answer.avoid = f"nothing narrower was found than to stay at the {below.name} stage"
         self._answer.avoid_profile = reference_to(below, self._ladder.out, "avoid")
 
-    def _try(self, remedy: Remedy) -> Outcome:
-        outcome = Outcome("good")
+    def _try(self, remedy: Remedy) -> TrialOutcome:
+        outcome = TrialOutcome("good")
         if not runs_alike(remedy.profile, self._step.reference):
             for _ in range(FLAKY_RUNS if self._answer.flaky else 1):
                 outcome = self._script.run(remedy.profile, remedy.text)

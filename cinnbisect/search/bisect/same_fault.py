@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from cinnbisect.model.result import Finding, Group, Result
-from cinnbisect.search.journal import Outcome, crash_cause
+from cinnbisect.search.journal import TrialOutcome, crash_cause
 
 
-def judge_trial(sought: Result, found: Result) -> Outcome:
+def judge_trial(sought: Result, found: Result) -> TrialOutcome:
     """Say whether ``found`` shows the first fault of ``sought``. Both have the same base run."""
     if sought.verdict == "crash":
         if found.verdict == "crash" and crash_cause(found.reason) == crash_cause(sought.reason):
-            return Outcome("bad", text=found.reason)
+            return TrialOutcome("bad", text=found.reason)
     elif _same_symptom(sought, found) and not (sought.findings and found.findings):
-        return Outcome("bad")
+        return TrialOutcome("bad")
     elif not sought.findings:
         if found.verdict == "mismatch":
-            return Outcome("cannot tell", text="another result or group is wrong")
+            return TrialOutcome("cannot tell", text="another result or group is wrong")
     elif any(_same_place(sought, found, finding) for finding in found.findings):
-        return Outcome("bad")
+        return TrialOutcome("bad")
     if found.verdict == "crash":
-        return Outcome("cannot tell", text=f"it fails in another way: {found.reason}")
+        return TrialOutcome("cannot tell", text=f"it fails in another way: {found.reason}")
     if found.verdict == "inconclusive":
-        return Outcome("cannot tell", text=found.reason)
+        return TrialOutcome("cannot tell", text=found.reason)
     for group in found.groups if sought.verdict != "crash" and sought.findings else ():
         if group.reason and _same_place(sought, found, group):
-            return Outcome("cannot tell", text=f"the suspect ops were not checked: {group.reason}")
+            return TrialOutcome("cannot tell", text=f"the suspect ops were not checked: {group.reason}")
     new = [
         finding
         for finding in found.findings
         if not any(_same_place(sought, found, finding, earlier) for earlier in sought.findings)
     ]
-    return Outcome("good", text="another group is wrong" if found.findings else "", moved=bool(new))
+    return TrialOutcome("good", text="another group is wrong" if found.findings else "", moved=bool(new))
 
 
 def _same_symptom(sought: Result, found: Result) -> bool:

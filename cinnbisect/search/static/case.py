@@ -18,7 +18,7 @@ _LOADS_DATA = re.compile(r"\b(tensor\(|parameter\(|DATA\[)'(\w+)'")
 
 
 @dataclass(frozen=True)
-class Case:
+class FunctionCase:
     code: str  # imports, classes, functions, and last the driver
     data: Mapping[str, Tensor]
     calls: int = 1
@@ -27,8 +27,8 @@ class Case:
         """Return a new tree each time, which the caller may edit."""
         return ast.parse(self.code)
 
-    def edited(self, tree: ast.Module) -> Case:
-        return Case(ast.unparse(ast.fix_missing_locations(tree)), self.data, self.calls)
+    def edited(self, tree: ast.Module) -> FunctionCase:
+        return FunctionCase(ast.unparse(ast.fix_missing_locations(tree)), self.data, self.calls)
 
     @cached_property
     def size(self) -> int:
@@ -118,7 +118,7 @@ def _call(snapshot: Snapshot, arguments: str) -> list[str]:
     return [f"with {', '.join(snapshot.contexts)}:", f"    result = compiled({arguments})", "yield result"]
 
 
-def build_case(calls: Sequence[tuple[Snapshot, Mapping[int, Tensor]]]) -> Case:
+def build_case(calls: Sequence[tuple[Snapshot, Mapping[int, Tensor]]]) -> FunctionCase:
     """Make a case of one call, or of two where the first is what makes the second go wrong."""
     snapshots = [snapshot for snapshot, _ in calls]
     first = snapshots[0]
@@ -141,4 +141,4 @@ def build_case(calls: Sequence[tuple[Snapshot, Mapping[int, Tensor]]]) -> Case:
     if shared := sorted({name for snapshot in snapshots for name in snapshot.globals} & assigned):
         lines.insert(0, f"global {', '.join(shared)}")
     driver = ast.parse("\n    ".join([f"def {DRIVER}(to_static):", *lines])).body
-    return Case("", data, len(calls)).edited(ast.Module([*_definitions(snapshots), *driver], []))
+    return FunctionCase("", data, len(calls)).edited(ast.Module([*_definitions(snapshots), *driver], []))

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from cinnbisect.agent.common.eager_format import CUT_HOOK
-from cinnbisect.search.static.case import SELF, Case, functions_of, header, statements_in
+from cinnbisect.search.static.case import SELF, FunctionCase, functions_of, header, statements_in
 
 _CUT_FUNCTION = "__rest__"
 _CALLED_BY_PADDLE = ("forward", "backward")
@@ -21,7 +21,9 @@ class _Replacer(ast.NodeTransformer):
         return self._replacements[node] if node in self._replacements else self.generic_visit(node)
 
 
-def _replaced(case: Case, tree: ast.Module, replacements: dict[ast.AST, list[ast.stmt] | ast.expr]) -> Case:
+def _replaced(
+    case: FunctionCase, tree: ast.Module, replacements: dict[ast.AST, list[ast.stmt] | ast.expr]
+) -> FunctionCase:
     _Replacer(replacements).visit(tree)
     for node in statements_in(tree):
         if getattr(node, "body", None) == []:
@@ -54,7 +56,7 @@ def _growing_steps(count: int) -> list[int]:
     return sorted({0, count - 1, *(1 << power for power in range(count.bit_length()))} & set(range(count)))
 
 
-def late_starts(case: Case, blamed: Collection[str]) -> Iterator[Case]:
+def late_starts(case: FunctionCase, blamed: Collection[str]) -> Iterator[FunctionCase]:
     """Yield cases that hand the rest of a function, with the values of its variables, to ``CUT_HOOK``.
 
     A snapshot of that call is a new case, without the function's start and without its callers.
@@ -95,7 +97,7 @@ def _is_read(name: str, statements: Sequence[ast.stmt]) -> bool:
     return False
 
 
-def on_copies(case: Case) -> Case:
+def on_copies(case: FunctionCase) -> FunctionCase:
     """Let the function of a late start work on copies of its tensors, which used to be its own variables."""
     tree = case.tree()
     calls = {ast.unparse(node.func): node for node in ast.walk(tree.body[-1]) if isinstance(node, ast.Call)}
@@ -126,7 +128,7 @@ def dead_assignments(tree: ast.Module) -> list[ast.stmt]:
     return found
 
 
-def without_dead_assignments(case: Case, spared: Collection[str]) -> Case:
+def without_dead_assignments(case: FunctionCase, spared: Collection[str]) -> FunctionCase:
     """``to_static`` drops an op whose result is unused. If that is a random op, all later draws change.
 
     That looks like a fault, and is none. So only the user's own dead code, which is ``spared``, may stay.
@@ -138,7 +140,7 @@ def without_dead_assignments(case: Case, spared: Collection[str]) -> Case:
     )
 
 
-def early_returns(case: Case, blamed: Collection[str]) -> Iterator[Case]:
+def early_returns(case: FunctionCase, blamed: Collection[str]) -> Iterator[FunctionCase]:
     """Yield cases in which a function returns a variable of some statement, right after that statement."""
     for number, found in enumerate(functions_of(case.tree())):
         first = _position(found, blamed) if blamed else 0
@@ -175,11 +177,11 @@ def _is_position(key: ast.expr | None) -> bool:
     return isinstance(key, ast.Constant) and str(key.value).isdigit()
 
 
-def count_droppable(case: Case) -> int:
+def count_droppable(case: FunctionCase) -> int:
     return len(_droppable(case.tree()))
 
 
-def keeping(case: Case, kept: Collection[int]) -> Case:
+def keeping(case: FunctionCase, kept: Collection[int]) -> FunctionCase:
     tree = case.tree()
     dropped = {node for n, node in enumerate(_droppable(tree)) if n not in kept}
     for table in _layer_lists(tree):
@@ -202,14 +204,14 @@ def _simpler_forms(node: ast.AST) -> list[list[ast.stmt] | ast.expr]:
     return [part for part in parts if not isinstance(part, (ast.Constant, ast.Starred))]
 
 
-def simplifications(case: Case) -> list[Callable[[], Case]]:
+def simplifications(case: FunctionCase) -> list[Callable[[], FunctionCase]]:
     """Return each way to put a part of a statement or of an expression in the place of the whole."""
 
     def nodes(tree: ast.Module) -> list[ast.AST]:
         return [node for function in functions_of(tree) for part in function.body for node in ast.walk(part)]
 
-    def edit(place: int, form: int) -> Callable[[], Case]:
-        def apply() -> Case:
+    def edit(place: int, form: int) -> Callable[[], FunctionCase]:
+        def apply() -> FunctionCase:
             node = nodes(tree := case.tree())[place]
             return _replaced(case, tree, {node: _simpler_forms(node)[form]})
 
@@ -222,7 +224,7 @@ def simplifications(case: Case) -> list[Callable[[], Case]]:
     ]
 
 
-def without_unused(case: Case) -> Case:
+def without_unused(case: FunctionCase) -> FunctionCase:
     """Drop the definitions, objects and attributes that nothing mentions any more."""
     while True:
         tree = case.tree()

@@ -27,7 +27,7 @@ from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, su
 from cinnbisect.search.journal import Journal, Kind
 from cinnbisect.search.replay_trials import decomposes, switches
 from cinnbisect.search.reproducer import SCRIPT, TEMPLATES
-from cinnbisect.search.static.case import Case, build_case, functions_of, statements_at, statements_in
+from cinnbisect.search.static.case import FunctionCase, build_case, functions_of, statements_at, statements_in
 from cinnbisect.search.static.shrink import CaseShrinker
 from cinnbisect.search.static.trials import FunctionTrials, Judged, Setup, script_text, write_data
 from cinnbisect.search.worker import TrialWorker, on_the_runs_card, switches_a_stage
@@ -95,7 +95,7 @@ def reduce_function(
     )
 
 
-def _statements(case: Case) -> int:
+def _statements(case: FunctionCase) -> int:
     return sum(len(statements_in(function)) for function in functions_of(case.tree()))
 
 
@@ -118,7 +118,7 @@ class _Search:
         verify_runs(self._eager)
         self._timeout = timeout or max(SLOWDOWN * result.base.seconds, MIN_TRIAL_SECONDS)
 
-    def reproduce(self, trials: FunctionTrials) -> tuple[Case, Setup, Snapshot]:
+    def reproduce(self, trials: FunctionTrials) -> tuple[FunctionCase, Setup, Snapshot]:
         reasons = []
         for calls in (calls for suspect in self._suspects() for calls in self._histories(suspect)):
             snapshots = [self._snapshot(call) for call in calls]
@@ -180,7 +180,7 @@ class _Search:
             )
         return snapshot
 
-    def _case(self, calls: list[int], snapshots: list[Snapshot]) -> Case:
+    def _case(self, calls: list[int], snapshots: list[Snapshot]) -> FunctionCase:
         try:
             case = build_case([(s, self._eager.calls[call].tensors) for s, call in zip(snapshots, calls)])
         except (SyntaxError, ValueError, IndexError) as error:
@@ -220,7 +220,9 @@ def _kind_of(result: Result) -> tuple[Kind, str]:
     return ("error", result.other.error) if result.other.error else ("signal", "")
 
 
-def _verified(history: list[Case], setup: Setup, python: str, directory: Path) -> tuple[Case, list[str]]:
+def _verified(
+    history: list[FunctionCase], setup: Setup, python: str, directory: Path
+) -> tuple[FunctionCase, list[str]]:
     """Write the smallest case. Should a fresh process disagree with the trials, fall back on the first."""
     for case in history[-1:] + history[:-1][:1]:
         write_data(directory, case.used_data())
@@ -238,7 +240,7 @@ def _verified(history: list[Case], setup: Setup, python: str, directory: Path) -
 
 
 def _write_report(
-    directory: Path, case: Case, setup: Setup, output: list[str], facts: dict[str, str]
+    directory: Path, case: FunctionCase, setup: Setup, output: list[str], facts: dict[str, str]
 ) -> None:
     text = TEMPLATES.get_template("static_report.md.jinja").render(
         facts,

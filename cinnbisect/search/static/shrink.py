@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from cinnbisect.search.minimize import smallest_subset
 from cinnbisect.search.oracle import Answer, Choice, Oracle
 from cinnbisect.search.static import edits
-from cinnbisect.search.static.case import Case, header
+from cinnbisect.search.static.case import FunctionCase, header
 from cinnbisect.search.static.trials import FunctionTrials, Setup
 
 # A trial of a small function takes a fraction of a second, but one of a whole model can take a minute. The
@@ -20,7 +20,12 @@ class CaseShrinker:
     """One of the ``blamed`` statements always stays, so that the search cannot slip to another fault."""
 
     def __init__(
-        self, trials: FunctionTrials, case: Case, setup: Setup, blamed: Collection[str], full_graph: bool
+        self,
+        trials: FunctionTrials,
+        case: FunctionCase,
+        setup: Setup,
+        blamed: Collection[str],
+        full_graph: bool,
     ) -> None:
         self._trials, self._setup, self._blamed, self._full_graph = trials, setup, blamed, full_graph
         self.history = [case]  # each is smaller than the one before
@@ -30,7 +35,7 @@ class CaseShrinker:
         self._deadline = time.monotonic() + MAX_SECONDS
 
     @property
-    def best(self) -> Case:
+    def best(self) -> FunctionCase:
         return self.history[-1]
 
     @property
@@ -50,7 +55,7 @@ class CaseShrinker:
             self._drop_statements()
             self._simplify()
 
-    def _accept(self, case: Case) -> bool:
+    def _accept(self, case: FunctionCase) -> bool:
         case = edits.without_dead_assignments(case, self._dead_from_the_start)
         if self._prunes:
             case = edits.without_unused(case)
@@ -63,12 +68,12 @@ class CaseShrinker:
         self.history.append(case)
         return True
 
-    def _accept_first(self, cases: Iterable[Case]) -> None:
+    def _accept_first(self, cases: Iterable[FunctionCase]) -> None:
         for case in cases:
             if self.out_of_time or self._accept(case):
                 return
 
-    def _late_starts(self) -> Iterable[Case]:
+    def _late_starts(self) -> Iterable[FunctionCase]:
         for hooked in edits.late_starts(self.best, self._blamed):
             if (case := self._trials.cut(hooked, self._setup, self._full_graph)) is not None:
                 yield case

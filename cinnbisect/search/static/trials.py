@@ -18,9 +18,9 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 from cinnbisect.runner.worker import Reply
-from cinnbisect.search.journal import CRASHES, Journal, Kind, Outcome, crash_cause
+from cinnbisect.search.journal import CRASHES, Journal, Kind, TrialOutcome, crash_cause
 from cinnbisect.search.reproducer import SCRIPT, TEMPLATES, carried
-from cinnbisect.search.static.case import Case, build_case
+from cinnbisect.search.static.case import FunctionCase, build_case
 from cinnbisect.search.worker import TrialWorker
 
 DATA = "inputs.npz"
@@ -53,7 +53,7 @@ class Setup:
         return f"{what} under to_static{' with prim decomposition' * self.prim}, compared with eager mode"
 
 
-def script_text(case: Case, setup: Setup) -> str:
+def script_text(case: FunctionCase, setup: Setup) -> str:
     imports: list[str] = []
     definitions: list[str] = []
     for node in case.tree().body:
@@ -102,7 +102,7 @@ class FunctionTrials:
         self.wrote_inputs = False  # in the last trial
         self.paddle = ""  # the version that runs the trials
 
-    def _ask(self, task: str, case: Case, setup: Setup, **request: object) -> Reply:
+    def _ask(self, task: str, case: FunctionCase, setup: Setup, **request: object) -> Reply:
         if self._written is not case.data:
             write_data(self._scratch, case.data)
             self._written = case.data
@@ -113,14 +113,14 @@ class FunctionTrials:
         self.wrote_inputs = bool(reply.fields.get("wrote_inputs"))
         return reply
 
-    def run(self, case: Case, setup: Setup, label: str) -> Outcome:
-        def trial() -> Outcome:
+    def run(self, case: FunctionCase, setup: Setup, label: str) -> TrialOutcome:
+        def trial() -> TrialOutcome:
             return _judge(self._ask("run_function", case, setup, crash=setup.kind in CRASHES), setup)
 
         # Every trial is run anew: the journal only counts and shows them.
         return self._journal.run("replay", str(len(self._journal.file.trials)), label, trial)
 
-    def cut(self, hooked: Case, setup: Setup, full_graph: bool) -> Case | None:
+    def cut(self, hooked: FunctionCase, setup: Setup, full_graph: bool) -> FunctionCase | None:
         """Return the case that starts where ``hooked`` calls its hook, if it gets that far."""
         reply = self._ask("cut_function", hooked, setup, name="model")
         if "snapshot" not in reply.fields:
@@ -130,19 +130,21 @@ class FunctionTrials:
         return build_case([(snapshot, tensors)])
 
 
-def _judge(reply: Reply, setup: Setup) -> Outcome:
+def _judge(reply: Reply, setup: Setup) -> TrialOutcome:
     if reply.fields.get("wrote_inputs") and not setup.may_write_inputs:
-        return Outcome("good", text="it writes to an argument")
+        return TrialOutcome("good", text="it writes to an argument")
     if reply.done:
         differing = reply.fields["differing"]
         # Gradients that follow from wrong outputs are another fault than gradients that are wrong alone.
         if differing and (setup.judged != "gradients" or all(_GRADIENT in name for name in differing)):
-            return Outcome("bad", "values")
-        return Outcome("good", text="the outputs differ too" if differing else "both modes give the same")
+            return TrialOutcome("bad", "values")
+        return TrialOutcome(
+            "good", text="the outputs differ too" if differing else "both modes give the same"
+        )
     kind: Kind = "hang" if reply.timed_out else "error" if reply.error else "signal"
     what = {"hang": "it runs too long", "error": error_line(reply.error), "signal": reply.death}[kind]
     if not reply.fields.get("in_static"):
-        return Outcome("good", text=f"the copy of the function fails in eager mode: {what}")
+        return TrialOutcome("good", text=f"the copy of the function fails in eager mode: {what}")
     if kind == setup.kind and (kind != "error" or _same_error(what, setup.error)):
-        return Outcome("bad", kind)
-    return Outcome("good", text=f"the copy of the function fails in another way: {what}")
+        return TrialOutcome("bad", kind)
+    return TrialOutcome("good", text=f"the copy of the function fails in another way: {what}")
