@@ -8,5 +8,5 @@ env:
   FLAGS_embedding_deterministic: 1
   NVIDIA_TF32_OVERRIDE: 0
   # Fill fresh memory, so that a kernel that reads what it never wrote fails the same way each time.
-  FLAGS_alloc_fill_value: 255        # Paddle's allocator, on CUDA builds. Every float type reads this as NaN
-  MALLOC_PERTURB_: 165               # glibc's, which also overwrites what is freed
+  # Every float type reads these bytes as NaN. Unless this is -1, the host's memory is filled too.
+  FLAGS_alloc_fill_value: 255

@@ -165,7 +165,7 @@ def test_the_example_matches_on_real_cinn(real_cinn, tmp_path, profile):
 
 
 @pytest.mark.cinn
-@pytest.mark.parametrize("words", [[HABITS, "--", "one-shape"], [FORMS, "--", "executor", "5", "4"]])
+@pytest.mark.parametrize("words", [[HABITS], [FORMS, "--", "executor", "5", "4"]])
 def test_a_loop_sot_and_the_executor_match_on_real_cinn(real_cinn, tmp_path, words):
     done = cinnbisect("run", "--profile", "cinn", "--out", tmp_path, *words, timeout=3600)
     assert done.returncode == 0, done.stdout

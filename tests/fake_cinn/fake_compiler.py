@@ -28,6 +28,8 @@ def _is_on(flag, default):
 def compile_program(program):
     phase = "backward" if program.global_block().kwargs() else "forward"
     faults, faulty = fake_faults.requested(phase), {}
+    # Real CINN reads freed memory as it compiles, and crashes if that has been overwritten.
+    assert not fake_faults.fresh_memory(np.zeros(1)).any(), "malloc fills memory while CINN compiles"
     swap = any(fault.kind == "swap" for fault in faults)
     with paddle.static.program_guard(program):
         _infer_shapes(program)

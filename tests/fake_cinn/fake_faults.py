@@ -44,7 +44,7 @@ class Fault:
         elif self.kind == "nan":
             flat[flat.size // 2] = np.nan
         elif self.kind == "uncleared":
-            flat += _fresh_memory(flat)
+            flat += fresh_memory(flat)
         else:
             assert self.kind == "unwritten", self.kind
             flat[:] = 0
@@ -64,7 +64,7 @@ def victim(kernel):
     return max((n for n, value in yielded if value in varying and "float" in value.dtype), default=None)
 
 
-def _fresh_memory(like):
+def fresh_memory(like):
     """A block this large comes straight from the system, so it is all zeros unless malloc fills it."""
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p

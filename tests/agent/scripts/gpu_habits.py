@@ -1,7 +1,5 @@
 """A healthy script that does what only happens, or only matters, on a GPU with CINN."""
 
-import sys
-
 import paddle
 from paddle import nn
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
@@ -43,7 +41,7 @@ def under_sot(x):
     return x
 
 
-for rows in (4, 4 if "one-shape" in sys.argv else 5):
+for rows in (4, 5):
     batch = paddle.randn([4, 8])
     batch.name = "on_the_host"
     results = with_a_loop(paddle.randn([3, 8])), writes_its_input(batch)
