@@ -1,6 +1,6 @@
 """Speed, memory and disk, each as a ratio to a yardstick measured in the same run.
 
-Usage: python benchmarks/full_size.py [run] [budget] [diff] [walk] [late] [help]
+Usage: python benchmarks/full_size.py [run] [fault] [budget] [ops] [watch] [diff] [walk] [help]
 """
 
 import json
@@ -28,11 +28,14 @@ TESTS = HERE.parent / "tests"
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed copy has its bytecode, as NumPy does
+# The yardstick gets the allocator settings that cinnbisect gives a script, so a ratio measures the tool.
+ENV = with_huge_pages(ENV) | {"MALLOC_ARENA_MAX": "1"}
 MISSED = []
 
 # A child's peak counts its parent's memory at the fork, so a small process does the measuring.
 PEAK = """
 import resource, subprocess, sys
+from cinnbisect.runner.environment import with_huge_pages
 subprocess.run(sys.argv[1:])
 print("peak KB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
@@ -76,40 +79,63 @@ def run(work):
         f"{result['verdict']}, {result['coverage']['checked']} of {result['coverage']['groups']} checked"
     )
     figure = f"{ratio:.2f} ({whole:.0f} s, {before:.0f} + {after:.0f} s; {coverage})"
-    show("run / two plain runs", figure, ratio <= 2 and result["verdict"] == "match")
-    sides = ("base", "onednn")
-    peak = max(peak_mb((work / side / "log.txt").read_text()) for side in sides)
+    show("run / two plain runs", figure, ratio <= 1.5 and result["verdict"] == "match")
+    peak = peak_mb((work / "onednn" / "log.txt").read_text())
     ratio = peak / peak_mb(output)
     show(
         "recorded / plain peak memory", f"{ratio:.2f} ({peak:.0f} MB, {peak_mb(output):.0f} MB)", ratio <= 1.4
     )
-    names = [{path.name: path.stat() for path in (work / side / "tensors").iterdir()} for side in sides]
-    common = names[0].keys() & names[1].keys()
-    copies = sum(names[0][name].st_ino != names[1][name].st_ino for name in common)
-    show("identical tensors stored twice", f"{copies} of {len(common)}", bool(common) and not copies)
-    seconds = [result[side]["seconds"] for side in ("base", "other")]
-    show(
-        "recordings, disk, groups judged from summaries",
-        (seconds, disk_used(work), result["coverage"]["summarized"]),
-    )
+    show("its disk", f"{disk_used(work) / 1e6:.0f} MB", disk_used(work) <= 2e9)
+
+
+def planted(work, *options):
+    """Return whether a fault in the middle of the backward pass is confirmed, and the figures."""
+    command = ["run", HERE / "bert_base.py", "--profile", TESTS / "plugins" / "plant.yaml", *options]
+    seconds, _ = timed(BIN / "cinnbisect", *command, "--out", work, PLANT="gelu_grad:5")
+    result = report(work)
+    found = [(finding["ops"], finding["confirmed"]) for finding in result["findings"]]
+    checked = f"{result['coverage']['checked']} of {result['coverage']['groups']} checked"
+    return found == [
+        (["pd_op.gelu_grad"], True)
+    ], f"{found}, {checked}, {disk_used(work) / 1e6:.0f} MB, {seconds:.0f} s"
+
+
+def fault(work):
+    confirmed, figure = planted(work)
+    complete = not report(work)["coverage"]["unchecked"]
+    show("one planted fault", figure, confirmed and complete and disk_used(work) <= 2e9)
 
 
 def budget(work):
-    command = [
-        "run",
-        HERE / "bert_base.py",
-        "--profile",
-        TESTS / "plugins" / "plant.yaml",
-        "--budget",
-        "300MB",
-    ]
-    seconds, _ = timed(BIN / "cinnbisect", *command, "--out", work, PLANT="gelu_grad:5")
-    found = [(finding["ops"], finding["confirmed"]) for finding in report(work)["findings"]]
-    holds = found == [(["pd_op.gelu_grad"], True)] and disk_used(work) <= 300e6
+    confirmed, figure = planted(work, "--budget", "300MB")
+    show("the same with --budget 300MB", figure, confirmed and disk_used(work) <= 300e6)
+
+
+def ops(work):
+    """Paddle's own time grows faster than the program does, so two plain runs are taken off each `run`."""
+    plain, whole = {}, {}
+    for count in (200, 2000):
+        out = work / str(count)
+        plain[count], output = timed(sys.executable, HERE / "many_ops.py", count)
+        command = ["run", HERE / "many_ops.py", "--profile", "onednn", "--out", out, "--", count]
+        whole[count], _ = timed(BIN / "cinnbisect", *command)
+    result = report(out)
+    for side, directory in (("base", "base"), ("other", "onednn")):
+        seconds, peak = result[side]["seconds"], peak_mb((out / directory / "log.txt").read_text())
+        ratio = seconds / plain[2000]
+        show(
+            f"2,000 ops, {directory} recording / plain",
+            f"{ratio:.2f} ({seconds:.0f} s, {plain[2000]:.0f} s)",
+            ratio <= 1.5,
+        )
+        ratio = peak / peak_mb(output)
+        show("the same, peak memory", f"{ratio:.2f} ({peak:.0f} MB, {peak_mb(output):.0f} MB)", ratio <= 1.4)
+    own = {count: whole[count] - 2 * plain[count] for count in whole}
+    figure = f"{own[2000] / own[200]:.1f} ({own[2000]:.0f} s, {own[200]:.1f} s; {result['verdict']})"
     show(
-        "--budget 300MB, one planted fault",
-        f"{found}, {disk_used(work) / 1e6:.0f} MB, {seconds:.0f} s",
-        holds,
+        "run less two plain runs, 2,000 / 200 ops",
+        figure,
+        own[2000] <= 10 * own[200] and result["verdict"] == "match",
     )
 
 
@@ -179,14 +205,24 @@ def walk(_):
     show("100,000 / 10,000 ops", f"{ratio:.1f} ({times[1]:.1f} s, {times[0]:.1f} s)", ratio < 15)
 
 
-def late(work):
-    """The difference between two lengths of run leaves only the cost of the steps in between."""
-    script, plain, skipped = HERE.parent / "examples" / "train_bert.py", [], []
-    for steps in (100, 900):
-        plain.append(timed(sys.executable, script, "--steps", steps + 1)[0])
-        options = ["--profile", "onednn", "--as-base", "--steps", steps, "--out", work / str(steps)]
-        skipped.append(timed(BIN / "cinnbisect", "record", script, *options)[0])
-    show("an unrecorded step / a plain one", f"{(skipped[1] - skipped[0]) / (plain[1] - plain[0]):.2f}")
+def watch(work):
+    """Each launch times its own steps, which leaves start-up out."""
+    script = HERE / "timed_example.py"
+    record = [BIN / "cinnbisect", "record", script, "--profile", "onednn", "--force", "--out", work / "run"]
+    rounds = []
+    for _ in range(3):
+        times = [timed(sys.executable, script)[1]]
+        for options in (["--watch", "all"], ["--steps", "500"]):
+            timed(*record, *options)
+            times.append((work / "run" / "log.txt").read_text())
+        rounds.append([float(re.search(r"steps took ([\d.]+)", text)[1]) for text in times])
+    plain, watched, sampled = map(min, zip(*rounds))
+    show(
+        "a watched step / a plain one",
+        f"{watched / plain:.2f} ({watched:.1f} s, {plain:.1f} s)",
+        watched <= 2.5 * plain,
+    )
+    show("the steps before --steps 500 / plain ones", f"{sampled / plain:.2f}", sampled <= 1.25 * plain)
 
 
 def help_(_):
@@ -195,7 +231,9 @@ def help_(_):
 
 
 if __name__ == "__main__":
-    benchmarks = {"run": run, "budget": budget, "diff": diff, "walk": walk, "late": late, "help": help_}
+    benchmarks = {
+        part.__name__.rstrip("_"): part for part in (run, fault, budget, ops, watch, diff, walk, help_)
+    }
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

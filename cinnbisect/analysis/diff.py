@@ -141,7 +141,7 @@ def _was_asked_for(info: RunInfo, step: int) -> bool:
 
 def _unpaired(pairs: list[CallPair], missed: list[Call], base: RunInfo) -> list[str]:
     """A call that was recorded for its symptom is expected to be alone."""
-    notices, usual = [], (pair for pair in pairs if not (pair.call.rerun or pair.call.symptom))
+    notices, usual = [], (p for p in pairs if not (p.call.rerun or p.call.symptom or base.ended_early))
     if alone := [p.call for p in usual if p.base_index is None and _was_asked_for(base, p.call.step)]:
         notices.append(f"{len(alone)} calls were not made by the base run; the first is {_place(alone[0])}")
     if missed:

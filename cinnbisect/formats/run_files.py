@@ -43,7 +43,8 @@ class ProcessFile(Struct):
     python: str = ""
     flags: dict[str, str] = {}
     notices: list[str] = []
-    # function_calls; compiled_ops and eager_ops, within those calls; skipped_calls, past the first few a step
+    # function_calls; compiled_ops and eager_ops, within those calls; skipped_calls, past the first few of a
+    # step; ended_early, in the base run of a large model, see `RunInfo`
     counts: dict[str, int] = {}
 
 

@@ -48,6 +48,7 @@ class RunInfo(Struct):
     failed_group_sources: list[Source] = []
     longest_wait: float = 0.0  # the most seconds in a row for which none of its processes used the processor
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
+    ended_early: bool = False  # a base run was stopped at its first call of a program too large to keep
     late_step: int | None = None  # the step of a failure that came after the recorded steps
 
 

@@ -16,8 +16,8 @@ from cinnbisect.runner.options import NO_WATCH, with_step
 
 
 def settle_late_failure(env: Env, out: OutDir, step: int) -> None:
-    """The compiled run failed at a step that the base run never reached. Take the base that far too."""
-    env.progress(f"the compiled run failed at step {step}; running the base up to that step\n")
+    """The compiled run failed where the base run may never have got to. Take the base up to ``step`` too."""
+    env.progress(f"the compiled run failed; running the base up to step {step}\n")
     launch = env.launch(env.base_launch().profile, out.own(f"{env.base_path.name}.late"))
     launch.steps, launch.budget, launch.timeout = ((step, step),), 0, env.time_limit_to_repeat()
     base = record(launch).info
@@ -27,7 +27,7 @@ def settle_late_failure(env: Env, out: OutDir, step: int) -> None:
     info = stored.info
     if base.ending in ("finished", "stopped"):
         info.excuse = ""
-    elif base.detail == info.detail:
+    elif base.detail == info.detail and info.late_step is not None:
         info.notices.append(f"the script fails without the compiler too: {info.detail}")
         info.ending, info.detail, info.excuse, info.log_tail, info.late_step = "stopped", "", "", "", None
     else:

@@ -36,8 +36,11 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
         result = not_compared(base.info, unrun, why_unusable(base.info) or base.info.detail)
     else:
         out.own(env.other_path.name)
-        if (step := env.run_other().info.late_step) is not None:
-            settle_late_failure(env, out, step)
+        other = env.run_other().info
+        if other.late_step is not None:
+            settle_late_failure(env, out, other.late_step)
+        elif has_crashed(other) and base.info.ended_early:  # the script itself may fail there
+            settle_late_failure(env, out, env.steps[-1][1])
         if explain_cinn_crash(env.other_path, env.other_launch, out):
             env.profile, env.remark = (
                 env.profile.replace(skip_dump=True),

@@ -144,6 +144,7 @@ def record(launch: Launch) -> Recording:
         _keep_generated_code(launch, scratch, seen)
         shutil.rmtree(scratch, ignore_errors=True)
         info.seconds = round(time.monotonic() - started, 2)
+        info.ended_early = any(status.counts.get("ended_early") for status in seen)
         processes = sorted(status.directory for status in seen if status.directory)
         if not any(status.refusal for status in seen):  # the disk may be full, and the first file still holds
             run_files.write(launch.file("launch", ".json"), run_files.LaunchFile(info, processes))

@@ -18,9 +18,10 @@ from ..pir.patching import required, wrap
 from ..recording.captured import Captured
 from ..recording.recorder import OpenCall, Read, Recorder
 from ..recording.writer import CallWriter, HeldCall
+from ..watch.call import WatchedCall
 from ..watch.execution import Tensors, Variant, read_all
 from ..watch.program import WatchedProgram, cloned
-from ..watch.watcher import WatchedCall, Watcher
+from ..watch.watcher import Watcher
 from .capture import Capture, Labels, is_empty
 from .handover import Handover
 from .to_static_copies import (
@@ -172,6 +173,9 @@ class Dy2Static:
             large = self._watcher.judges_in_memory(compiled.watched, tensors)
             call = self._watcher.begin(compiled.watched, tensors, paddle.is_grad_enabled(), large)
             writer = self._begin_recording(compiled, call, large, read)
+            if isinstance(writer, HeldCall) and call is None:
+                _keep_arguments(writer, compiled.captured, tensors or {})
+                recorder.end_early()
             variant = self._variant(compiled, call, large)
         layer.cinnbisect_variant = variant.handle
         layer.cinnbisect_returned = layer._outputs.cinnbisect_returned = returned
@@ -191,8 +195,6 @@ class Dy2Static:
             if call is not None:
                 call.writer = writer
                 self._watcher.forward_done(call, outputs, {}, as_written)
-            elif isinstance(writer, HeldCall):
-                _keep_arguments_and_results(writer, compiled.captured, (tensors or {}) | outputs)
         return result
 
     def _begin_recording(
@@ -229,15 +231,17 @@ class Dy2Static:
                 label: copies[value] for label, value in compiled.gradients.items() if value in copies
             }
         if call is not None:
+            if call.inner is not None:
+                copies.clear()  # the call's writer holds them, and will move them out of memory
             self._watcher.backward_done(call, gradients)
 
 
-def _keep_arguments_and_results(writer: HeldCall, captured: Captured, tensors: Tensors) -> None:
-    values = {**captured.ops["inputs"], **captured.ops["outputs"]}
-    wanted = {label: t for label, t in tensors.items() if label in values and not label.startswith("param:")}
-    writer.held = {values[label]: found for label, found in read_all(wanted).items()}
+def _keep_arguments(writer: HeldCall, captured: Captured, tensors: Tensors) -> None:
+    values = captured.ops["inputs"]
+    wanted = {label: t for label, t in tensors.items() if label in values and label.startswith("input:")}
+    writer.held.update({values[label]: found for label, found in read_all(wanted).items()})
     writer.keep(writer.held)
-    writer.held = {}
+    writer.held.clear()
 
 
 def _allow_variants(layer_type: Any) -> None:

@@ -138,6 +138,15 @@ class Recorder:
             self._too_large[captured] = steps * _bytes_of(captured.ops, open_size) > self.settings.whole_bytes
         return self._too_large[captured]
 
+    def end_early(self) -> None:
+        """Stop the base run of a large model, whose uncompiled program the compiled run executes anyway.
+
+        Ranks may hold programs of different sizes, and must stop together, so they all go on.
+        """
+        if current_rank() is None:
+            self.counts["ended_early"] = 1
+            self.stop()
+
     def skip(self) -> None:
         """Count a call that is not recorded, although its step may be."""
         self.turn += 1
@@ -261,7 +270,9 @@ class Recorder:
         with self.status.own_work():
             self.collect(everything=True)
             if self.watcher is not None:
+                self.status.update(watching=True)  # or the runner would not wait for the last checks
                 self.watcher.close(self.status.has_failed)
+                self.status.update(watching=False)
             if self._writer is not None:
                 self._writer.save_facts()
             self.status.update(step=self.step, counts=self.counts)

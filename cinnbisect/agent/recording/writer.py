@@ -15,6 +15,7 @@ from ..common import cinn_dump
 from ..common.sealed import write_atomically, write_sealed
 from ..common.store import TensorStore, digest_of
 from .background import Background
+from .held_tensors import HeldTensors
 
 Json = dict[str, Any]
 
@@ -136,14 +137,14 @@ class HeldCall(CallWriter):
 
     def __init__(self, process: ProcessWriter, number: int, call: Json) -> None:
         super().__init__(process, number, call | {"compared": {}})
-        self.held: dict[int, tuple[NDArray[Any], str]] = {}
+        self.held = HeldTensors(process.directory)
 
     def add_and_save(self, copies: dict[int, tuple[NDArray[Any], str]]) -> None:
         self.held.update(copies)
         self.save()
 
-    def not_compared(self) -> dict[int, tuple[NDArray[Any], str]]:
-        return {value: found for value, found in self.held.items() if value not in self._call["compared"]}
+    def not_compared(self) -> list[int]:
+        return [value for value in self.held if value not in self._call["compared"]]
 
     def add_comparison(self, value: int, entry: Json) -> None:
         self._call["compared"][value] = entry
@@ -152,7 +153,8 @@ class HeldCall(CallWriter):
         """Store some values, and those that a second recording was asked to fetch."""
         asked = (value for value in self.held if self._process.is_asked_for(self.number, value))
         new = (value for value in dict.fromkeys([*asked, *values]) if str(value) not in self._call["tensors"])
-        self.add_all((value, *self.held[value]) for value in new if value in self.held)
+        for value in [value for value in new if value in self.held]:
+            self.add(value, *self.held[value])
         self.save()
 
 

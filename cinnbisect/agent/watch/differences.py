@@ -79,6 +79,8 @@ def _largest_gap(base: NDArray[Any], other: NDArray[Any]) -> float:
 
 def compare(expected: Copy, actual: Copy, limits: Limits) -> tuple[float, Difference | None]:
     """Return the largest error, as a share of the tensor's scale, and the difference if it is too large."""
+    if expected is actual:
+        return 0.0, None
     if not same_type(expected, actual):
         return math.inf, Difference(expected, actual, None)
     base, other = numbers(expected), numbers(actual)

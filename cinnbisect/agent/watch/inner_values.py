@@ -47,6 +47,7 @@ class InnerValues:
         self._pairs = pairs_by_structure(self._ops, self._kernels)
         self._doubtful: set[int] = set()
         self._unpaired: set[int] = set()
+        self._agreeing: set[tuple[int, int]] = set()
         # Both programs are given these very tensors.
         given = {k: found for k, found in read_all(snapshot.inputs).items() if k in self._kernels["inputs"]}
         held.held.update({self._kernels["inputs"][label]: found for label, found in given.items()})
@@ -61,6 +62,22 @@ class InnerValues:
         self._judge(reference.tapped | {outputs[k]: found for k, found in gradients.items() if k in outputs})
         reference.tapped.clear()
 
+    def make_room(self, gradients: Results) -> None:
+        """Move the call's own values out of memory, and out of ``gradients``, before the reference runs."""
+        for label in [label for label in gradients if self._kernels["outputs"].get(label) in self._held.held]:
+            del gradients[label]
+        inputs = self._kernels["inputs"].items()
+        self._held.held.move_to_file(but={value for label, value in inputs if label.startswith("param:")})
+
+    def gradients(self, expected: Results) -> Results:
+        """Return the call's gradients. The expected one stands in for each that is known to agree."""
+        found, held = {}, self._held.held
+        for label, value in self._kernels["outputs"].items():
+            if label.startswith("grad:") and value in held:
+                agrees = label in expected and (value, self._ops["outputs"].get(label)) in self._agreeing
+                found[label] = expected[label] if agrees else held[value]
+        return found
+
     def keep_suspects(self, last: bool) -> None:
         """After the ``last`` half, the tensors leave memory."""
         self._judge(None)
@@ -72,11 +89,13 @@ class InnerValues:
     def _judge(self, expected: dict[int, Copy] | None) -> None:
         """Compare the values that have come since the last time. With None, all of them are suspects."""
         candidates = _Candidates(expected or {})
-        for value, found in self._held.not_compared().items():
+        for value in self._held.not_compared():
+            found = self._held.held[value]
             due = [base for base in self._pairs.get(value, ()) if expected and base in expected]
             entry = self._compare(
                 found, {base: (expected or {})[base] for base in due} or candidates.like(found)
             )
+            self._agreeing.update((value, base) for base in entry["agrees"])
             if not entry["agrees"]:
                 (self._doubtful if due or expected is None else self._unpaired).add(value)
             self._held.add_comparison(value, entry if due else entry | {"differs": {}})
@@ -86,7 +105,7 @@ class InnerValues:
         entry: Json = {"dtype": dtype, "shape": list(array.shape), "agrees": {}, "differs": {}}
         entry["rms"] = agreement.rms_of(numbers(found))
         for base_value, other in expected.items():
-            error, difference = (0.0, None) if other is found else compare(other, found, self._limits)
+            error, difference = compare(other, found, self._limits)
             if difference is None:
                 entry["agrees"][base_value] = min(error, 1e308)
             else:

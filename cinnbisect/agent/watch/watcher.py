@@ -1,61 +1,27 @@
-"""See each compiled call through: take its inputs, check its results, and follow up the first symptom."""
+"""See each compiled call through: take its inputs, and run the uncompiled program on them too."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 from ..common.error_text import error_line
 from ..common.sealed import write_sealed
-from ..common.settings import CURE_FILE, WATCH_FILE
-from ..pir import ir
-from ..pir.graph import Json
+from ..common.settings import WATCH_FILE
 from ..recording.captured import Captured
+from ..recording.held_tensors import return_free_memory
 from ..recording.recorder import Recorder
-from ..recording.writer import CallWriter, HeldCall
-from . import cure
-from .differences import Difference, compare, compare_all, identical
-from .execution import CannotRun, CopyLoader, Results, Snapshot, Tensors, Variant, checksum, read_all
-from .follow import record_again, repeat_symptom
+from ..recording.writer import HeldCall
+from .call import WatchedCall
+from .differences import compare_all, identical
+from .execution import CannotRun, CopyLoader, Results, Snapshot, Tensors, checksum, read_all
 from .inner_values import InnerValues
 from .log import WatchLog
-from .overwrites import find_overwrites
-from .program import Rerun, WatchedProgram
-from .rounding import Rounding
+from .program import WatchedProgram
+from .results import ResultJudge
 from .schedule import Schedule
-
-_OTHER_DRAWS = "the compiler draws its own random numbers"
-
-
-@dataclass(eq=False)
-class WatchedCall:
-    program: WatchedProgram
-    step: int
-    turn: int  # counts the compiled calls of a step
-    inputs: Tensors  # the script's own
-    snapshot: Snapshot
-    comparable: bool
-    chosen: bool  # otherwise it is checked only if its results jump
-    writer: CallWriter | None = None  # if it is recorded
-    checksums: dict[str, int] = field(default_factory=dict)  # of the tensors that the snapshot shares
-    earlier: dict[str, tuple[Any, ir.Copy]] = field(default_factory=dict)  # the last call's outputs
-    outputs: Tensors = field(default_factory=dict)
-    after_forward: Results = field(default_factory=dict)
-    reference: Rerun | None = None  # waits for the backward pass
-    inner: InnerValues | None = None  # if its tensors are too large to keep
-    differs: bool = False  # in any bit
-
-    def read(self) -> Results:
-        """Return the outputs, and what the call has left in its inputs."""
-        own = {label: tensor for label, tensor in self.inputs.items() if label not in self.snapshot.shared}
-        return read_all(self.outputs) | read_all(own, "state:")
-
-    def written_parameters(self) -> list[str]:
-        return [label for label, known in self.checksums.items() if checksum(self.inputs[label]) != known]
 
 
 class Watcher:
@@ -67,9 +33,12 @@ class Watcher:
         # Taps can hide a fault in how buffers are reused. Here is each program's last call, until the
         # program has been checked without them.
         self._seen_only_tapped: dict[WatchedProgram, WatchedCall | None] = {}
-        self._searched: set[WatchedProgram] = set()  # for overwrites
-        self._finished = not self._settings.watch
+        self._results = ResultJudge(recorder, self._log, self.save)
         recorder.watcher = self
+
+    @property
+    def _finished(self) -> bool:
+        return not self._settings.watch or self._results.has_cured
 
     def program(self, captured: Captured, loader: CopyLoader) -> WatchedProgram:
         return WatchedProgram(captured, loader, self._settings.watch == "undecomposed")
@@ -138,13 +107,14 @@ class Watcher:
         with self._apart(call):
             returned = read_all({label: outputs[label] for label in tapped if label in outputs})
             if any(not identical(tapped[label], found) for label, found in returned.items()):
-                self._look_for_overwrites(call)
+                self._results.look_for_overwrites(call)
             sampled = call.comparable and self._schedule.is_sampled(call.step)
             jumped = sampled and self._schedule.jumps(program, call.outputs)
             if call.chosen or jumped:
                 self._check_forward(call, gradients)
         if call.inner is not None:
             call.inner.keep_suspects(last="backward" not in program.captured.taps)
+            call.inner.make_room({})
 
     def _check_forward(self, call: WatchedCall, gradients: Results) -> None:
         program, snapshot = call.program, call.snapshot
@@ -162,143 +132,58 @@ class Watcher:
             expected = {label: found for label, found in expected.items() if label in actual}
         if program.draws_race and compare_all(expected, actual, self._limits)[1]:
             # The script's call may have drawn its numbers in another order. Both run in a fixed one.
-            self._judge(call, reference.results, program.rerun(program.untapped, snapshot).results)
+            self._results.judge(call, reference.results, program.rerun(program.untapped, snapshot).results)
             call.after_forward = {}
-        elif not self._judge(call, expected, actual) and call.inner is None:
+        elif not self._results.judge(call, expected, actual) and call.inner is None:
             return
-        self._check_other_writes(call)
+        self._results.check_other_writes(call)
         call.reference = reference if call.chosen and "backward" in program.captured.taps else None
-
-    def _check_other_writes(self, call: WatchedCall) -> None:
-        """Look at what the call should not have touched, and what the reference has no copy of."""
-        for label in call.written_parameters()[:1]:
-            self._report(call, f"state:{label}", None, lambda _: True)
-        for label, (tensor, before) in call.earlier.items():
-            after = ir.read_eager(tensor)
-            is_argument = any(tensor._is_shared_buffer_with(given) for given in call.inputs.values())
-            if after and not is_argument and (difference := compare(before, after, self._limits)[1]):
-                self._note_reused_buffer(call, label, tensor, difference)
-                self._report(call, f"earlier:{label}", difference, lambda _: True)
-
-    def _note_reused_buffer(self, call: WatchedCall, label: str, tensor: Any, difference: Difference) -> None:
-        """If one of this call's outputs lies in the earlier one's memory, its kernel has put it there."""
-        graph = call.program.graph
-        sharing = (name for name, found in call.outputs.items() if found.data_ptr() == tensor.data_ptr())
-        values = {graph["outputs"].get(name) for name in sharing}
-        for index, node in enumerate(graph["nodes"]):
-            if self._log.symptom is None and values.intersection(node.get("outputs", ())):
-                found = {"writer": index, "value": graph["outputs"][label], "change": difference.describe()}
-                self._log.overwrites.append(found | _place(call) | {"earlier": True})
 
     def backward_done(self, call: WatchedCall, gradients: Results) -> None:
         """``gradients`` holds those that went in and those that came out, and is empty if none did."""
-        reference, call.reference = call.reference, None
         incoming = {label: found for label, found in gradients.items() if label.startswith("grad:output:")}
-        if reference is not None and incoming:
-            program, snapshot = call.program, call.snapshot
-            snapshot.gradients = incoming
+        if call.reference is not None and incoming:
+            call.snapshot.gradients = incoming
+            for label in incoming:
+                del gradients[label]
             with self._apart(call):
-                expected = reference.backward(incoming)
-                if call.inner is not None:
-                    call.inner.compare_with(reference, expected)
-                    call.inner.keep_suspects(last=True)
-                del reference
-                now = call.read()
-                same = bool(call.after_forward) and not call.written_parameters()
-                if same and all(identical(found, now[label]) for label, found in call.after_forward.items()):
-                    actual = {label: found for label, found in gradients.items() if label not in incoming}
-                    self._judge(call, expected, actual)
-                else:
-                    # Either the script or a backward kernel has written to an input or an output. Apart
-                    # from the script, only the kernel can.
-                    self._judge(
-                        call, program.expected(snapshot), program.rerun(program.untapped, snapshot).results
-                    )
+                self._check_backward(call, gradients)
+        call.reference = None
         if call.inner is not None:
             call.inner.keep_suspects(last=True)
+            return_free_memory()
         call.inputs, call.outputs, call.after_forward, call.earlier = {}, {}, {}, {}
 
-    def _judge(self, call: WatchedCall, expected: Results, actual: Results) -> bool:
-        """Return whether the results are right, but for rounding."""
-        program, log = call.program, self._log
-        errors, differences = compare_all(expected, actual, self._limits)
-        if differences and not program.draws_alike:
-            log.undecided = f"the results of {program.captured.name} differ, but {_OTHER_DRAWS}"
-            return False
-        rounding = Rounding(program, call.snapshot, expected)
-        # After the first symptom the results only go into the curve, which is not worth an experiment.
-        wrong = rounding.unexplained(differences) if log.symptom is None else rounding.sizable(differences)
-        noise = (program.residues | differences.keys() - rounding.sizable(differences).keys()) - wrong.keys()
-        error = max((e for label, e in errors.items() if label not in noise), default=0.0)
-        first = next((label for label in expected if label.startswith("output:") and label in actual), None)
-        log.add_point(call.step, error, (expected[first], actual[first]) if first else None)
-        if wrong:
-            self._follow(call, wrong, expected, rounding)
-        elif any(errors.values()):
-            log.rounded += not call.differs
-            log.amplified += any(label.startswith("output:") for label in differences)
-            log.add_rounding(error if math.isfinite(error) else 0.0)
-            call.differs = True
-        return not wrong
+    def _check_backward(self, call: WatchedCall, actual: Results) -> None:
+        program, snapshot, inner = call.program, call.snapshot, call.inner
+        assert call.reference is not None and snapshot.gradients is not None
+        if inner is not None:
+            inner.make_room(actual)
+        expected = call.reference.backward(snapshot.gradients)
+        if inner is not None:
+            inner.compare_with(call.reference, expected)
+            actual = inner.gradients(expected) | actual
+            inner.keep_suspects(last=True)
+        expected_forward, call.reference = call.reference.results, None
+        now = call.read()
+        same = bool(call.after_forward) and not call.written_parameters()
+        if not (same and all(identical(found, now[label]) for label, found in call.after_forward.items())):
+            # Either the script or a backward kernel has written to an input or an output. Apart from the
+            # script, only the kernel can.
+            self._check_untapped(call, program.expected(snapshot))
+        elif (
+            self._results.judge(call, expected, actual)
+            and inner is not None
+            and self._seen_only_tapped[program]
+        ):
+            # Later the optimizer's state will fill the memory, and the reference would have to run again.
+            self._seen_only_tapped[program] = call.writer = None
+            self._check_untapped(call, expected_forward | expected)
+            program.untapped.parameters.clear()
+            del program.untapped
 
-    def _follow(
-        self, call: WatchedCall, wrong: dict[str, Difference], expected: Results, rounding: Rounding
-    ) -> None:
-        program, snapshot = call.program, call.snapshot
-        judged = {label: expected[label] for label in wrong if label in expected}
-
-        def is_wrong(results: Results) -> bool:
-            found = {label: results[label] for label in wrong if label in results}
-            return bool(rounding.unexplained(compare_all(judged, found, self._limits)[1]))
-
-        if (request := self._settings.cure) is not None:
-
-            def shows_symptom(variant: Variant) -> bool:
-                return repeat_symptom(program, variant, snapshot, is_wrong) is not None
-
-            trials = cure.search(program, snapshot, request, shows_symptom)
-            write_sealed(self._recorder.writer.directory / CURE_FILE, trials)
-            self._finished = True
-            self._recorder.stop()
-        # A loss says more to the user than a gradient does, so outputs come first, and the smallest of them.
-        label = min(wrong, key=lambda name: (not name.startswith("output:"), wrong[name].actual[0].size > 1))
-        self._report(call, label, wrong[label], is_wrong, others=len(wrong) - 1)
-
-    def _report(
-        self,
-        call: WatchedCall,
-        label: str,
-        difference: Difference | None,
-        is_wrong: Callable[[Results], bool],
-        others: int = 0,
-    ) -> None:
-        """Note the first symptom, and gather what the command needs to find its cause."""
-        if self._log.symptom is not None or self._settings.cure is not None:
-            return
-        program, captured = call.program, call.program.captured
-        backward = call.snapshot.gradients is not None or label.startswith("grad:")
-        symptom = self._log.symptom = {
-            "step": call.step,
-            "turn": call.turn,
-            "phase": "backward" if backward and not label.startswith("output:") else "forward",
-            "program": captured.name,
-            "key": captured.key,
-            "result": label,
-            "output": difference.describe() if difference else None,
-            "others": others,
-            "call": call.writer.number if call.writer else None,
-        }
-        self.save()  # at once, since running the call again may crash
-        self._recorder.status.update(following=True)
-        if call.writer is None:
-            symptom["call"] = record_again(program, call.snapshot, call.step, is_wrong, self._recorder)
-        self._look_for_overwrites(call)
-
-    def _look_for_overwrites(self, call: WatchedCall) -> None:
-        if call.program not in self._searched:
-            self._searched.add(call.program)
-            found = find_overwrites(call.program, call.snapshot)
-            self._log.overwrites += [entry | _place(call) for entry in found]
+    def _check_untapped(self, call: WatchedCall, expected: Results) -> None:
+        self._results.judge(call, expected, call.program.rerun(call.program.untapped, call.snapshot).results)
 
     @contextlib.contextmanager
     def _apart(self, call: WatchedCall) -> Iterator[None]:
@@ -322,10 +207,9 @@ class Watcher:
     def close(self, script_failed: bool) -> None:
         for program, call in self._seen_only_tapped.items():
             if call is not None and self._log.symptom is None and not script_failed:
-                call.writer = None  # that recording does not show what is found here
+                call.writer = call.inner = None  # that recording does not show what is found here
                 with self._apart(call):
-                    actual = program.rerun(program.untapped, call.snapshot).results
-                    self._judge(call, program.expected(call.snapshot), actual)
+                    self._check_untapped(call, program.expected(call.snapshot))
         self._seen_only_tapped.clear()
         self.save()
 
@@ -336,7 +220,3 @@ class Watcher:
                 self._recorder.writer.directory / WATCH_FILE,
                 self._log.as_json() | {"compares": bool(self._settings.watch)},
             )
-
-
-def _place(call: WatchedCall) -> Json:
-    return {"key": call.program.captured.key, "step": call.step}
