@@ -22,6 +22,7 @@ from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.pipeline.refetch import disk_used
+from cinnbisect.runner.environment import with_huge_pages
 
 HERE = Path(__file__).resolve().parent
 TESTS = HERE.parent / "tests"
@@ -35,7 +36,6 @@ MISSED = []
 # A child's peak counts its parent's memory at the fork, so a small process does the measuring.
 PEAK = """
 import resource, subprocess, sys
-from cinnbisect.runner.environment import with_huge_pages
 subprocess.run(sys.argv[1:])
 print("peak KB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """

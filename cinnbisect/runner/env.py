@@ -116,8 +116,8 @@ class Env:
         launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling, launch.base_wait = self.base_path, self.base_recording.info.longest_wait
-            base = self.base_recording.info  # one that ended early says nothing of how long a step takes
-            launch.timeout = self.time_limit(math.inf if base.ended_early else base.seconds, launch)
+            first = self.base_recording.info  # one that ended early says nothing of how long a step takes
+            launch.timeout = self.time_limit(math.inf if first.ended_early else first.seconds, launch)
         return launch
 
     def _may_judge_in_memory(self) -> bool:
