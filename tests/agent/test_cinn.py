@@ -170,3 +170,14 @@ def test_a_loop_sot_and_the_executor_match_on_real_cinn(real_cinn, tmp_path, wor
     done = cinnbisect("run", "--profile", "cinn", "--out", tmp_path, *words, timeout=3600)
     assert done.returncode == 0, done.stdout
     assert all(group["members"] for group in fused(report(tmp_path)))
+
+
+@pytest.mark.cinn
+@pytest.mark.parametrize("profile", ["cinn", "cinn-unfused"])
+def test_the_accuracy_check_leaves_no_second_write_in_place_behind(real_cinn, tmp_path, profile):
+    cinnbisect(
+        "record", SCRIPTS / "running_average.py", "--profile", profile, "--out", tmp_path, timeout=3600
+    )
+    nodes = programs(tmp_path)[0]["kernels"]["nodes"]
+    names = [name for node in nodes for name in node.get("members", [node["name"]])]
+    assert (names.count("pd_op.assign_out_"), names.count("pd_op.accuracy_check")) == (1, 0)

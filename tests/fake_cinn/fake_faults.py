@@ -1,5 +1,7 @@
 """The faults that the fake can plant."""
 
+from __future__ import annotations
+
 import ctypes
 import json
 import os

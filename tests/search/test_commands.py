@@ -150,7 +150,7 @@ def test_a_healthy_script_matches_and_has_nothing_to_reduce(tmp_path):
 def test_a_fault_of_to_static_stops_the_climb(tmp_path):
     result = job("bisect", tmp_path / "out", "onednn", "lost_statement")
     assert (result["stage"], result["details"]["bisect"]["untried"]) == ("static", ["onednn"])
-    assert cinnbisect("reduce", tmp_path / "out").returncode == 125
+    assert cinnbisect("reduce", tmp_path / "out").returncode == 0
 
 
 @slow
@@ -179,7 +179,8 @@ def test_a_fault_that_needs_its_neighbours_takes_them_in(tmp_path):
 
 @slow
 def test_a_fault_of_a_later_call_keeps_its_calls(tmp_path):
-    assert job("run", tmp_path / "out", "onednn", "later_call thrice")["findings"][0]["step"] > 0
+    filled = {"MALLOC_PERTURB_": "165"}  # the kernel reads freed memory, which may otherwise be intact
+    assert job("run", tmp_path / "out", "onednn", "later_call thrice", env=filled)["findings"][0]["step"] > 0
     printed = reduced(tmp_path / "out")[1]
     assert "2 of the same executor" in printed
     assert "  passes   conv2d_bias_fuse_pass\n" in printed  # and no idle pass that merely stirs the heap

@@ -34,7 +34,9 @@ def _is_kernel(op: Any) -> bool:
 
 def compile_program(apply_cinn_pass: Any, program: Any, capture: Capture | None, recorder: Recorder) -> None:
     """Compile the real program: a clone would lack the symbolic constraints bound to this one."""
-    before = {name: found for name in (_DUMP_FLAG, _CHECK_FLAG) if (found := ir.flag(name)) is not None}
+    # Where kernels are unfolded, their checks could not be told from them, and so could not be erased.
+    wanted = (_DUMP_FLAG,) if ir.flag("FLAGS_enable_fusion_fallback") else (_DUMP_FLAG, _CHECK_FLAG)
+    before = {name: found for name in wanted if (found := ir.flag(name)) is not None}
     if capture is None or _DUMP_FLAG not in before:
         apply_cinn_pass(program)
         return
@@ -80,9 +82,16 @@ def _read_checks(kernel: Any, own: set[int], erase: bool) -> Json:
 
 
 def _added_behind(kernel: Any, checks: list[Any]) -> list[Any]:
-    """Return the checks and the ops that only they need, each before those that it reads from."""
+    """Return the checks and the copy of the body that they read, each op before those that it reads from."""
     inputs = {value.hash() for value in kernel.operands_source()}
     found, stack = {op.id(): op for op in checks}, [op.operand_source(1) for op in checks]
+    # The copy of the body lies between the kernel and its checks. No check reads its writes in place.
+    ops = list(kernel.get_parent_block().ops)
+    ids = [op.id() for op in ops]
+    for op in ops[ids.index(kernel.id()) + 1 : max(map(ids.index, found))]:
+        if op.name().endswith("_"):
+            found[op.id()] = op
+            stack += op.operands_source()
     while stack:
         value = stack.pop()
         op = value.get_defining_op() if ir.exists(value) and value.hash() not in inputs else None
@@ -90,7 +99,7 @@ def _added_behind(kernel: Any, checks: list[Any]) -> list[Any]:
             found[op.id()] = op
             stack += op.operands_source()
     added: dict[int, Any] = {}
-    for op in reversed(kernel.get_parent_block().ops):
+    for op in reversed(ops):
         users = (user for value in op.results() if ir.exists(value) for user in value.all_used_ops())
         if op.id() in found and all(user.id() in added for user in users):
             added[op.id()] = op
