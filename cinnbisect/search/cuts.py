@@ -32,7 +32,8 @@ class ProgramPart:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     judged: tuple[int, ...]  # the outputs that must show the fault; the others are only kept alive
-    written: tuple[int, ...] = ()  # results of writes in place, which are computed and are no outputs
+    # Results of writes in place that nothing reads. Those among the outputs are read from the written input.
+    written: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)
@@ -101,8 +102,8 @@ class Site:
         inputs |= self.given.intersection(made)
         leaving = [value for value in made if value not in inputs and self._leaves(value, ops)]
         # Nothing reads the result of a running statistic's update. As an output it would fuse otherwise.
-        written = tuple(value for value in leaving if self.crashes and self._is_only_written(value))
-        leaving = [value for value in leaving if value not in written]
+        written = tuple(v for v in leaving if (self.crashes or v == self.target) and self._is_only_written(v))
+        leaving = [value for value in leaving if value not in written or value == self.target]
         judged = self._judged(made, leaving)
         kept = [v for v in leaving if not (lean and ops.intersection(graph.consumers.get(v, ())))]
         outputs = tuple(dict.fromkeys([*judged, *kept]))

@@ -20,7 +20,11 @@ def test_the_class_is_compiled_and_passed_on(tmp_path, command):
     done = with_class(command, "Block", tmp_path)
     (finding,) = report(tmp_path)["findings"]
     assert [source["line"] for source in finding["sources"]] == [line_of(SCRIPT, "clip_")]
-    assert f"{SCRIPT} --profile static --to-static Block" in done.stdout
+    # `bisect OUT` takes the class from the result, and prints it in its commands.
+    search = (
+        done if command == "bisect" else cinnbisect("bisect", tmp_path, cwd=tmp_path.parent, env=FULL_GRAPH)
+    )
+    assert f"{SCRIPT} --profile static --to-static Block" in search.stdout
 
 
 @pytest.mark.parametrize("command", ["record", pytest.param("run", marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from fake_build import fake_cinn
+from fake_build import SCRIPTS, fake_cinn
 from support import TESTS, cinnbisect, line_of, report, run
 
 SCRIPT = TESTS / "search" / "scripts" / "gated.py"
@@ -124,3 +124,17 @@ def test_a_crash_is_reduced_from_its_groups_lines_and_keeps_cinns_error(tmp_path
     job("run", SCRIPT, "--out", tmp_path, env=env)
     printed = job("reduce", tmp_path, env=env, status=0)
     assert ("exp → multiply" in printed, "logs: (InvalidArgument) The fake cannot" in printed) == (True, True)
+
+
+@slow
+def test_a_lost_write_in_place_is_reduced_to_a_script_that_reads_the_written_input(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def drop(program):\n"
+        "    for op in program.global_block().ops:\n"
+        "        if op.name() == 'pd_op.assign_out_' and op.result(0).use_empty():\n"
+        "            program.global_block().remove_op(op)\n"
+    )
+    (tmp_path / "mine.yaml").write_text("compiler: mine.py:drop\n")
+    profile = "--profile", tmp_path / "mine.yaml"
+    job("run", SCRIPTS / "running_average.py", *profile, "--out", tmp_path / "out", env={})
+    assert "1, in Python: assign_out_" in job("reduce", tmp_path / "out", *profile, env={}, status=0)

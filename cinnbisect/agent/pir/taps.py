@@ -17,7 +17,7 @@ from .graph import Json, Point
 Key = TypeVar("Key")
 
 _serial = itertools.count()  # static-graph programs share one scope
-_TO_HOST = 0
+TO_HOST = 0
 
 
 def worth_recording(graph: Json) -> set[int]:
@@ -42,7 +42,7 @@ def copy_behind(point: Point, place: Any) -> Any:
         ir.pir.set_insertion_point(point.block.ops[0])
     if isinstance(place, ir.core.CPUPlace):
         return paddle._C_ops.assign(point.value)
-    return paddle._C_ops.memcpy(point.value, _TO_HOST)  # the card has no room for a second copy
+    return paddle._C_ops.memcpy(point.value, TO_HOST)  # the card has no room for a second copy
 
 
 class Taps(Generic[Key]):

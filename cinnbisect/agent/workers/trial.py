@@ -13,6 +13,7 @@ import paddle
 from ..common import wire
 from ..pir import ir
 from ..pir.patching import wrap
+from ..pir.taps import TO_HOST
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
 from .from_body import build_body
@@ -49,7 +50,19 @@ def _cut(request: Json) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     program, results = RecordedProgram(Path(request["program"])).cut(inputs, [*outputs, *request["written"]])
     data = (op for op in program.global_block().ops if op.name() == "pd_op.data")
     fed = {inputs[int(ir.attributes(op)["name"])]: op.result(0) for op in data}
-    return program, fed, dict(zip(outputs.values(), results))
+    with ir.editing(program):
+        read = [_written_input(v) if n in request["written"] else v for n, v in zip(outputs, results)]
+    return program, fed, dict(zip(outputs.values(), read))
+
+
+def _written_input(result: Any) -> Any:
+    """Read the input that an op writes in place, with a copy that no compiler fuses or removes."""
+    op = result.get_defining_op()
+    slots = ir.written_operands(op)
+    if result.index() not in slots:
+        return result
+    ir.pir.reset_insertion_point_to_end()
+    return paddle._C_ops.memcpy(op.operand_source(slots[result.index()]), TO_HOST)
 
 
 def _save(request: Json, _: wire.Arrays, say: Say) -> None:
