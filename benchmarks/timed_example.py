@@ -18,4 +18,4 @@ def note(text):
 
 
 sys.argv[1:] = ["--one-scale", "--steps", str(LAST + 2)]
-runpy.run_path(Path(__file__).parent.parent / "examples" / "train_bert.py", {"print": note}, "__main__")
+runpy.run_path(str(Path(__file__).parent.parent / "examples" / "train_bert.py"), {"print": note}, "__main__")

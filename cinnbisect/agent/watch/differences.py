@@ -61,25 +61,27 @@ def same_type(left: Copy, right: Copy) -> bool:
 
 
 def identical(left: Copy, right: Copy) -> bool:
-    if not same_type(left, right):
-        return False
-    return bool((left[0] == right[0]).all()) or left[0].tobytes() == right[0].tobytes()  # NaN is not NaN
+    if left[0].size > _PIECE and same_type(left, right) and (left[0] == right[0]).all():
+        return True  # this spares two copies, but takes NaN for unequal to itself
+    return same_type(left, right) and left[0].tobytes() == right[0].tobytes()
 
 
 def _largest_gap(base: NDArray[Any], other: NDArray[Any]) -> float:
     """Work in pieces that fit the processor's cache. The result is NaN if any element is not finite."""
-    left, right, gaps = base.reshape(-1), other.reshape(-1), [0.0]
+    left, right, largest = base.reshape(-1), other.reshape(-1), 0.0
     with np.errstate(all="ignore"):
         for start in range(0, left.size, _PIECE):
             gap = right[start : start + _PIECE] - left[start : start + _PIECE]
-            gaps.append(np.abs(gap, out=gap).max())
-    largest = float(np.max(gaps))
-    return largest if math.isfinite(largest) else math.nan
+            found = float(np.abs(gap, out=gap).max())
+            if not math.isfinite(found):
+                return math.nan
+            largest = max(largest, found)
+    return largest
 
 
 def compare(expected: Copy, actual: Copy, limits: Limits) -> tuple[float, Difference | None]:
     """Return the largest error, as a share of the tensor's scale, and the difference if it is too large."""
-    if expected is actual:
+    if expected is actual or (expected[0].size <= _PIECE and identical(expected, actual)):
         return 0.0, None
     if not same_type(expected, actual):
         return math.inf, Difference(expected, actual, None)

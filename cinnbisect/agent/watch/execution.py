@@ -94,7 +94,8 @@ def copied(tensors: Tensors, share: Callable[[str, Any], bool] = lambda *_: Fals
     for label, tensor in tensors.items():
         if id(tensor) not in copies:
             keep = share(label, tensor) or not tensor._is_initialized()
-            copies[id(tensor)] = tensor if keep else tensor._copy_to(tensor.place, True)
+            # A parameter's own method also copies its Python attributes, which takes ten times as long.
+            copies[id(tensor)] = tensor if keep else ir.core.eager.Tensor._copy_to(tensor, tensor.place, True)
         found[label] = copies[id(tensor)].detach()
         found[label].stop_gradient = tensor.stop_gradient
     return found

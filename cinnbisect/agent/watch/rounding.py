@@ -23,7 +23,7 @@ from .differences import Difference, numbers, same_type
 from .execution import Results, Snapshot
 from .program import WatchedProgram
 
-# How far the inputs move in each experiment, in rounding steps. The first measures smooth noise. The
+# How far the inputs move in each experiment, in rounding steps. The short ones measure smooth noise. The
 # others move further, to be sure to cross any threshold that the compiled run has crossed.
 STEPS = (16, 16, 128, 128)
 HALF_PRECISION_STEPS = (1, 1, 2, 2)  # one step is already up to 0.8%
@@ -62,7 +62,10 @@ class Rounding:
     def __init__(self, program: WatchedProgram, snapshot: Snapshot, expected: Results) -> None:
         self._program, self._snapshot, self._expected = program, snapshot, expected
         half = program.epsilon > agreement.HALF_PRECISION
-        self._steps = HALF_PRECISION_STEPS if half else STEPS
+        steps = HALF_PRECISION_STEPS if half else STEPS
+        self._steps = (
+            steps[::2] if snapshot.thorough and snapshot.shared else steps
+        )  # a large model's runs are dear
         self._factor = HALF_PRECISION_NOISE_FACTOR if half else NOISE_FACTOR
         self._pairs: list[list[Results]] = []
         self._labels: set[str] = set()  # of the results that the pairs hold
@@ -88,7 +91,9 @@ class Rounding:
             for label, off in list(open_elements.items()):
                 pair = [sample.get(label) for sample in self._pair(number)]
                 errors = [left[label].errors(s) for s in pair if s and same_type(s, left[label].expected)]
-                open_elements[label] = self._still_off(left[label], off, errors, smooth=number < 2)
+                open_elements[label] = self._still_off(
+                    left[label], off, errors, smooth=self._steps[number] == self._steps[0]
+                )
                 # Where the ops cancel exactly, they do so on any input, while a kernel may leave a trace.
                 if not open_elements[label].any() or (label in tiny and not left[label].scale):
                     del open_elements[label], left[label]
