@@ -12,6 +12,9 @@ from ..pir.origins import Origin, Trace
 from ..pir.replay_copy import FlatProgram
 from ..pir.taps import Taps, worth_recording
 from ..recording.captured import Captured
+from ..watch.side_effects import why_not_twice
+
+LONG_PROGRAM = 2000  # ops; from here on, copying every value costs Paddle several seconds
 
 Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input label, then each output label
 
@@ -51,7 +54,14 @@ class Capture:
         """Keep CINN's dump of the half that it has just compiled."""
         self._dumps[list(self._halves)[-1]] = content
 
-    def finish(self, labels: Callable[[GraphBuilder], Labels], compiled: bool, place: Any) -> Captured:
+    def finish(
+        self,
+        labels: Callable[[GraphBuilder], Labels],
+        compiled: bool,
+        place: Any,
+        watched_untapped: bool = False,
+    ) -> Captured:
+        """``watched_untapped`` says that a fault in the reuse of buffers will show without the taps' help."""
         after = GraphBuilder(self._origins, self._before.positions if compiled else None)
         for half, program in self._halves.items():
             after.add(program, half)
@@ -73,8 +83,9 @@ class Capture:
             after.values.append(self._before.values[number])
         parameters = {name: after.input_names[name] for name in after.parameters}
         untapped = {half: program.clone() for half, program in self._halves.items()}
-        changed = compiled and self._was_changed()
-        taps = self._tap(after, kernels, set(parameters.values()), place)
+        changed = compiled and self._was_changed(untapped)
+        keep = watched_untapped and len(after.nodes) > LONG_PROGRAM and not why_not_twice(before)
+        taps = self._tap(after, kernels, set(parameters.values()), place, keep)
         if not compiled:
             before = _without_compiler(before, kernels, states)
         ran = kernels if compiled else None
@@ -95,21 +106,21 @@ class Capture:
             self._dumps,
         )
 
-    def _was_changed(self) -> bool:
+    def _was_changed(self, compiled: dict[str, Any]) -> bool:
         ids = [op.id() for program in self._halves.values() for op in ir.all_ops(program.global_block())]
         # With the same ops, an attribute or an operand may still differ. The copies print alike if none does.
         return ids != self._op_ids or any(
-            _text(self._uncompiled[half]) != _text(program.clone()) for half, program in self._halves.items()
+            _text(self._uncompiled[half]) != _text(program) for half, program in compiled.items()
         )
 
     def _tap(
-        self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any
+        self, after: GraphBuilder, graph: Json, parameters: set[int], place: Any, keep: bool
     ) -> dict[str, Taps[int]]:
         wanted = worth_recording(graph) - parameters
         taps = {}
         for half, program in self._halves.items():
             points = {n: point for n, point in after.points.items() if n in wanted and point.half == half}
-            taps[half] = Taps(program, points, place)
+            taps[half] = Taps(program, points, place, keep)
         return taps
 
 

@@ -141,7 +141,11 @@ class Dy2Static:
             if self._handover.compile(capture, halves, training=len(halves) > 1):
                 with self._recorder.status.own_work():
                     labels = functools.partial(_labels, names)
-                    captured.append(capture.finish(labels, self._handover.compiles, ir.current_place()))
+                    captured.append(
+                        capture.finish(
+                            labels, self._handover.compiles, ir.current_place(), self._watcher.covers_reuse
+                        )
+                    )
             return forward, backward
 
         original(runnable, compile_and_tap)

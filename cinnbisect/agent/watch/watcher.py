@@ -40,6 +40,12 @@ class Watcher:
     def _finished(self) -> bool:
         return not self._settings.watch or self._results.has_cured
 
+    @property
+    def covers_reuse(self) -> bool:
+        """Say whether a reused buffer is either seen by the watch, or of no interest, as in a base run."""
+        is_base = self._settings.compiler == "none" and self._settings.base is None
+        return bool(self._settings.watch) or is_base
+
     def program(self, captured: Captured, loader: CopyLoader) -> WatchedProgram:
         return WatchedProgram(captured, loader, self._settings.watch == "undecomposed")
 
