@@ -17,8 +17,8 @@ from typing import Any
 
 import msgspec
 
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InconclusiveError, InputError
-from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
 from cinnbisect.runner import env as runner

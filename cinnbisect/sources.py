@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from cinnbisect.formats.run_dir import StoredRun, is_run, open_run
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run
 from cinnbisect.pipeline.diff import compare_runs
 from cinnbisect.pipeline.out_dir import OutDir
@@ -41,7 +42,7 @@ class DiffRequest:
 
 
 @dataclass(frozen=True)
-class Source:
+class RunSource:
     name: str
     recognises: Callable[[Path], bool]
     compare: Callable[[DiffRequest, OutDir], Compared]
@@ -54,14 +55,14 @@ def _compare_runs(request: DiffRequest, _: OutDir) -> Compared:
     return compare_runs(*request.runs, request.tolerance, python), request.runs
 
 
-RUNS = Source("runs that need Paddle to confirm a finding", is_run, _compare_runs, ("python",))
+RUNS = RunSource("runs that need Paddle to confirm a finding", is_run, _compare_runs, ("python",))
 
 
-def _other_sources() -> Iterator[Source]:
+def _other_sources() -> Iterator[RunSource]:
     """Each is imported only when its turn comes, which keeps a diff quick to start."""
     from cinnbisect.saved_tensors import compare as saved
 
-    yield Source(
+    yield RunSource(
         "saved tensors and models' dumps",
         saved.recognises,
         lambda r, _: saved.diff(r.base, r.other, r.tolerance),
@@ -69,7 +70,7 @@ def _other_sources() -> Iterator[Source]:
     )
     from cinnbisect.ops import diff as replays
 
-    yield Source(
+    yield RunSource(
         "replays of API calls",
         replays.recognises,
         lambda r, out: replays.diff(r.base, r.other, r.tolerance, out, r.reference, r.standard),
@@ -77,7 +78,7 @@ def _other_sources() -> Iterator[Source]:
     )
     from cinnbisect.nan_logs import compare as logs
 
-    yield Source(
+    yield RunSource(
         "NaN/Inf logs",
         logs.recognises,
         lambda r, out: logs.diff(r.base, r.other, r.tolerance, out, r.loss_scale, r.table, r.force),
@@ -85,7 +86,7 @@ def _other_sources() -> Iterator[Source]:
     )
 
 
-def source_of(request: DiffRequest) -> Source:
+def source_of(request: DiffRequest) -> RunSource:
     """Return the first format that either path is in. Its reader will say what is wrong with the other."""
     paths, source = (request.base, request.other), RUNS
     if not any(map(is_run, paths)):

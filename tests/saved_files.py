@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cinnbisect.formats.foreign.paddle_tensor import DTYPE_CODES
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.saved_tensors import compare
 
 

@@ -21,9 +21,10 @@ from cinnbisect.analysis.walk.overwrites import account_for_overwrites
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.analysis.watch import first_symptom, merged_watch
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.graph import describe_label
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Comparison, Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import Call, Run, RunInfo
 from cinnbisect.model.tensor import Tensor
 

@@ -101,8 +101,8 @@ class Collector:
         group = self.groups[self._ids[unit]]
         if holding := self._holdings.get(unit):
             group.op_nodes, group.role = holding.ops, holding.role
-            _describe(group, [alignment.ops.nodes[index] for index in holding.ops or holding.serves])
-            group.ops = group.ops if holding.ops else []
+            _describe(group, [alignment.ops.nodes[index] for index in holding.serves or holding.ops])
+            group.ops = [alignment.ops.nodes[index].name for index in holding.ops]
         elif not group.ops:
             group.op_nodes = _shown_ops(programs, unit, (*unit.ops, *outcome.ops))
             _describe(group, [alignment.ops.nodes[index] for index in group.op_nodes])
@@ -126,8 +126,9 @@ class Collector:
         _describe(finding, [ops.nodes[index] for index in indices])
         finding.output, finding.proof, finding.note = ruling.comparison, ruling.proof, fault.note
         groups = [self.groups[self._ids[member]] for member in ordered]
-        if not indices and holdings:
+        if holdings and not finding.sources:
             finding.sources, finding.layer = groups[-1].sources, groups[-1].layer
+        if holdings and not indices:
             finding.note = finding.note or f"this kernel holds no op: it {groups[-1].role}"
         finding.functions = [group.function for group in groups if group.function]
         finding.source = _line_of_output(ops, fault, finding.sources)

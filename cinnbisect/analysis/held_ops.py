@@ -39,9 +39,8 @@ _CONSTANT_OPS = ("full", "full_int_array", "broadcast", "reshape", "cast", "shar
 @dataclass
 class Holding:
     ops: list[int] = field(default_factory=list)
-    # For a kernel that holds no op: what it does, and the ops that it does that for.
-    role: str = ""
-    serves: list[int] = field(default_factory=list)
+    role: str = ""  # what a kernel does that holds no op
+    serves: list[int] = field(default_factory=list)  # where it has no source line: the ops whose lines fit
 
 
 def _short(name: str) -> str:
@@ -62,10 +61,15 @@ def held_ops(walk: BodyWalk) -> dict[Unit, Holding]:
             ops -= share
         held[unit] |= ops
     holdings = {unit: Holding(_without_dropped(walk, unit, ops)) for unit, ops in held.items()}
+    graph = walk.alignment.ops
     for unit in reversed(made):  # its readers are then described already
         if not holdings[unit].ops:
             holdings[unit].role = _role(walk, unit)
             holdings[unit].serves = _served(walk, unit, holdings)
+        elif not any(graph.nodes[index].source for index in holdings[unit].ops):
+            # One of CINN's earlier passes has built these ops, as it does the sum for a bias's gradient.
+            inputs = graph.nodes[holdings[unit].ops[0]].inputs[:1]
+            holdings[unit].serves = [index for value in inputs for index in graph.consumers[value]]
     return holdings
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cinnbisect.analysis.source_names import name_sources
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Coverage, Finding, Group, Result, Tolerance, Unchecked, Verdict
+from cinnbisect.model.result import Coverage, Finding, Group, Result, Unchecked, Verdict
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.watch import CureRequest, Symptom, Watch
 

@@ -16,7 +16,8 @@ from typing import Any
 
 from cinnbisect.cli.output import progress
 from cinnbisect.cli.parsers import options_of
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.comparison import Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.options import (
     DEFAULT_STEPS,

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from cinnbisect.agent import selftest
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.run import record_and_diff

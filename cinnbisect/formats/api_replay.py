@@ -56,7 +56,7 @@ class ReplayFile(Struct):
     complete: bool = True
 
 
-class _Marker(Struct):
+class ReplayMarker(Struct):
     cinnbisect_replay: int
 
 
@@ -73,11 +73,13 @@ def is_replay(path: Path) -> bool:
 
 def write_replay(path: Path, content: ReplayFile) -> None:
     run_files.write(path / CALLS, content)
-    write_atomically(path / MARKER, msgspec.json.encode(_Marker(REPLAY_FORMAT)))
+    write_atomically(path / MARKER, msgspec.json.encode(ReplayMarker(REPLAY_FORMAT)))
 
 
 def read_replay(path: Path) -> Replay:
-    marker = run_files.decode(path / MARKER, run_files.read_bytes(path / MARKER, path), _Marker, sealed=False)
+    marker = run_files.decode(
+        path / MARKER, run_files.read_bytes(path / MARKER, path), ReplayMarker, sealed=False
+    )
     if marker.cinnbisect_replay != REPLAY_FORMAT:
         raise InputError(
             f"{path} has replay format {marker.cinnbisect_replay}, "

@@ -76,7 +76,7 @@ class Part(Struct):
     unknown_targets: list[str] = []
 
 
-class _Marker(Struct):
+class TraceMarker(Struct):
     cinnbisect_trace: int
 
 
@@ -123,7 +123,9 @@ def part_files(path: Path) -> list[Path]:
 
 
 def read_trace(path: Path) -> Trace:
-    marker = run_files.decode(path / MARKER, run_files.read_bytes(path / MARKER, path), _Marker, sealed=False)
+    marker = run_files.decode(
+        path / MARKER, run_files.read_bytes(path / MARKER, path), TraceMarker, sealed=False
+    )
     if marker.cinnbisect_trace != TRACE_FORMAT:
         raise InputError(
             f"{path} has trace format {marker.cinnbisect_trace}, and this release reads {TRACE_FORMAT}. "

@@ -19,7 +19,7 @@ class CopiedFunction(Struct):
     lines: list[tuple[int, int]]  # where each statement is in `file`, in the order of `ast.walk`
 
 
-class Snapshot(Struct):
+class FunctionSnapshot(Struct):
     """All text but the names is Python."""
 
     error: str = ""  # why there is no snapshot of this call
@@ -44,15 +44,15 @@ def _path(run: StoredRun, call: int) -> Path:
     return Path(run.info.path, "processes", process, SNAPSHOT_FILE.format(number))
 
 
-def read_snapshot(run: StoredRun, call: int) -> Snapshot:
+def read_snapshot(run: StoredRun, call: int) -> FunctionSnapshot:
     if not _path(run, call).exists():
-        return Snapshot(
+        return FunctionSnapshot(
             error="the run holds no copy of it, as those of release 0.1.0 do not. Record it again"
         )
-    return run_files.read(_path(run, call), Path(run.info.path), Snapshot)
+    return run_files.read(_path(run, call), Path(run.info.path), FunctionSnapshot)
 
 
-def was_recorded_here(run: StoredRun, call: int, snapshot: Snapshot) -> bool:
+def was_recorded_here(run: StoredRun, call: int, snapshot: FunctionSnapshot) -> bool:
     """Say whether this user recorded a snapshot into this very directory, so that its code is theirs."""
     return snapshot.stamp == stamp_of(_path(run, call).parent) and snapshot.stamp.startswith(
         f"{os.getuid()}:"

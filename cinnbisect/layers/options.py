@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from cinnbisect.layers.trace import ModelTrace
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics.compare import compare, rms_of, widen
 

@@ -6,9 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cinnbisect.model.comparison import Comparison as Comparison
-from cinnbisect.model.comparison import Element as Element
-from cinnbisect.model.comparison import Tolerance as Tolerance
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import Symptom, Watch

@@ -13,10 +13,11 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.formats.foreign import nan_log
 from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Check, Finding, Group, Result, Tolerance
+from cinnbisect.model.result import Check, Finding, Group, Result
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.compare_worker import FirstOfStatus, WorkerComparison

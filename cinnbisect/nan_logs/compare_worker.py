@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cinnbisect.formats.foreign.nan_log import LogRow
 from cinnbisect.formats.foreign.nan_log_ranks import RankLog
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.nan_logs import row_rules
 from cinnbisect.nan_logs.match_rows import RowPairing
 from cinnbisect.nan_logs.row_rules import RowRules

@@ -11,7 +11,7 @@ import statistics
 from collections import deque
 
 from cinnbisect.formats.foreign.nan_log import LogRow
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 
 AGREES, NOISE, BASE_ONLY, OTHER_ONLY = "agrees", "noise", "base only", "other only"

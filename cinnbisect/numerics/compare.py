@@ -15,7 +15,7 @@ from cinnbisect.agent.common.agreement import DEFAULT_RTOL as DEFAULT_RTOL
 from cinnbisect.agent.common.agreement import off_elements as off_elements
 from cinnbisect.agent.common.agreement import type_name as type_name
 from cinnbisect.agent.common.agreement import widen as widen
-from cinnbisect.model.result import Comparison, Element, Tolerance
+from cinnbisect.model.comparison import Comparison, Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor, UnkeptTensor, is_inexact
 
 # The sum of a block's rounding errors stays within this many standard deviations.

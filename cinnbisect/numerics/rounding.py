@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cinnbisect.agent.common import agreement
-from cinnbisect.model.result import Proof, Tolerance
+from cinnbisect.model.comparison import Tolerance
+from cinnbisect.model.result import Proof
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics.compare import limits, off_elements, rms_of, scale_of, widen
 

@@ -10,9 +10,10 @@ from cinnbisect.analysis.verdict import (
 from cinnbisect.formats import api_replay, api_trace
 from cinnbisect.formats.api_replay import Replay, ReplayedCall
 from cinnbisect.formats.foreign import apex_details, apex_results, apex_trace
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.ops import standards
 from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Phase
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from cinnbisect.agent.common.agreement import HALF_PRECISION, machine_epsilon
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
 from cinnbisect.ops.draw_inputs import coarsest

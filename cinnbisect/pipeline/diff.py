@@ -13,8 +13,9 @@ from cinnbisect.analysis.verdict import (
     conclude,
 )
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.advice import suggest_untried
 from cinnbisect.runner.replayer import PaddleReplayer

@@ -12,8 +12,9 @@ import msgspec
 
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.analysis.verdict import Assessment, conclude
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.reasons import Code
-from cinnbisect.model.result import Check, Finding, Group, Pair, Result, Status, Tolerance
+from cinnbisect.model.result import Check, Finding, Group, Pair, Result, Status
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.examination import Examination, Summary

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from cinnbisect.agent.common.predictor_config import Setting
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Source
-from cinnbisect.model.result import Tolerance
-from cinnbisect.probe.judge import Answer, Judge, half_precision
-from cinnbisect.probe.locate import Shrinker
+from cinnbisect.probe.judge import Answer, PredictorJudge, half_precision
+from cinnbisect.probe.locate import ModelShrinker
 from cinnbisect.probe.pass_search import Cause, PassSearch
 from cinnbisect.probe.predictor import IN_PLACE, Case, Prediction, PredictorWorker, deleting
 from cinnbisect.report import wording
@@ -58,10 +58,10 @@ class Summary(Struct):
 @dataclass
 class Examination:
     summary: Summary
-    judge: Judge | None = None  # this and the next are None for a model that could not be run at all
+    judge: PredictorJudge | None = None  # this and the next are None for a model that could not be run at all
     found: Prediction | None = None
     position: int = 0  # of the first wrong call among the case's; a script's own number for it may be higher
-    smallest: Shrinker | None = None
+    smallest: ModelShrinker | None = None
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -78,7 +78,7 @@ class Examiner:
 
     def check(self, worker: PredictorWorker, case: Case, name: str) -> Examination:
         self.progress(f"checking the Predictor on {name}")
-        judge = Judge(worker, case, self.tolerance)
+        judge = PredictorJudge(worker, case, self.tolerance)
         found = Prediction([]) if judge.reference.failure else judge.predict()
         summary = Summary(
             name, judge.answer(found), config=[setting.as_python() for setting in case.settings]
@@ -99,8 +99,11 @@ class Examiner:
             lines = map(Setting.as_python, deleting([*self.deleted, *cause.delete_passes]))
             summary.advice = [*lines, *filter(None, [cause.other_cure])]
         guilty_only = judge.case.replace(settings=[*judge.case.settings, *deleting(cause.innocent)])
-        smallest = Shrinker(
-            Judge(judge.worker, guilty_only, self.tolerance), summary.answer, cause.flaky, self.progress
+        smallest = ModelShrinker(
+            PredictorJudge(judge.worker, guilty_only, self.tolerance),
+            summary.answer,
+            cause.flaky,
+            self.progress,
         )
         smallest.run(CUTTING_SECONDS)
         overwrite = smallest.find_overwrite() if IN_PLACE in cause.passes else ""
@@ -112,7 +115,7 @@ class Examiner:
             )
 
 
-def _place(smallest: Shrinker, overwrite: str) -> Place:
+def _place(smallest: ModelShrinker, overwrite: str) -> Place:
     ids, program = list(smallest.cutter.ops), smallest.cutter.model.program
     values = [program.values[number] for number in ids]
     parts = {

@@ -20,8 +20,9 @@ from cinnbisect.analysis.verdict import (
     conclude,
 )
 from cinnbisect.formats.foreign.pir_json import PirModel
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.run import record_and_assess
 from cinnbisect.probe import deployed, reproducer, tensor_table

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cinnbisect.agent.common.agreement import DEFAULT_RTOL
 from cinnbisect.agent.common.predictor_config import Setting
-from cinnbisect.model.result import Comparison, Tolerance
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.rounding import Replays, epsilon, nudged, weigh
@@ -74,7 +74,7 @@ def half_precision(settings: Sequence[Setting]) -> str:
     return ""
 
 
-class Judge:
+class PredictorJudge:
     def __init__(self, worker: PredictorWorker, case: Case, tolerance: Tolerance) -> None:
         self.worker, self.case, self.tolerance = worker, case, tolerance
         half = half_precision(case.settings)

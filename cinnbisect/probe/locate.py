@@ -13,8 +13,8 @@ import time
 from cinnbisect.agent.common.predictor_config import Setting
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Array
-from cinnbisect.probe.judge import Answer, Judge
-from cinnbisect.probe.model_cuts import Cutter
+from cinnbisect.probe.judge import Answer, PredictorJudge
+from cinnbisect.probe.model_cuts import ModelCutter
 from cinnbisect.probe.model_files import SavedModel
 from cinnbisect.probe.predictor import Case
 from cinnbisect.report import wording
@@ -29,12 +29,12 @@ _PRINTED_OP = re.compile(r'^ {4}\(.*?\) = "([\w.]+)"', re.MULTILINE)  # at the t
 _NO_KERNEL = re.compile(r"builtin\..*|.*\.(data|feed|fetch|full|full_int_array)")
 
 
-class Shrinker:
+class ModelShrinker:
     """Owns the smallest case so far that shows the fault."""
 
-    def __init__(self, judge: Judge, answer: Answer, flaky: bool, progress: Progress) -> None:
+    def __init__(self, judge: PredictorJudge, answer: Answer, flaky: bool, progress: Progress) -> None:
         self.judge, self.answer, self._flaky, self._progress = judge, answer, flaky, progress
-        self.cutter = Cutter(judge.case.model)
+        self.cutter = ModelCutter(judge.case.model)
         self._start = judge, self.cutter  # before any op was dropped
         self.finished = True
         self._deadline = float("inf")
@@ -92,7 +92,7 @@ class Shrinker:
         if case is None or not self._accept(case):
             shutil.rmtree(directory, ignore_errors=True)
             return "good"
-        self.cutter = Cutter(case.model)
+        self.cutter = ModelCutter(case.model)
         return "bad"
 
     def _case_of(self, model: SavedModel) -> Case | None:
@@ -113,7 +113,7 @@ class Shrinker:
         return _fed(whole, model, {name: self._values[number] for name, number in inner.items()})
 
     def _accept(self, case: Case) -> bool:
-        judge = Judge(self.judge.worker, case, self.judge.tolerance)
+        judge = PredictorJudge(self.judge.worker, case, self.judge.tolerance)
         for _ in range(FLAKY_RUNS if self._flaky else 1):
             answer = judge.trial(case.settings)
             if answer.as_trial_of(self.answer).answer == "bad":

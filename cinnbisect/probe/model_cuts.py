@@ -41,7 +41,7 @@ def _flag(name: str) -> Op:
     return _attribute(name, "0.a_array", [{"#": "0.a_bool", "D": True}])
 
 
-class Cutter:
+class ModelCutter:
     """Cuts between top-level ops, so a branch or a loop stays whole. An op goes by its first result's id."""
 
     def __init__(self, model: SavedModel) -> None:

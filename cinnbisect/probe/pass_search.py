@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
-from cinnbisect.probe.judge import Answer, Judge
+from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.predictor import Prediction, deleting
 from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.minimize import Needed, needed_steps
@@ -33,7 +33,9 @@ class Cause(Struct):
 
 
 class PassSearch:
-    def __init__(self, judge: Judge, first: Prediction, sought: Answer, journal: Journal, key: str) -> None:
+    def __init__(
+        self, judge: PredictorJudge, first: Prediction, sought: Answer, journal: Journal, key: str
+    ) -> None:
         """``first`` is the wrong Predictor. ``key`` tells this model's trials from others in the journal."""
         self._judge, self._sought, self._journal, self._key = judge, sought, journal, key
         self._names = self._deletable(self._complete_list(first))

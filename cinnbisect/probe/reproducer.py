@@ -13,13 +13,14 @@ from msgspec import Struct
 from cinnbisect.agent.common.agreement import DEFAULT_RTOL
 from cinnbisect.agent.common.predictor_config import PARAMETERS, PROGRAM, REPEATED, Setting
 from cinnbisect.formats import run_files
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InconclusiveError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.probe.examination import Examination
 from cinnbisect.probe.inputs import read_inputs, write_inputs
-from cinnbisect.probe.judge import Answer, Judge
-from cinnbisect.probe.locate import Shrinker
+from cinnbisect.probe.judge import Answer, PredictorJudge
+from cinnbisect.probe.locate import ModelShrinker
 from cinnbisect.probe.model_files import checked_copy, open_model
 from cinnbisect.probe.pass_search import Cause
 from cinnbisect.probe.predictor import Case, PredictorWorker, deleting
@@ -40,7 +41,7 @@ _TEMPLATES = TEMPLATES.overlay(
 _LINE_WIDTH = 100  # of the list of deleted passes in the script
 
 
-class Fault(Struct):
+class PredictorFault(Struct):
     """With the model and the inputs beside it, this is the smallest case that showed the fault."""
 
     settings: list[Setting]  # they end by deleting the passes that the fault does not need
@@ -62,7 +63,7 @@ def keep_smallest(examination: Examination | None, out: OutDir) -> None:
     smallest, directory = examination.smallest, out.renew(SMALLEST)
     judge, case = smallest.judge, smallest.judge.case
     _write_case(case, directory)
-    fault = Fault(
+    fault = PredictorFault(
         settings=list(case.settings),
         reference=list(case.reference),
         handles=case.handles,
@@ -97,8 +98,8 @@ def reduce_fault(
     fault = _read_fault(path / SMALLEST)
     with claim(path, keep=True) as out, PredictorWorker(python, switches(fault.variables), timeout) as worker:
         check_room(out, force)
-        judge = Judge(worker, _read_case(path / SMALLEST, fault, worker.scratch), fault.tolerance)
-        smallest = Shrinker(judge, fault.answer, fault.cause.flaky, progress)
+        judge = PredictorJudge(worker, _read_case(path / SMALLEST, fault, worker.scratch), fault.tolerance)
+        smallest = ModelShrinker(judge, fault.answer, fault.cause.flaky, progress)
         if not fault.minimal:
             smallest.run()
         progress("verifying the reproducer in a fresh process")
@@ -130,16 +131,16 @@ def reduce_fault(
     return title, rows, path / DIRECTORY
 
 
-def _read_fault(directory: Path) -> Fault:
+def _read_fault(directory: Path) -> PredictorFault:
     """A result may come from elsewhere, and its settings go into a script, so only known ones pass."""
-    fault = run_files.read(directory / _FAULT, directory.parent, Fault)
+    fault = run_files.read(directory / _FAULT, directory.parent, PredictorFault)
     for setting in (*fault.settings, *fault.reference):
         if setting.method not in REPEATED or not all(name.isidentifier() for name in setting.kwargs):
             raise run_files.damaged(directory / _FAULT, f"it has the unknown setting {setting.method!r}")
     return fault
 
 
-def _read_case(directory: Path, fault: Fault, scratch: Path) -> Case:
+def _read_case(directory: Path, fault: PredictorFault, scratch: Path) -> Case:
     for path in directory.iterdir():
         run_files.inside(path, directory.parent)
     model = checked_copy(open_model(directory / PROGRAM), scratch / "model")
@@ -147,14 +148,14 @@ def _read_case(directory: Path, fault: Fault, scratch: Path) -> Case:
     return Case(model, calls, fault.settings, fault.reference, fault.handles)
 
 
-def _title(ops: list[str], fault: Fault) -> str:
+def _title(ops: list[str], fault: PredictorFault) -> str:
     what = "Different values from" if fault.answer.outcome == "differs" else "Crash in"
     names = wording.listed([name.partition(".")[2] for name in ops], " + ")
     passes = [name for name in fault.cause.passes if name.isidentifier()]
     return f"{what} {names} in Paddle Inference" + (f" with {wording.listed(passes)}" if passes else "")
 
 
-def _write_script(directory: Path, judge: Judge, fault: Fault, title: str) -> None:
+def _write_script(directory: Path, judge: PredictorJudge, fault: PredictorFault, title: str) -> None:
     case, program, tolerance = judge.case, judge.case.model.program, judge.tolerance
     deleted = [s.args[0] for s in case.settings if s.method == "delete_pass" and s.args]
     deleted = [name for name in dict.fromkeys(deleted) if isinstance(name, str) and name.isidentifier()]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.comparison import Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.judge import Answer

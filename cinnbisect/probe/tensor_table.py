@@ -13,8 +13,8 @@ import numpy as np
 from msgspec import Struct
 
 from cinnbisect.agent.common.model_plan import read_arrays
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare, type_name, widen
 from cinnbisect.probe.model_files import SavedModel

@@ -33,7 +33,7 @@ def read_dump(path: Path) -> tuple[Run, list[Group]]:
 class _Builder:
     """Lists a program twice, with one numbering of values: its fusion ops unfolded, and whole."""
 
-    def __init__(self, program: cinn_dump.Program, call: int, groups: list[Group]) -> None:
+    def __init__(self, program: cinn_dump.DumpedProgram, call: int, groups: list[Group]) -> None:
         self._name, self._call, self._groups = program.name, call, groups
         self._fusions = {id(fusion.op): fusion for fusion in program.fusions()}
         self.ops: list[Node] = []

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from cinnbisect.model.result import Element, Tolerance
+from cinnbisect.model.comparison import Element, Tolerance
 from cinnbisect.model.tensor import CHUNK, Array, Tensor
 from cinnbisect.numerics.compare import limits, off_elements, widen
 from cinnbisect.report import wording

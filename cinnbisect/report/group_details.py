@@ -14,9 +14,10 @@ from cinnbisect.analysis.align.by_values import best_matches
 from cinnbisect.analysis.align.calls import op_values
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_dir import is_run, open_run
+from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Check, Comparison, Finding, Group, Pair, Result
+from cinnbisect.model.result import Check, Finding, Group, Pair, Result
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare, rms_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from cinnbisect.model.comparison import Comparison, Element
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Comparison, Element
 from cinnbisect.report import wording
 from cinnbisect.report.views import TensorView
 

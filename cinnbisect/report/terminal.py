@@ -135,7 +135,9 @@ def _print_findings(screen: Screen, result: Result) -> None:
         return
     first, *rest = result.findings
     screen.line()
-    screen.labelled("First wrong group: ", f"{first.group} ({wording.when(first, result)})", "bold")
+    several = len(first.groups) > 1
+    which = f"one of {wording.ranges(first.groups)}" if several and first.kind != "rewrite" else first.group
+    screen.labelled("First wrong group: ", f"{which} ({wording.when(first, result)})", "bold")
     screen.rows(wording.finding_rows(first))
     if rest:
         screen.line()

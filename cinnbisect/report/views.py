@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from cinnbisect.model.comparison import Comparison, Element
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Check, Comparison, Element
+from cinnbisect.model.result import Check
 
 
 @dataclass

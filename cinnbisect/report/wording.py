@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from cinnbisect.agent.common.frames import path_in_package
+from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.graph import Source
-from cinnbisect.model.result import Check, Comparison, Finding, Group, Proof, Result, Status
+from cinnbisect.model.result import Check, Finding, Group, Proof, Result, Status
 from cinnbisect.model.run import RunInfo
 
 MAX_NAMES = 12

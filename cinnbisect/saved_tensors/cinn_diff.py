@@ -21,8 +21,8 @@ from cinnbisect.formats.foreign.padiff_cinn import (
     read_clusters,
     read_saved_tensors,
 )
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.reasons import Code
-from cinnbisect.model.result import Comparison, Tolerance
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.identical import identical

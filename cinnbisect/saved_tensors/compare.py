@@ -12,8 +12,9 @@ from cinnbisect.analysis.verdict import (
 )
 from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
 from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.saved_tensors.cinn_diff import compare_directories
 from cinnbisect.saved_tensors.read_once import representatives

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from cinnbisect.analysis.walk.judge import THREADED_ELEMENTS
-from cinnbisect.model.result import Comparison, Tolerance
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.identical import identical_sets

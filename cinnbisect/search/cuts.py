@@ -11,9 +11,10 @@ from functools import cached_property
 import networkx as nx
 
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Graph, Node, Source
-from cinnbisect.model.result import Finding, Result, Tolerance
+from cinnbisect.model.result import Finding, Result
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import compare

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import Array, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 from cinnbisect.report.wording import listed

@@ -133,7 +133,9 @@ def test_faults_that_hide_behind_a_mask_or_in_a_write_are_found(tmp_path):
 
 
 def test_a_whole_step_inside_sot_with_uninitialized_memory_matches_and_is_stopped(tmp_path):
-    done = cinnbisect("run", FORMS, "--profile", PLANT, "--out", tmp_path, "--", "backward_inside")
+    done = cinnbisect(
+        "run", FORMS, "--profile", PLANT, "--watch", "2", "--out", tmp_path, "--", "backward_inside"
+    )
     result = report(tmp_path)
     assert (done.returncode, result["steps"], result["other"]["ending"]) == (0, [0, 1, 2], "stopped"), (
         done.stdout

@@ -18,11 +18,12 @@ def python(request):
 @pytest.mark.slow
 @pytest.mark.parametrize("profile", ["onednn", "prim"])
 def test_the_healthy_example_matches(tmp_path, python, profile):
-    options = ["--python", python, "--profile", profile, "--out", tmp_path]
+    options = ["--python", python, "--profile", profile, "--watch", "5", "--out", tmp_path]
     done = cinnbisect("run", ROOT / "examples" / "run_bert.sh", *options, "--", "--one-scale")
     result = report(tmp_path)
     assert done.returncode == 0, done.stdout
     assert result["other"]["paddle"] in str(python)
+    assert result["watch"]["watched"] > 0
     assert result["coverage"]["checked"] >= 0.95 * result["coverage"]["groups"]
 
 
@@ -36,6 +37,7 @@ def test_a_planted_fault_is_confirmed_at_its_line(tmp_path, python, form, mark, 
     assert done.returncode == 1, done.stdout
     (finding,) = report(tmp_path)["findings"]
     assert (finding["ops"], finding["confirmed"]) == (["pd_op.sin_grad"], True)
+    assert finding["cured"]
     assert finding["sources"][0]["line"] == line_of(FORMS, f"# at {mark}\n")
 
 

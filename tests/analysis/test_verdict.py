@@ -9,6 +9,7 @@ from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Finding
 from cinnbisect.model.run import RunInfo
+from cinnbisect.model.watch import Symptom
 
 FINDING = Finding(0, True, 0, 0, "forward", [], [], [])
 GAP = Reason(Code.PARTLY_COMPARED, "one step is missing")
@@ -27,6 +28,13 @@ GAP = Reason(Code.PARTLY_COMPARED, "one step is missing")
         ("failed", "failed", {}, "inconclusive"),
         ("incomplete", "timeout", {}, "inconclusive"),
         ("finished", "incomplete", {}, "inconclusive"),
+        ("finished", "stopped", {"symptom": Symptom(7, 0, "forward", "f", "key", "output:0")}, "mismatch"),
+        (
+            "finished",
+            "stopped",
+            {"symptom": Symptom(7, 0, "forward", "f", "key", "output:0", call=3)},
+            "inconclusive",
+        ),
     ],
 )
 def test_verdicts(base, other, fields, verdict):

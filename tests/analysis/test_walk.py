@@ -10,8 +10,8 @@ from cinnbisect.analysis.diff import diff_runs, walk_runs
 from cinnbisect.analysis.verdict import conclude
 from cinnbisect.analysis.walk.blame import DOUBTFUL, BlamingWalk
 from cinnbisect.analysis.walk.value_map import MAX_CHAIN
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Graph, Node, Value
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.numerics import rounding
@@ -148,6 +148,17 @@ def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
     assert weigh(1e4 * jitter[0], jitter[1], 0 * ones, jitter[2]).favours == "base"
     assert weigh(ones, 2 * ones, ones, jitter[2]).favours == "compiled"
     assert weigh(3 * ones, 2 * ones, ones, jitter[2]).favours == "neither"
+
+
+def test_a_proof_never_favours_a_side_that_is_nan():
+    ones, nans = np.ones(50), np.full(50, np.nan)
+    assert weigh(ones, nans, nans, 0 * ones).favours == "neither"
+    assert weigh(nans, ones, nans, 0 * ones).favours == "neither"
+
+
+def test_the_rounding_of_a_mask_excuses_no_error_beside_it():
+    exact = np.where(np.arange(50) % 2, -1e9, 1.0)
+    assert weigh(exact + 1000 * (np.arange(50) == 0), exact, exact, exact * 2e-7).favours == "base"
 
 
 def test_ops_whose_terms_cancel_inside_are_not_wrong_for_missing_float64():

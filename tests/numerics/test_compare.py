@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor
 from cinnbisect.numerics.compare import compare
 

@@ -8,7 +8,7 @@ import pytest
 from support import SAMPLES, cinnbisect, report
 
 from cinnbisect.formats.foreign.apex_details import read_details
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards
 from cinnbisect.ops.diff import open_replay

@@ -19,8 +19,8 @@ from support import BIN, ENV, TESTS, cinnbisect, report, run
 from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.formats.run_files import MARKER
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError, ReplayError
-from cinnbisect.model.result import Tolerance
 from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.runner.replayer import PaddleReplayer
 

@@ -44,6 +44,8 @@ def test_the_example_shows_a_real_miscompile_and_its_runs_can_move(tmp_path):
     assert finding["sources"][-1]["line"] == line_of(EXAMPLE.with_name("train_bert.py"), "/ self.temperature")
     worst = finding["output"]["worst"]
     assert float(worst["other"]) / float(worst["base"]) == pytest.approx(8, rel=1e-3)  # the lost 64**-0.5
+    assert (result["symptom"]["result"], result["symptom"]["step"], finding["cured"]) == ("output:0", 0, True)
+    assert done.stdout.index("Symptom: output 0") < done.stdout.index("First wrong group")
     assert not any("eagerly" in notice for notice in result["notices"])
     assert (result["other"]["ending"], (out / "base" / "log.txt").read_text().count("step ")) == (
         "stopped",
@@ -64,10 +66,15 @@ def test_with_one_scale_the_example_is_healthy_from_an_environment_without_cinnb
     python = bare_python(tmp_path / "env", sysconfig.get_path("purelib"))
     assert run(python, "-c", "import cinnbisect.cli", cwd=tmp_path).returncode == 1
     (next((tmp_path / "env").glob("lib/*/site-packages")) / "sitecustomize.py").write_text("print('chained')")
-    done = cinnbisect("run", EXAMPLE, "--python", python, "--out", tmp_path / "out", "--", "--one-scale")
+    done = cinnbisect(
+        "run", EXAMPLE, "--python", python, "--watch", "5", "--out", tmp_path / "out", "--", "--one-scale"
+    )
     result = report(tmp_path / "out")
     assert (done.returncode, result["other"]["python"]) == (0, str(python))
     assert result["coverage"]["checked"] == result["coverage"]["groups"] > 200
+    assert (result["watch"]["steps"], result["watch"]["unwatched"]) == ([[0, 7]], {})
+    assert "the compiler made or changed" in done.stdout
+    assert "was stopped after these steps" in done.stdout
     assert "chained" in (tmp_path / "out" / "base" / "log.txt").read_text()
 
 
@@ -195,7 +202,7 @@ def test_a_lost_write_in_place_is_a_finding(tmp_path):
 def test_past_the_budget_a_fault_is_still_found_and_confirmed(tmp_path):
     options = ["--profile", PLANT, "--budget", "9MB", "--out", tmp_path, "--", "--one-scale"]
     done = cinnbisect("run", EXAMPLE, *options, env={"PLANT": "gelu_grad:1"})
-    assert "fetch the suspects" in done.stderr
+    assert "compared in memory" in done.stdout
     assert [(f["ops"], f["confirmed"]) for f in report(tmp_path)["findings"]] == [(["pd_op.gelu_grad"], True)]
     sizes = {path.stat().st_ino: path.stat().st_blocks * 512 for path in tmp_path.rglob("*")}
     assert sum(sizes.values()) <= 9e6

@@ -7,12 +7,12 @@ import pytest
 
 from cinnbisect.agent.common.predictor_config import Setting
 from cinnbisect.analysis.verdict import inconclusive
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Value
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.probe.job import predictor_decides
-from cinnbisect.probe.judge import Answer, Judge
+from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.pass_search import Cause, PassSearch
 from cinnbisect.probe.predictor import Case, Prediction, unoptimised
 from cinnbisect.probe.same_fault import relate
@@ -45,7 +45,7 @@ class FakeWorker:
 def judge_of(optimised, plain=lambda x: x, x=X, settings=()):
     program = SimpleNamespace(outputs={"y": 1}, values={1: SimpleNamespace(type=Value("float32", (8,)))})
     case = Case(SimpleNamespace(program=program), [{"x": x}], list(settings), unoptimised(settings))
-    return Judge(FakeWorker(optimised, plain), case, Tolerance())
+    return PredictorJudge(FakeWorker(optimised, plain), case, Tolerance())
 
 
 def answer_of(*args, **kwargs):

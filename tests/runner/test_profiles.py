@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cinnbisect.model.errors import InputError
-from cinnbisect.runner.options import parse_size, parse_steps
+from cinnbisect.runner.options import WatchLimit, parse_size, parse_steps, parse_watch
 from cinnbisect.runner.profiles import built_in_names, load_profile
 
 
@@ -100,12 +100,27 @@ def test_steps_cover_what_was_typed(spans):
     }
 
 
+@given(st.integers(0, 10**6), st.sampled_from([("s", 1), (" m", 60), ("MIN", 60), ("h", 3600)]))
+def test_a_watch_is_steps_or_a_time(number, unit):
+    assert parse_watch(f" {number} ") == WatchLimit(steps=number)
+    assert parse_watch(f"{number}{unit[0]}") == WatchLimit(seconds=number * unit[1])
+    assert parse_watch("all") == WatchLimit()
+
+
 def test_sizes():
     assert [parse_size(text) for text in ("300MB", "1.5 gb", "2GiB", "10")] == [3e8, 1.5e9, 2**31, 10]
 
 
 @pytest.mark.parametrize(
-    ("parse", "text"), [(parse_steps, "2-1"), (parse_steps, ""), (parse_size, "0"), (parse_size, "big")]
+    ("parse", "text"),
+    [
+        (parse_steps, "2-1"),
+        (parse_steps, ""),
+        (parse_size, "0"),
+        (parse_size, "big"),
+        (parse_watch, "-1"),
+        (parse_watch, "5 days"),
+    ],
 )
 def test_nonsense_is_refused(parse, text):
     with pytest.raises(InputError, match="cannot read"):

@@ -12,7 +12,7 @@ from support import TESTS
 
 from cinnbisect.agent.common.error_text import error_class, error_line
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.diff import compare_runs
 from cinnbisect.runner import entry_points
 from cinnbisect.runner.entry_points import Entry

@@ -19,7 +19,7 @@ from ..common.frames import is_library_frame, source_at
 from ..common.status import Refusal
 from . import values
 from .catalog import catalog
-from .writer import Part, TraceWriter
+from .writer import PartWriter, TraceWriter
 
 
 def _matching(patterns: list[str]) -> set[str]:
@@ -53,8 +53,8 @@ class ApiHooks:
         self._writer: TraceWriter | None = None
         self._suffix: str | None = None
         self._step: int | None = None
-        self._part: Part | None = None
-        self._previous: Part | None = None
+        self._part: PartWriter | None = None
+        self._previous: PartWriter | None = None
         self._listening: tuple[int, int] | None = None  # a process and its thread; None inside a call
         self._lasting_hooks: list[Any] = []
         self.on_first_call: Callable[[], None] = lambda: None
@@ -109,7 +109,7 @@ class ApiHooks:
 
         return wrapper
 
-    def _open_part(self) -> tuple[TraceWriter, Part]:
+    def _open_part(self) -> tuple[TraceWriter, PartWriter]:
         if self._writer is None:
             self._writer = TraceWriter(self._options)
             self.on_first_call()
@@ -120,7 +120,7 @@ class ApiHooks:
                 self._suffix = next(s for s in suffixes if not (directory / f"{stem}{s}.json").exists())
             facts: dict[str, Any] = {"rank": self._rank, "step": self._step, "paddle": paddle.__version__}
             facts.update(device=paddle.get_device(), unknown_targets=self.unknown)
-            self._part = Part(directory / f"{stem}{self._suffix}.json", facts)
+            self._part = PartWriter(directory / f"{stem}{self._suffix}.json", facts)
         return self._writer, self._part
 
     def _record(self, api: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

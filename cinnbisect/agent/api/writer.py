@@ -66,7 +66,7 @@ def _likeness(call: dict[str, Any]) -> str:
     return json.dumps([call["api"], call["args"], call["kwargs"], call.get("skipped"), inputs])
 
 
-class Part:
+class PartWriter:
     """The calls of one step of one process."""
 
     def __init__(self, path: Path, facts: dict[str, Any]) -> None:
@@ -118,7 +118,9 @@ class TraceWriter:
                     self._waiting -= size
                 self._jobs.task_done()
 
-    def add_call(self, part: Part, call: dict[str, Any], copies: list[Copy], stopped: list[bool]) -> None:
+    def add_call(
+        self, part: PartWriter, call: dict[str, Any], copies: list[Copy], stopped: list[bool]
+    ) -> None:
         def job() -> None:
             call["name"] = f"{call['api']}*{part.numbers[call['api']]}"
             part.numbers[call["api"]] += 1
@@ -133,7 +135,7 @@ class TraceWriter:
 
         self._submit(job, copies)
 
-    def add_gradient(self, part: Part, call: dict[str, Any], output: int, copy: Copy) -> None:
+    def add_gradient(self, part: PartWriter, call: dict[str, Any], output: int, copy: Copy) -> None:
         def job() -> None:
             if "count" in call and output not in call["gradients"]:  # it is no duplicate
                 call["gradients"][output] = self._describe(*copy)
@@ -156,7 +158,7 @@ class TraceWriter:
             else:
                 tensor["over_budget"] = True
 
-    def save(self, part: Part) -> None:
+    def save(self, part: PartWriter) -> None:
         """Wait for the thread, and write a step's file. Raise what went wrong in the background."""
         self._jobs.join()
         error, self._error = self._error, None

@@ -74,7 +74,7 @@ class Fusion:
 
 
 @dataclass
-class Program:
+class DumpedProgram:
     name: str
     ops: list[Op]
 
@@ -106,7 +106,7 @@ def _describe(fusion: Op, depth: int) -> Fusion:
     return Fusion(fusion, members, yields, list(inputs), list(inputs.values()), fusion.output_types, depth)
 
 
-def read(path: Path) -> list[Program]:
+def read(path: Path) -> list[DumpedProgram]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise DumpError(f"it is larger than {MAX_BYTES >> 20} MB")
@@ -118,7 +118,7 @@ def read(path: Path) -> list[Program]:
     return parse(content.decode("utf-16" if wide else "utf-8-sig", "replace"))
 
 
-def parse(text: str) -> list[Program]:
+def parse(text: str) -> list[DumpedProgram]:
     preamble, *classes = _CLASS.split(text.replace("\r\n", "\n").replace("\r", "\n"))
     programs, line = [], preamble.count("\n") + 1
     for source in classes:
@@ -130,7 +130,7 @@ def parse(text: str) -> list[Program]:
     return programs
 
 
-def _parse_program(source: str, line: int) -> Program:
+def _parse_program(source: str, line: int) -> DumpedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes in strings
@@ -259,9 +259,9 @@ class _ProgramReader:
         self._declared[variable] = replace(self._alike[name, rest], id=int(number))
         return f"{indent}pass" + "\n" * found[0].count("\n")
 
-    def program(self) -> Program:
+    def program(self) -> DumpedProgram:
         (module,) = self._statements(self._methods["__call__"].body, 0)
-        return Program(self._name, module.blocks[0])
+        return DumpedProgram(self._name, module.blocks[0])
 
     def _statements(self, body: list[ast.stmt], depth: int) -> list[Op]:
         ops = []

@@ -79,7 +79,7 @@ def label(program: Any) -> None:
             _sites.append(TracedOp(_describe(op), source_of(op), layer))
 
 
-class Trace:
+class TracedProgram:
     """The traced ops of one program."""
 
     def __init__(self, program: Any, mode: str) -> None:

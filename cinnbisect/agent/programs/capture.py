@@ -8,7 +8,7 @@ from typing import Any
 
 from ..pir import ir
 from ..pir.graph import GraphBuilder, Json
-from ..pir.origins import Origin, Trace
+from ..pir.origins import Origin, TracedProgram
 from ..pir.replay_copy import FlatProgram
 from ..pir.taps import Taps, worth_recording
 from ..recording.captured import Captured
@@ -20,7 +20,7 @@ Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input l
 
 
 class Capture:
-    def __init__(self, trace: Trace, name: str, halves: dict[str, Any]) -> None:
+    def __init__(self, trace: TracedProgram, name: str, halves: dict[str, Any]) -> None:
         """``halves`` holds the forward program and, if there is one, the backward program."""
         self._trace, self._name = trace, name
         self._origins: dict[int, Origin] = {}

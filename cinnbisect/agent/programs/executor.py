@@ -12,7 +12,7 @@ from paddle.base import executor
 
 from ..pir import ir
 from ..pir.graph import GraphBuilder
-from ..pir.origins import Trace
+from ..pir.origins import TracedProgram
 from ..pir.patching import required, wrap
 from ..pir.taps import Taps
 from ..recording.captured import Captured
@@ -118,7 +118,7 @@ class StaticExecutor:
             return
         self._recorder.status.reach_compiler()
         with self._recorder.status.own_work():
-            trace = Trace(program, "executor")
+            trace = TracedProgram(program, "executor")
         undecomposed = program.clone() if self._recorder.settings.watch == "undecomposed" else None
         if undecomposed is not None:
             trace.take_origins(undecomposed)

@@ -13,7 +13,7 @@ from paddle.jit.dy2static import pir_partial_program
 from ..common.frames import path_in_package
 from ..pir import ir
 from ..pir.graph import GraphBuilder
-from ..pir.origins import Trace, source_of
+from ..pir.origins import TracedProgram, source_of
 from ..pir.patching import required, wrap
 from ..recording.captured import Captured
 from ..recording.recorder import OpenCall, Read, Recorder
@@ -99,7 +99,7 @@ class _StaticProgram:
 class Dy2Static:
     def __init__(self, recorder: Recorder, handover: Handover, watcher: Watcher) -> None:
         self._recorder, self._handover, self._watcher = recorder, handover, watcher
-        self._building: list[tuple[Trace, str, bool] | None] = []
+        self._building: list[tuple[TracedProgram, str, bool] | None] = []
 
     def install(self) -> None:
         layer = required(pir_partial_program, "PartialProgramLayer")
@@ -116,7 +116,7 @@ class Dy2Static:
         traced, training, trace = layer._origin_main_program, not is_infer_mode, None
         if not hasattr(layer, "cinnbisect_unhooked"):
             with self._recorder.status.own_work():
-                trace = Trace(traced, "train" if training else "eval")
+                trace = TracedProgram(traced, "train" if training else "eval")
         self._building.append((trace, _name_of(traced, training), training) if trace else None)
         try:
             return original(layer, is_infer_mode)

@@ -53,7 +53,7 @@ class CallWatcher(Protocol):
 
     def save(self) -> None: ...
 
-    def close(self, script_failed: bool) -> None: ...
+    def close(self) -> None: ...
 
 
 class Recorder:
@@ -269,9 +269,11 @@ class Recorder:
     def close(self) -> None:
         with self.status.own_work():
             self.collect(everything=True)
-            if self.watcher is not None:
+            if self.watcher is not None and self.status.has_failed:
+                self.watcher.save()
+            elif self.watcher is not None:
                 self.status.update(watching=True)  # or the runner would not wait for the last checks
-                self.watcher.close(self.status.has_failed)
+                self.watcher.close()
                 self.status.update(watching=False)
             if self._writer is not None:
                 self._writer.save_facts()

@@ -92,7 +92,7 @@ def _replace(program: WatchedProgram, copy: EditableCopy, entry: Json) -> bool:
         ir.pir.set_insertion_point(copy.ops[index])
         for value, base, negated in feeds:
             # Paddle may reuse an op's input as its output. If that is the fault, a copy cures it.
-            own = values[value] if writes_in_place else paddle._C_ops.assign(values[value])
+            own = values[value] if writes_in_place else _copy_of(values[value])
             mapping.add(flat.value(base), _converted(own, flat.value(base), negated))
         for op in ops:
             op.clone(mapping, ir.pir.CloneOptions(False, True, True))
@@ -101,6 +101,11 @@ def _replace(program: WatchedProgram, copy: EditableCopy, entry: Json) -> bool:
             values[value].replace_all_uses_with(new)
             values[value] = new
     return True
+
+
+def _copy_of(value: Any) -> Any:
+    """Paddle would run an `assign` in place too. It has no such form of `stack`."""
+    return paddle._C_ops.squeeze(paddle._C_ops.stack([value], 0), [0])
 
 
 def _converted(value: Any, like: Any, negated: bool) -> Any:

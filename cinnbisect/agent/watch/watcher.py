@@ -210,9 +210,10 @@ class Watcher:
     def goes_on(self, step: int) -> bool:
         return not self._finished and self._log.symptom is None and self._schedule.goes_on(step)
 
-    def close(self, script_failed: bool) -> None:
+    def close(self) -> None:
+        """Run once without taps each program that has so far run only with them."""
         for program, call in self._seen_only_tapped.items():
-            if call is not None and self._log.symptom is None and not script_failed:
+            if call is not None and self._log.symptom is None:
                 call.writer = call.inner = None  # that recording does not show what is found here
                 with self._apart(call):
                     self._check_untapped(call, program.expected(call.snapshot))

@@ -26,7 +26,7 @@ def _to_tensor(array: Any, dtype: str) -> Any:
     return tensor
 
 
-class _Call:
+class ApiCall:
     def __init__(self, request: dict[str, Any], arrays: wire.Arrays) -> None:
         self._request, self._api = request, request["api"]
         if self._api not in catalog():
@@ -97,7 +97,7 @@ def _measure(prepare: Callable[[], Callable[[], Any]], repeat: int) -> dict[str,
 
 
 def _answer(request: dict[str, Any], arrays: wire.Arrays) -> tuple[dict[str, Any], wire.Arrays]:
-    call = _Call(request, arrays)
+    call = ApiCall(request, arrays)
     prepare = call.prepare_backward if request["phase"] == "backward" else call.prepare
     results = prepare()()
     results = call.outputs if results is None else results

@@ -46,7 +46,7 @@ class _PythonCall:
 
 def spell_program(program: Any, inputs: dict[str, Any], outputs: dict[str, Any]) -> list[str] | None:
     """Return the body of a function of ``inputs``, or None if some op has no spelling."""
-    speller = _Speller({value.hash(): name for name, value in inputs.items()})
+    speller = OpSpeller({value.hash(): name for name, value in inputs.items()})
     try:
         for op in program.global_block().ops:
             if op.name() not in (*_PACKING, *_CONSTANTS, "pd_op.data"):
@@ -57,7 +57,7 @@ def spell_program(program: Any, inputs: dict[str, Any], outputs: dict[str, Any])
     return [*speller.lines, f"return {{{results}}}"]
 
 
-class _Speller:
+class OpSpeller:
     def __init__(self, names: dict[int, str]) -> None:
         self._names = names
         self._uses: Counter[str] = Counter()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import Array, Tensor, View, is_inexact
 from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import compare, limits, off_elements, widen

@@ -10,8 +10,8 @@ import numpy as np
 
 from cinnbisect.analysis.eager import drift
 from cinnbisect.analysis.eager.match_tensors import StaticCall, StaticTensor
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.graph import Node, Phase
-from cinnbisect.model.result import Comparison, Tolerance
 from cinnbisect.model.run import Call
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics.compare import compare, rms_of

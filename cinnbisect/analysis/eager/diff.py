@@ -29,8 +29,9 @@ from cinnbisect.analysis.verdict import (
 from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Finding, Group, Pair, Tolerance
+from cinnbisect.model.result import Finding, Group, Pair
 from cinnbisect.model.run import Call, Run
 
 _ENDED_WELL = ("finished", "stopped")

@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 
 from cinnbisect.analysis.walk.judge import CANCELLATION_STEPS
+from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.graph import Phase
-from cinnbisect.model.result import Comparison
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import rms_of

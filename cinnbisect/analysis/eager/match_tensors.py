@@ -16,8 +16,8 @@ import networkx as nx
 import numpy as np
 
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY, PARTLY_EAGER
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Graph, Node, Phase
-from cinnbisect.model.result import Tolerance
 from cinnbisect.model.run import Call, Run
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import compare, limits, rms_of

@@ -10,9 +10,10 @@ from typing import Protocol
 import numpy as np
 
 from cinnbisect.analysis.align.subgraphs import Cut
+from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.reasons import Code, Reason
-from cinnbisect.model.result import Comparison, Proof, Status, Tolerance
+from cinnbisect.model.result import Proof, Status
 from cinnbisect.model.run import Program
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics import rounding

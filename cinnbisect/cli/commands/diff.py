@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cinnbisect.cli import output
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.sources import DiffRequest, source_of
 

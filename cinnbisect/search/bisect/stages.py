@@ -13,8 +13,9 @@ from cinnbisect.analysis.verdict import (
     why_unusable,
 )
 from cinnbisect.formats.run_dir import open_run
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.result import Result, Tolerance
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.cinn_crash import explain_cinn_crash
 from cinnbisect.pipeline.diff import compare_runs

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cinnbisect.formats.snapshot_file import Snapshot
+from cinnbisect.formats.snapshot_file import FunctionSnapshot
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import Tensor
 
@@ -58,7 +58,7 @@ def functions_of(tree: ast.Module) -> Iterator[ast.FunctionDef]:
         yield from (member for member in members if isinstance(member, ast.FunctionDef))
 
 
-def statements_at(snapshot: Snapshot, sources: Sequence[Source]) -> set[str]:
+def statements_at(snapshot: FunctionSnapshot, sources: Sequence[Source]) -> set[str]:
     """Return the headers of the statements that hold some of the user's lines."""
     found = set()
     for function in snapshot.functions:
@@ -71,7 +71,7 @@ def statements_at(snapshot: Snapshot, sources: Sequence[Source]) -> set[str]:
     return found
 
 
-def _definitions(snapshots: Sequence[Snapshot]) -> list[ast.stmt]:
+def _definitions(snapshots: Sequence[FunctionSnapshot]) -> list[ast.stmt]:
     def name_of(node: ast.stmt) -> str:
         return node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node)
 
@@ -88,7 +88,7 @@ def _definitions(snapshots: Sequence[Snapshot]) -> list[ast.stmt]:
     return body
 
 
-def _changes(earlier: Snapshot, later: Snapshot) -> Iterator[str]:
+def _changes(earlier: FunctionSnapshot, later: FunctionSnapshot) -> Iterator[str]:
     """Yield statements that do what the script did to the objects between two calls."""
     made = {text.partition(" = make(")[0]: text for text in earlier.statements if " = make(" in text}
     for text in (text for text in later.statements if text not in earlier.statements):
@@ -112,13 +112,13 @@ def _attributes(statement: str) -> dict[str, str]:
     }
 
 
-def _call(snapshot: Snapshot, arguments: str) -> list[str]:
+def _call(snapshot: FunctionSnapshot, arguments: str) -> list[str]:
     if not snapshot.contexts:
         return [f"yield compiled({arguments})"]
     return [f"with {', '.join(snapshot.contexts)}:", f"    result = compiled({arguments})", "yield result"]
 
 
-def build_case(calls: Sequence[tuple[Snapshot, Mapping[int, Tensor]]]) -> FunctionCase:
+def build_case(calls: Sequence[tuple[FunctionSnapshot, Mapping[int, Tensor]]]) -> FunctionCase:
     """Make a case of one call, or of two where the first is what makes the second go wrong."""
     snapshots = [snapshot for snapshot, _ in calls]
     first = snapshots[0]

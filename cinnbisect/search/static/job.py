@@ -15,7 +15,7 @@ from cinnbisect.agent.common.error_text import error_line, lines_after_error
 from cinnbisect.analysis.eager.locate_line import IN_ORDER_FLAG
 from cinnbisect.analysis.eager.match_tensors import is_function
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
-from cinnbisect.formats.snapshot_file import Snapshot, read_snapshot, was_recorded_here
+from cinnbisect.formats.snapshot_file import FunctionSnapshot, read_snapshot, was_recorded_here
 from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Call
@@ -118,7 +118,7 @@ class _Search:
         verify_runs(self._eager)
         self._timeout = timeout or max(SLOWDOWN * result.base.seconds, MIN_TRIAL_SECONDS)
 
-    def reproduce(self, trials: FunctionTrials) -> tuple[FunctionCase, Setup, Snapshot]:
+    def reproduce(self, trials: FunctionTrials) -> tuple[FunctionCase, Setup, FunctionSnapshot]:
         reasons = []
         for calls in (calls for suspect in self._suspects() for calls in self._histories(suspect)):
             snapshots = [self._snapshot(call) for call in calls]
@@ -168,7 +168,7 @@ class _Search:
         firsts = dict.fromkeys([*earlier[:1], *earlier[-1:], suspect])
         return [[suspect], *([first, suspect] for first in firsts)]
 
-    def _snapshot(self, call: int) -> Snapshot:
+    def _snapshot(self, call: int) -> FunctionSnapshot:
         snapshot = read_snapshot(self._eager, call)
         if snapshot.error:
             name = self._eager.calls[call].program.name
@@ -180,7 +180,7 @@ class _Search:
             )
         return snapshot
 
-    def _case(self, calls: list[int], snapshots: list[Snapshot]) -> FunctionCase:
+    def _case(self, calls: list[int], snapshots: list[FunctionSnapshot]) -> FunctionCase:
         try:
             case = build_case([(s, self._eager.calls[call].tensors) for s, call in zip(snapshots, calls)])
         except (SyntaxError, ValueError, IndexError) as error:
@@ -193,7 +193,7 @@ class _Search:
             )
         return case
 
-    def _setups(self, snapshot: Snapshot, call: Call) -> Iterator[Setup]:
+    def _setups(self, snapshot: FunctionSnapshot, call: Call) -> Iterator[Setup]:
         result = self._result
         env = {name: value for name, value in switches(snapshot.env).items() if not switches_a_stage(name)}
         env |= {

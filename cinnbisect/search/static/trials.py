@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from cinnbisect.agent.common.error_text import error_class, error_line
-from cinnbisect.formats.snapshot_file import Snapshot
+from cinnbisect.formats.snapshot_file import FunctionSnapshot
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import DEFAULT_RTOL
@@ -125,7 +125,7 @@ class FunctionTrials:
         reply = self._ask("cut_function", hooked, setup, name="model")
         if "snapshot" not in reply.fields:
             return None
-        snapshot = msgspec.convert(reply.fields["snapshot"] | {"full_graph": full_graph}, Snapshot)
+        snapshot = msgspec.convert(reply.fields["snapshot"] | {"full_graph": full_graph}, FunctionSnapshot)
         tensors = {n: ArrayTensor(array.view(DTYPES[dtype])) for n, (array, dtype) in reply.arrays.items()}
         return build_case([(snapshot, tensors)])
 

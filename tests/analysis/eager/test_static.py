@@ -8,7 +8,7 @@ import pytest
 from support import ACCURACY, cinnbisect, line_of, report, run
 
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.result import Tolerance
+from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.diff import compare_directories, compare_runs
 
 SCRIPTS = Path(__file__).parent / "scripts"

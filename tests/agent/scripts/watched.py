@@ -1,0 +1,59 @@
+"""Scripts for the watch. The first argument picks one."""
+
+import sys
+
+import numpy as np
+import paddle
+from paddle import nn
+
+paddle.seed(0)
+rng = np.random.default_rng(0)
+
+
+class Stateful(nn.Layer):
+    """It draws random numbers, keeps running statistics, and writes to its argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(8, 8), nn.BatchNorm1D(8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        x[:, 0] = x[:, 0] + 1
+        hidden = nn.functional.dropout(self.norm(self.first(x)), 0.3)
+        return self.last(paddle.tanh(hidden)).square().mean()
+
+
+def stateful():
+    net = paddle.jit.to_static(Stateful(), full_graph=True)
+    optimizer = paddle.optimizer.Adam(0.05, parameters=net.parameters())
+    for _ in range(8):
+        x = paddle.randn([6, 8])
+        loss = net(x) + net(x)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        print("loss", float(loss).hex(), float(x.sum()).hex())
+    print("parameters", [float(value.sum()).hex() for value in net.state_dict().values()])
+
+
+def returned_and_used():
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        scaled = x * 3.0
+        return scaled, paddle.sin(scaled)  # the writer
+
+    with paddle.no_grad():
+        function(paddle.randn([4, 8]))
+
+
+def fails_late():
+    """Its own code fails at step 5, in a compiled call, with or without the compiler."""
+    net = paddle.jit.to_static(nn.Sequential(nn.Embedding(4, 2), nn.Tanh()), full_graph=True)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+    for step in range(8):
+        net(paddle.to_tensor([9 if step == 5 else 1])).backward()
+        optimizer.step()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -1,0 +1,1 @@
+compiler: harmless.py:compile_program
