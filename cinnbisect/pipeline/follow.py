@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 
 from cinnbisect.agent.common.settings import CURE_FILE
@@ -20,6 +21,7 @@ def settle_late_failure(env: Env, out: OutDir, step: int) -> None:
     env.progress(f"the compiled run failed; running the base up to step {step}\n")
     launch = env.launch(env.base_launch().profile, out.own(f"{env.base_path.name}.late"))
     launch.steps, launch.budget, launch.timeout = ((step, step),), 0, env.time_limit_to_repeat()
+    launch.whole_bytes = math.inf  # or a large model's base run would again stop at its first call
     base = record(launch).info
     out.remove(launch.directory)
     path = env.other_path / "launch.json"

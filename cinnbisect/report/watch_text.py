@@ -52,7 +52,7 @@ def _watched(watch: Watch) -> str:
     parts = [f"in step{'' if one else 's'} {steps}"] if steps else []
     if watch.sampled_steps:
         parts.append(f"in a sample of {plural(watch.sampled_steps, 'earlier step')}")
-    compiled = plural(watch.calls - watch.unchanged, "compiled call")
+    compiled = plural(max(watch.calls - watch.unchanged, watch.watched), "compiled call")
     return f"the results of {watch.watched:,} of {compiled} agree, {' and '.join(parts)}"
 
 
