@@ -90,6 +90,11 @@ def walk_runs(
     seen.steps, seen.ranks = sorted({c.step for c in other.calls}), sorted({c.rank for c in other.calls})
     seen.unchecked, seen.changed = collector.unchecked(), collector.changed
     seen.symptom, seen.cure, seen.watch = symptom, cure, merged_watch(other.watches)
+    if other.symptoms and symptom is None:
+        seen.rule_out_match(
+            f"this --rtol passes the difference at step {other.symptoms[0].step}, but the recording stopped "
+            "watching there. Record again with this --rtol"
+        )
     if seen.watch and seen.watch.undecided:
         seen.rule_out_match(seen.watch.undecided)
     for text in (*_gaps(base.info, other.info, pairs, missed), *collector.doubts()):

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cinnbisect.agent.common import cinn_dump
 from cinnbisect.agent.common.cinn_dump import DumpError, Fusion
 from cinnbisect.formats import run_files
@@ -58,16 +60,26 @@ def _in_kernels_order(body: Graph, kernel: Node, kernels: Graph) -> Graph:
     return body
 
 
-def _by_dumped_form(numbers: Iterable[float]) -> dict[float, float]:
+def _by_dumped_form(numbers: Iterable[float]) -> dict[float, set[float]]:
     """A dump has six digits of each float. The program before compilation has most of them in full."""
-    return {float(f"{number:.6g}"): number for number in numbers}
+    forms = defaultdict(set)
+    for number in numbers:
+        forms[float(f"{number:.6g}")].add(number)
+    return forms
 
 
-def _restored(param: Any, exact: dict[float, float]) -> Any:
-    return exact.get(param, param) if isinstance(param, float) else param
+def _restored(param: Any, exact: dict[float, set[float]]) -> Any:
+    """Return None for a number that may be either of two, as 1 may be 1 - 1e-7. Its op cannot run then."""
+    if isinstance(param, list):
+        return [_restored(item, exact) for item in param]
+    known = exact.get(param) if isinstance(param, float) else None
+    if not known:
+        return param
+    with np.errstate(over="ignore"):  # the same constant may be there as a double and as a float
+        return max(known) if len({np.float32(number) for number in known}) == 1 else None
 
 
-def _body(fusion: Fusion, exact: dict[float, float]) -> Graph:
+def _body(fusion: Fusion, exact: dict[float, set[float]]) -> Graph:
     numbers = {name: number for number, name in enumerate(fusion.inputs)}
     body = Graph([], [Value(dtype, tuple(shape)) for dtype, shape in fusion.input_types])
     body.inputs, body.outputs = {f"input:{number}": number for number in numbers.values()}, {}

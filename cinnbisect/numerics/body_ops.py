@@ -60,6 +60,10 @@ def _reduce(function: Rule, params: Params, x: Array, axes: Array | None = None)
 
 def _scale(params: Params, x: Array, factor: Array | None = None) -> Any:
     scale, bias = params["scale"] if factor is None else factor.item(), params["bias"]
+    if x.dtype.kind in "iu":  # a float would round a large integer
+        if scale != int(scale) or bias != int(bias):
+            raise ValueError("it scales integers by a fraction")
+        scale, bias = x.dtype.type(scale), x.dtype.type(bias)
     return x * scale + bias if params["bias_after_scale"] else (x + bias) * scale
 
 

@@ -51,6 +51,8 @@ def run_op(node: Node, operands: list[Array], declared: Value, wide: bool = Fals
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(rule(node.params or {}, *operands))
+            if result.dtype == object:
+                raise ValueError("the dump does not give its constant exactly")
             if -1 not in declared.shape:
                 result = _as_declared(result, declared.shape)
             as_float64 = wide and is_inexact(declared.dtype)

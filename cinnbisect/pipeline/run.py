@@ -40,8 +40,11 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
         other = env.run_other().info
         if other.late_step is not None:
             settle_late_failure(env, out, other.late_step)
-        elif has_crashed(other) and base.info.ended_early:  # the script itself may fail there
-            settle_late_failure(env, out, env.steps[-1][1])
+        elif has_crashed(other) and base.info.ended_early:
+            # The script itself may fail there. If it does not, `reduce` will need the base's tensors.
+            env.judges_in_memory = False
+            out.renew(env.base_path.name)
+            env.run_base()
         if explain_cinn_crash(env.other_path, env.other_launch, out):
             env.profile, env.remark = (
                 env.profile.replace(skip_dump=True),

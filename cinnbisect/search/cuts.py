@@ -233,7 +233,7 @@ def _calls(finding: Finding, pair: CallPair, pairs: list[CallPair]) -> list[Mapp
             own = _as_the_base_has_it(pair.call.tensors[feed.value], values.get(feed.base_value))
             values.update({feed.base_value: own} if own else {})
     earlier = [
-        other.base_values or values
+        other.base_values if any(tensor.stored for tensor in other.base_values.values()) else values
         for other in pairs[: pairs.index(pair)]
         if other.programs is pair.programs and other.call.rank == pair.call.rank
     ]

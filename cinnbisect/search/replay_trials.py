@@ -92,7 +92,8 @@ class ReplayTrials:
     ) -> None:
         self._result, self._worker, self._journal, self._scratch = result, worker, journal, scratch
         hung = result.other.seconds if result.other.ending == "timeout" else None
-        self._timeout = timeout or hung or SLOWDOWN * result.base.seconds + COMPILE_SECONDS
+        usual = result.other.seconds if result.base.ended_early else result.base.seconds
+        self._timeout = timeout or hung or SLOWDOWN * usual + COMPILE_SECONDS
         self._decomposes = decomposes(result.other) and not decomposes(result.base)
         self._absent: list[str] = []
         self._flags: dict[str, str] = {}

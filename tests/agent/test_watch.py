@@ -57,6 +57,9 @@ def test_a_symptom_is_followed_to_its_kernel_and_cured(tmp_path, name, step, tur
     (finding,) = result["findings"]
     assert (result["symptom"]["step"], result["symptom"]["turn"]) == (step, turn)
     assert (finding["kind"], finding["confirmed"], finding["cured"]) == (kind, True, True)
+    if name == "half_precision_mean":  # nothing was watched after the symptom, so passing it proves nothing
+        cinnbisect("diff", "out/base", "out/profile", "--rtol", "10", "--out", "loose", cwd=tmp_path)
+        assert report(tmp_path / "loose")["verdict"] == "inconclusive"
 
 
 def test_the_kernel_that_overwrites_a_returned_value_is_named(tmp_path):
@@ -88,6 +91,12 @@ def test_a_loop_that_amplifies_rounding_matches_and_the_answer_says_why(tmp_path
     result, text = run_case(tmp_path, "healthy_long_loop")
     assert result["watch"]["amplified"] > 0
     assert "two loss curves can part" in text
+
+
+def test_a_frozen_parameter_and_a_tensor_given_twice_are_no_symptom(tmp_path):
+    cinnbisect("record", SCRIPT, "--profile", HARMLESS, "--out", tmp_path, "--", "frozen_and_shared")
+    watch = json.loads(next(tmp_path.glob("processes/*/watch.json")).read_text())["data"]
+    assert (watch["watched"], watch["symptom"], watch["unwatched"], watch["undecided"]) == (5, None, {}, "")
 
 
 def test_a_script_that_fails_by_itself_after_the_recorded_steps_is_no_crash(tmp_path):

@@ -62,6 +62,11 @@ def test_a_dynamic_shape_is_worked_out_from_its_symbols():
     assert found.tolist() == [4, 12, 5, 768]
 
 
+def test_integers_are_scaled_exactly():
+    node = Node("cinn_op.scale", params={"scale": 1.0, "bias": 1.0, "bias_after_scale": True})
+    assert run_op(node, [np.array([2**60])], Value("int64", (1,))).tolist() == [2**60 + 1]
+
+
 def test_a_kernels_source_is_not_that_of_one_whose_name_starts_alike():
     def function(name):
         return f"void __launch_bounds__(256) {name}__COND_true__kernel(float* x)\n{{\n  x[0] = 1;\n}}"

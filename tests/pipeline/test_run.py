@@ -283,7 +283,7 @@ def test_three_adam_steps_match_under_decomposition(tmp_path, words):
 def test_a_budget_too_small_for_summaries_blames_nothing(tmp_path):
     options = [
         "--profile",
-        "onednn",
+        "prim",  # under which nothing is judged in memory
         "--budget",
         "1kB",
         "--steps",

@@ -89,14 +89,15 @@ def generators_at(states: list[tuple[Any, Any]]) -> Iterator[None]:
 
 def copied(tensors: Tensors, share: Callable[[str, Any], bool] = lambda *_: False) -> Tensors:
     """Copy tensors, without their history. One that is given twice stays one, since it may be written."""
-    copies: dict[int, Any] = {}
+    copies: dict[object, Any] = {}
     found = {}
     for label, tensor in tensors.items():
-        if id(tensor) not in copies:
-            keep = share(label, tensor) or not tensor._is_initialized()
+        keep = share(label, tensor) or not tensor._is_initialized()
+        place = label if keep else (tensor.data_ptr(), tensor.dtype, *tensor.shape, *tensor.strides)
+        if place not in copies:
             # A parameter's own method also copies its Python attributes, which takes ten times as long.
-            copies[id(tensor)] = tensor if keep else ir.core.eager.Tensor._copy_to(tensor, tensor.place, True)
-        found[label] = copies[id(tensor)].detach()
+            copies[place] = tensor if keep else ir.core.eager.Tensor._copy_to(tensor, tensor.place, True)
+        found[label] = copies[place].detach()
         found[label].stop_gradient = tensor.stop_gradient
     return found
 

@@ -14,7 +14,7 @@ from ..recording.recorder import Recorder
 from . import cure
 from .call import WatchedCall
 from .differences import Difference, compare, compare_all
-from .execution import Results, Variant
+from .execution import CannotRun, Results, Variant
 from .follow import record_again, repeat_symptom
 from .log import WatchLog
 from .overwrites import find_overwrites
@@ -65,7 +65,12 @@ class ResultJudge:
         # Nor is a large call's tiny gradient, whose kernel is stored as a suspect and judged by replay.
         sizable = rounding.sizable(differences)
         tested = sizable if call.inner is not None else differences
-        wrong = rounding.unexplained(tested) if log.symptom is None else sizable
+        try:
+            wrong = rounding.unexplained(tested) if log.symptom is None else sizable
+        except CannotRun:
+            what = f"the results of {program.captured.name} differ at step {call.step}"
+            log.undecided = f"{what}, and the test of whether rounding explains that could not run"
+            raise
         noise = (program.residues | (differences.keys() - sizable.keys())) - wrong.keys()
         error = max((e for label, e in errors.items() if label not in noise), default=0.0)
         first = next((label for label in expected if label.startswith("output:") and label in actual), None)
@@ -126,6 +131,8 @@ class ResultJudge:
             "others": others,
             "call": call.writer.number if call.writer else None,
         }
+        if call.writer is not None:
+            call.writer.save()  # it may still be on its way to the disk
         self._save()  # at once, since running the call again may crash
         self._recorder.status.update(following=True)
         if call.writer is None:

@@ -170,6 +170,9 @@ class Watcher:
             inner.compare_with(call.reference, expected)
             actual = inner.gradients(expected) | actual
             inner.keep_suspects(last=True)
+        # The program still computes the gradient of a parameter that was frozen after tracing, for nobody.
+        frozen = {f"grad:{label}" for label, tensor in snapshot.inputs.items() if tensor.stop_gradient}
+        actual = {label: found for label, found in actual.items() if label not in frozen}
         expected_forward, call.reference = call.reference.results, None
         now = call.read()
         same = bool(call.after_forward) and not call.written_parameters()
@@ -189,12 +192,18 @@ class Watcher:
             del program.untapped
 
     def _check_untapped(self, call: WatchedCall, expected: Results) -> None:
-        self._results.judge(call, expected, call.program.rerun(call.program.untapped, call.snapshot).results)
+        program = call.program
+        try:
+            actual = program.rerun(program.untapped, call.snapshot).results
+        except CannotRun as error:  # the uncompiled program has just run on the same inputs
+            self._log.undecided = f"without taps, {program.captured.name} fails: {error_line(str(error))}"
+            raise
+        self._results.judge(call, expected, actual)
 
     @contextlib.contextmanager
     def _apart(self, call: WatchedCall) -> Iterator[None]:
         """Run copies of the program. The script goes on if Paddle cannot."""
-        known = self._log.symptom, len(self._log.overwrites)
+        known = self._log.symptom, len(self._log.overwrites), self._log.undecided
         try:
             with self._recorder.apart(f"checking {call.program.captured.name}"):
                 yield
@@ -203,7 +212,7 @@ class Watcher:
                 call.writer.note(watched=False)
                 call.writer.save()
             self._skip(f"{call.program.captured.name} failed when it was run again: {error_line(str(error))}")
-        if known != (self._log.symptom, len(self._log.overwrites)):
+        if known != (self._log.symptom, len(self._log.overwrites), self._log.undecided):
             self.save()
             self._recorder.status.update(following=False)
 

@@ -116,7 +116,8 @@ def _checked(result: Result, answer: Bisection) -> Checked:
 
 def _finish(request: Request, found: Checked, out: OutDir) -> int:
     result = found.result
-    if result.stage in ("prim", "compiler") or (result.stage and result.base.settings.get("eager")):
+    reducible = result.stage in ("prim", "compiler") or (result.stage and result.base.settings.get("eager"))
+    if reducible and (result.findings or result.symptom is None):
         result.next_commands = [request.reduce_line(result, out.path)]
     return output.finish(result, out, found.runs, found.rows)
 

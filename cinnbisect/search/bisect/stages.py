@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -243,7 +244,10 @@ class Ladder:
         if reference is not None:
             launch.sibling = Path(self._recorded[reference.name].path)
             launch.base_wait = self._recorded[reference.name].longest_wait
-            launch.timeout = self.env.time_limit(self._recorded[reference.name].seconds, launch)
+            base = self._recorded[reference.name]
+            launch.timeout = self.env.time_limit(math.inf if base.ended_early else base.seconds, launch)
+            if base.ended_early and launch.watch:  # it holds no tensors, so trials are judged in memory too
+                launch.whole_bytes = 0
         if sought is not None:  # go no further than the step at which its fault was seen
             further = max(sought.step_of_fault - launch.steps[-1][1], 0)
             launch.watch_limit = WatchLimit(steps=further)

@@ -36,6 +36,28 @@ def stateful():
     print("parameters", [float(value.sum()).hex() for value in net.state_dict().values()])
 
 
+class Shared(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 1)
+
+    def forward(self, x, same):
+        x[:, 0] = 0.5
+        return self.last(paddle.tanh(self.first(x + same))).square().mean()
+
+
+def frozen_and_shared():
+    """A layer is frozen after tracing, and one tensor is given twice and written."""
+    net = paddle.jit.to_static(Shared(), full_graph=True)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+    for step in range(5):
+        net.first.weight.stop_gradient = step > 2
+        x = paddle.randn([6, 8])
+        net(x, x).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
 def returned_and_used():
     @paddle.jit.to_static(full_graph=True)
     def function(x):
