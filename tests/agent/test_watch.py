@@ -73,7 +73,7 @@ def test_the_kernel_that_overwrites_a_returned_value_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        pytest.param("overwritten_input", "it overwrites ", marks=slow),
+        ("overwritten_input", "it overwrites the result of sin"),
         ("overwritten_logits", "it overwrites output 1"),
         ("dropout_mask", "another distribution"),
         ("launcher_sets_prim", "Symptom: "),

@@ -18,7 +18,7 @@ from cinnbisect.model.watch import Overwrite
 
 EVIDENCE = "copies of that value from just before and just after this kernel differ"
 EARLIER_EVIDENCE = "the earlier result changed during this call, and now shares this kernel's output buffer"
-_READS_OVERWRITTEN = Reason(Code.INPUTS_DIFFER, "it reads a value that another kernel overwrites")
+_READS_OVERWRITTEN = Reason(Code.INPUTS_DIFFER, "it reads or makes a value that another kernel overwrites")
 
 
 def describe_overwrite(graph: Graph, overwrite: Overwrite, maker: str = "") -> str:
@@ -53,14 +53,15 @@ def account_for_overwrites(
 
 
 def _victims(alignment: Alignment, overwrite: Overwrite) -> list[Unit]:
-    """Return the later readers of the value, and the check that an argument leaves the call as it came."""
+    """Return the groups that the overwrite can make look wrong.
+
+    Paddle runs independent ops on several threads, so any reader may have come after it. So may the tap,
+    which then shows the value's own kernel as wrong. Last comes the check that an argument leaves the
+    call as it came.
+    """
     graph = alignment.kernels
     states = {
         graph.outputs.get(f"state:{k}") for k, value in graph.inputs.items() if value == overwrite.value
     }
-    return [
-        unit
-        for unit in alignment.units
-        if states.intersection(unit.outputs)
-        or (overwrite.value in unit.inputs and max(unit.kernels, default=len(graph.nodes)) > overwrite.writer)
-    ]
+    touched = {overwrite.value, *states}
+    return [unit for unit in alignment.units if touched.intersection((*unit.inputs, *unit.outputs))]
