@@ -3,6 +3,8 @@
 import pytest
 from support import TESTS, cinnbisect, line_of, report
 
+from cinnbisect.formats.run_dir import open_run
+
 FORMS = TESTS / "scripts" / "forms.py"
 PLANT = TESTS / "plugins" / "plant.yaml"
 
@@ -72,6 +74,9 @@ def test_a_loop_is_searched_inside_and_its_early_iterations_are_unchecked(tmp_pa
     runs = Form(tmp_path, "loop")
     (unchecked,) = runs.assert_healthy()["coverage"]["unchecked"]
     assert "last iteration" in unchecked["reason"]
+    for call in open_run(tmp_path / "base").calls:  # the loop writes False over its first condition
+        (loop,) = [node for node in call.program.ops.nodes if node.kind == "loop"]
+        assert call.tensors[loop.inputs[0]].array().all()
     runs.assert_found("sin", "loop")
 
 

@@ -60,3 +60,4 @@ def test_the_hints_after_an_error_are_kept():
     )
     assert lines_after_error(error) == "[Hint: Expected 2.]"
     assert lines_after_error("KeyError: 'a'") == ""
+    assert lines_after_error("ValueError: (InvalidArgument) No.\n  [operator < run_program > error]") == ""

@@ -63,21 +63,32 @@ def distance(ours, theirs):
     return float(np.nan_to_num(np.abs(ours - theirs).max() / np.abs(theirs).max(), nan=1.0))
 
 
+def note(gap, drift=0.0):
+    with open(TRIAL["log"], "a") as log:
+        print(gap, drift, file=log)
+
+
+def loss_and_gradients(model, outputs):
+    loss = sum(map(loss_of, outputs))
+    if not model.training:
+        return [float(loss)], [np.ones(1)]
+    loss.backward()
+    return [float(loss)], [np.array(parameter.grad) for parameter in model.parameters()]
+
+
 def micro_step(calls):
-    """Return the compiled loss. Note how far it and its gradients are from eager mode's."""
+    """Note how far the compiled loss and gradients are from eager mode's."""
     data = [batch(odd) for odd in calls]
     checker.set_state_dict(net.state_dict())
-    found = []
-    for model in (compiled, checker, drifter):
-        loss = sum(loss_of(scores) for scores in [call(model, part) for part in data])
-        gradients = [np.zeros(1)]
-        if model.training:
-            loss.backward()
-            gradients = [np.array(parameter.grad) for parameter in model.parameters()]
-        found.append(([float(loss)], gradients))
-    gaps.append(max(distance(found[0][0], found[1][0]), distance(found[0][1], found[1][1])))
-    with open(TRIAL["log"], "a") as log:
-        print(gaps[-1], distance(found[0][0], found[2][0]), file=log)
+    expected, outputs = [call(checker, part) for part in data], []
+    for part, scores in zip(data, expected):
+        outputs.append(call(compiled, part))
+        # At once, since a script that has shown a symptom is stopped at its next compiled call.
+        note(distance([float(loss_of(outputs[-1]))], [float(loss_of(scores))]))
+    ours, right = loss_and_gradients(compiled, outputs), loss_and_gradients(checker, expected)
+    alone = loss_and_gradients(drifter, [call(drifter, part) for part in data])
+    gaps.append(max(map(distance, ours, right)))
+    note(gaps[-1], distance(ours[0], alone[0]))
     checker.clear_gradients(False)
 
 

@@ -7,6 +7,7 @@ import re
 # As in "ValueError: (InvalidArgument) The shapes differ" or "NotFoundError: No such kernel".
 _NAMES_ITS_CLASS = re.compile(r"(\w+: )?(\(\w+\)|\w+Error:) \S")
 _DEVICE_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUSOLVER|CURAND|CU|Hip) error\b|\bcudaError\w+", re.I)
+_OPERATOR_TAG = re.compile(r"(\[operator < \S+ > error\]\s*)+")  # it follows every error of an op
 _LINE_CHARACTERS = 1000  # Paddle's longest messages of one line, which end with the advice, have about 500
 _ADVICE_LINES = 12
 
@@ -24,7 +25,7 @@ def lines_after_error(error: str) -> str:
     """Return what follows the line that says what happened. Paddle puts its hints and advice there."""
     lines, said = [line.strip() for line in error.splitlines() if line.strip()], error_line(error)
     places = [number for number, line in enumerate(lines) if line[:_LINE_CHARACTERS] == said]
-    after = lines[places[-1] + 1 :] if places else []
+    after = [line for line in lines[places[-1] + 1 :] if not _OPERATOR_TAG.fullmatch(line)] if places else []
     return "\n".join(line[:_LINE_CHARACTERS] for line in after[:_ADVICE_LINES])
 
 

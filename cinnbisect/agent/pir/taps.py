@@ -52,6 +52,18 @@ def copy_behind(point: Point, place: Any) -> Any:
     return paddle._C_ops.memcpy(point.value, TO_HOST)  # the card has no room for a second copy
 
 
+def _hold_back_loops(value: Any, copy: Any) -> None:
+    """A loop writes each iteration's condition over its first, and the executor does not know that.
+
+    It may run the tap after the loop, on another thread. So the loop gets its condition from the tap.
+    """
+    if value.dtype == paddle.bool:
+        for op in value.all_used_ops():
+            if op.name() == "pd_op.while" and op.operand_source(0).is_same(value):
+                ir.pir.set_insertion_point(op)
+                op.operand(0).set_source(paddle._C_ops.assign(copy))
+
+
 def _name_to_keep(point: Point, new_name: str) -> str | None:
     """Return the name under which a value can be read without a copy, if it can.
 
@@ -84,6 +96,7 @@ class Taps(Generic[Key]):
                 name = self._names[number]
                 kept = _name_to_keep(point, name) if keep and isinstance(place, ir.core.CPUPlace) else None
                 value = copy_behind(point, place) if kept is None else point.value
+                _hold_back_loops(point.value, value)
                 value.persistable = True  # lives in the root scope, which a call never clears
                 if kept in (None, name):
                     ir.pir.set_insertion_point_after(value.get_defining_op())

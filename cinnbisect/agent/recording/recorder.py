@@ -138,6 +138,9 @@ class Recorder:
             self._too_large[captured] = steps * _bytes_of(captured.ops, open_size) > self.settings.whole_bytes
         return self._too_large[captured]
 
+    def was_too_large(self, captured: Captured) -> bool:
+        return self._too_large.get(captured, False)
+
     def end_early(self) -> None:
         """Stop the base run of a large model, whose uncompiled program the compiled run executes anyway.
 

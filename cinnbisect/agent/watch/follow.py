@@ -7,8 +7,10 @@ from collections.abc import Callable
 from ..pir import ir
 from ..pir.taps import Taps
 from ..recording.recorder import WARM_UP_STEPS, Recorder
+from ..recording.writer import HeldCall
 from .differences import identical
 from .execution import Results, Snapshot, Variant, read_all
+from .inner_values import InnerValues
 from .program import Rerun, WatchedProgram
 
 
@@ -45,8 +47,15 @@ def record_again(
         state, after = graph["outputs"].get(f"state:{label}"), rerun.results[f"state:{label}"]
         if state is not None and (label in program.written or not identical(before, after)):
             tensors[state] = after
-    call = recorder.start_call(captured, step)
+    call = recorder.start_call(captured, step, held=recorder.was_too_large(captured))
     call.note(watched=True, rerun=True)
+    if isinstance(call, HeldCall):
+        call.add_and_save(tensors)
+        inner = InnerValues(call, program, snapshot, (recorder.settings.rtol, recorder.settings.atol))
+        reference = program.start_reference(snapshot, tapped=True)
+        inner.compare_with(reference, reference.backward(snapshot.gradients) if snapshot.gradients else {})
+        inner.keep_suspects(last=True)
+        return call.number
     call.add_all((value, *found) for value, found in sorted(tensors.items()))
     call.save()
     return call.number

@@ -78,7 +78,20 @@ class Rounding:
         """Leave out the gradients that are so small on both sides that they may be nothing but noise."""
         return {k: found for k, found in differences.items() if not _is_tiny_gradient(k, found, self._tiny)}
 
+    def _is_below_rounding(self, label: str, difference: Difference) -> bool:
+        """Say whether a gradient is off by less than the call's largest gradient rounds by.
+
+        Moving the inputs cannot show such noise where an op is flat. A saturated tanh is 1 for the ops, and
+        one step less for a correct kernel, and its gradient is then 0 or 1e-7.
+        """
+        if not label.startswith("grad:") or difference.off is None:
+            return False
+        step = min(self._program.epsilon, float(np.finfo(np.float32).eps))
+        gaps = np.abs(numbers(difference.actual) - numbers(difference.expected))
+        return bool(gaps.max() <= NOISE_FACTOR * step * self._tiny / RESIDUE_SHARE)
+
     def unexplained(self, differences: dict[str, Difference]) -> dict[str, Difference]:
+        differences = {k: found for k, found in differences.items() if not self._is_below_rounding(k, found)}
         tiny = differences.keys() - self.sizable(differences).keys()
         # The gradient of an attention key's bias is noise in every call. One experiment is enough to show it.
         left = {

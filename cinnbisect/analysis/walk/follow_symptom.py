@@ -81,14 +81,18 @@ def _judge_strictly(walk: Walk, unit: Unit) -> tuple[Fault | None, bool]:
         for base_value, tensor in value_map.readings.get(value, {}).items():
             cut = value_map.cut(attempt, [base_value])
             rulings.append((strict.rule(cut, base_value, tensor), cut, Pair(value, base_value)))
-            if rulings[-1][0].status == "agrees" and not cut.obstacle:
+            if not cut.obstacle and _is_as_accurate(rulings[-1][0]):
                 break
         else:
             cleared = False
-            if rulings and all(_is_less_accurate(ruling) for ruling, _, _ in rulings):
+            if rulings and all(ruling.confirmed and ruling.proof for ruling, _, _ in rulings):
                 return Fault([*attempt.chain, unit], *rulings[0], _INEXACT, "cure"), False
     return None, cleared
 
 
-def _is_less_accurate(ruling: Ruling) -> bool:
-    return ruling.confirmed and ruling.proof is not None and ruling.proof.favours != "compiled"
+def _is_as_accurate(ruling: Ruling) -> bool:
+    """Without a tolerance, a kernel also differs from its ops if it is the more accurate of the two."""
+    proof = ruling.proof
+    if proof is None or proof.ops_error is None or proof.kernel_error is None:
+        return ruling.status == "agrees"
+    return proof.kernel_error <= proof.ops_error
