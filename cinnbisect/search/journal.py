@@ -100,8 +100,8 @@ def _read(path: Path, question: str) -> JournalFile:
         ) from error
     if file.question != question:
         raise InputError(
-            f"{path.parent} holds an unfinished search of another script, profile or options. "
-            "Add --force to start over, or choose another --out."
+            f"{path.parent} holds an unfinished search of another script, profile or options, or one that "
+            "an older cinnbisect began. Add --force to start over, or choose another --out."
         )
     return file
 
