@@ -26,9 +26,9 @@ FAULTS = {
     "shifted": lambda x: np.roll(x, 1),
     "garbage": np.ones_like,
 }
-# For programs that a test spells out, and for the one fault that a compiler may also mean.
+# For programs that a test spells out, and for the faults that the walk alone need not find.
 MORE_OPS = {"add": lambda x, y: x + y, "zero": lambda x: 0 * x}
-MORE_FAULTS = {"sign": np.negative}
+MORE_FAULTS = {"sign": np.negative, "slight": lambda x: x * 1.0002}
 
 
 def fake_program(seed, length):

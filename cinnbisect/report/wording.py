@@ -245,6 +245,8 @@ def measured_error(group: Group, check: Check) -> float | None:
     unpaired = bool(group.outputs) and all(pair.base_value is None for pair in group.outputs)
     if check.base_call is None or unpaired or (check.status == "unchecked" and not check.error):
         return None
+    if check.status == "wrong" and check.error == 0:  # its wrong output was paired with no value of the base
+        return None
     return math.inf if check.error is None else check.error
 
 

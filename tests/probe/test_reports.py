@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ REPORTS = TESTS / "data" / "reports"
 SINE, FORCE, SCRIPT = (
     REPORTS / name for name in ("layout_sine_cse", "force_field_export", "predictor_script")
 )
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}  # oneDNN picks its kernels by processor
 ROUNDING = 1e-4  # the outputs are of size one, and the faults move them by more than that size
 
 
@@ -23,8 +25,9 @@ def truth(case):
     return json.loads((case / "truth.json").read_text())
 
 
-def on_model(command, case, out, *options):
-    done = cinnbisect(command, case / "model", "--inputs", case / "inputs.npz", "--out", out, *options)
+def on_model(command, case, out, *options, env=None):
+    words = [case / "model", "--inputs", case / "inputs.npz", "--out", out, *options]
+    done = cinnbisect(command, *words, env=env)
     return SimpleNamespace(done=done, out=out, report=report(out))
 
 
@@ -86,9 +89,20 @@ def test_a_script_is_checked_on_what_it_feeds_its_predictor(tmp_path):
 
 
 def test_the_force_fields_gradient_is_wrong_under_onednn(tmp_path):
-    found = on_model("probe", FORCE, tmp_path / "out", "--profile", "onednn").report
+    found = on_model("probe", FORCE, tmp_path / "out", "--profile", "onednn", env=AVX2).report
     assert found["verdict"] == "mismatch"
     assert set(found["findings"][0]["ops"]) & set(truth(FORCE)["ops"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+def test_with_avx512_the_predictor_gets_the_force_wrong_and_the_advice_cures_it(tmp_path):
+    """oneDNN's `matmul_grad` then gives garbage, ahead of the ops that the label names."""
+    found = on_model("probe", FORCE, tmp_path / "out")
+    assert found.report["findings"][0]["kernels"] == ["onednn_op.matmul_grad"]
+    advice = printed_advice(found.done)
+    assert sorted(advice) == [f'config.delete_pass("{name}")' for name in truth(FORCE)["passes"]]
+    assert gap(FORCE, *advice) < ROUNDING < gap(FORCE)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from fakes import fake_base_run, fake_compiled_run, fake_fuse, fake_program, fake_replayer
 from report.made_up import fake_runs
 from rich.cells import cell_len
 from support import BIN, ENV
@@ -13,6 +14,7 @@ from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.cli.parsers import build_parser
 from cinnbisect.report.group_text import print_groups
 from cinnbisect.report.terminal import Screen, print_result
+from cinnbisect.report.wording import measured_error
 
 STYLE = re.compile(r"\x1b\[[\d;]*m")
 
@@ -94,3 +96,15 @@ def parsers(parser):
 def test_every_help_has_an_example():
     for parser in parsers(build_parser()):
         assert re.search(rf"example:\n(  .*\n)*  .*{parser.prog} ", parser.format_help()), parser.prog
+
+
+def test_a_wrong_output_that_has_no_counterpart_is_not_shown_as_an_error_of_zero():
+    ops = fake_program(1, 8)
+    compiled, wrong = (
+        fake_compiled_run(ops, *fake_fuse(ops, 1), faults, data=(0, 1))
+        for faults in ({}, {3: "tail", 4: "scale"})
+    )
+    compiled.calls[1].tensors = wrong.calls[1].tensors
+    group = diff_runs(fake_base_run(ops, (0, 1)), compiled, replayer=fake_replayer).groups[3]
+    healthy, faulty = (measured_error(group, check) for check in group.checks)
+    assert (group.status, healthy < 1e-6, faulty) == ("wrong", True, None)

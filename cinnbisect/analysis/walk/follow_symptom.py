@@ -86,8 +86,17 @@ def _judge_strictly(walk: Walk, unit: Unit) -> tuple[Fault | None, bool]:
         else:
             cleared = False
             if rulings and all(ruling.confirmed and ruling.proof for ruling, _, _ in rulings):
-                return Fault([*attempt.chain, unit], *rulings[0], _INEXACT, "cure"), False
+                _, cut, pair = rulings[0]
+                note = _INEXACT if _passes_the_tolerance(walk, cut, pair) else ""
+                return Fault([*attempt.chain, unit], *rulings[0], note, "cure"), False
     return None, cleared
+
+
+def _passes_the_tolerance(walk: Walk, cut: Cut, pair: Pair) -> bool:
+    """The walk also passes over a kernel that is plainly wrong, if it reads another wrong kernel's output."""
+    assert pair.base_value is not None
+    tensor = walk.value_map.readings[pair.value][pair.base_value]
+    return walk.judge.rule(cut, pair.base_value, tensor).status == "agrees"
 
 
 def _is_as_accurate(ruling: Ruling) -> bool:
