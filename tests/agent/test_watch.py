@@ -62,6 +62,11 @@ def test_a_symptom_is_followed_to_its_kernel_and_cured(tmp_path, name, step, tur
         assert report(tmp_path / "loose")["verdict"] == "inconclusive"
 
 
+def test_a_fault_on_the_way_to_a_late_step_is_found(tmp_path):
+    result, _ = run_case(tmp_path, "last_batch", "--steps", "9")
+    assert (result["symptom"]["step"], result["findings"][0]["step"]) == (7, 7)
+
+
 def test_the_kernel_that_overwrites_a_returned_value_is_named(tmp_path):
     done = cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "returned_and_used")
     (finding,) = report(tmp_path)["findings"]
