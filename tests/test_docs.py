@@ -17,7 +17,7 @@ from cinnbisect.cli.parsers import build_parser
 from cinnbisect.pipeline.out_dir import OWNED, OutDir
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-QUICK = ("README.md", "nan-logs.md", "reports.md")  # the other pages are marked slow
+QUICK = ("README.md", "nan-logs.md")  # the other pages are marked slow
 NEEDS_TORCH = ("layers.md",)
 # These install packages, take many minutes, or stand for the reader's own code.
 NOT_RUN = re.compile(r"^make |\bpip |-m venv |\.venv-|benchmarks/|\bgpu\b|\bpaddle_model\b")

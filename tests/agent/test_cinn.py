@@ -109,6 +109,7 @@ def test_a_faulty_kernel_is_named_without_a_usable_dump(tmp_path, phase, dump):
     assert any("black boxes" in notice for notice in result["notices"])
 
 
+@slow
 def test_the_executors_call_of_cinn_is_covered_too(tmp_path):
     _, result = under_fake_cinn(tmp_path, form="executor 5 4", env=fake_cinn({"kind": "scale", "seed": 0}))
     (finding,) = result["findings"]
@@ -135,6 +136,7 @@ def test_doctor_on_this_wheel():
     assert done.stdout.count(" ok: ") == 2
 
 
+@slow
 def test_doctor_finds_its_fault_inside_a_fused_kernel():
     done = cinnbisect("doctor", env=fake_cinn())
     assert done.returncode == 0, done.stdout

@@ -7,6 +7,7 @@ from cinnbisect.formats.run_dir import open_run
 
 FORMS = TESTS / "scripts" / "forms.py"
 PLANT = TESTS / "plugins" / "plant.yaml"
+slow = pytest.mark.slow
 
 
 class Form:
@@ -45,12 +46,12 @@ class Form:
 @pytest.mark.parametrize(
     ("form", "faults"),
     [
-        ("sot_loop", {"sin_grad": "sot_loop"}),
+        pytest.param("sot_loop", {"sin_grad": "sot_loop"}, marks=slow),
         ("pylayer", {"sin": "pylayer forward", "cos": "pylayer backward"}),
-        ("branch", {"sin": "branch", "sin_grad": "branch"}),
-        ("dynamic", {"sin_grad": "plain"}),
-        ("mixed", {"sin": "plain"}),
-        ("fit", {"sin_grad": "plain"}),
+        pytest.param("branch", {"sin": "branch", "sin_grad": "branch"}, marks=slow),
+        pytest.param("dynamic", {"sin_grad": "plain"}, marks=slow),
+        pytest.param("mixed", {"sin": "plain"}, marks=slow),
+        pytest.param("fit", {"sin_grad": "plain"}, marks=slow),
         ("executor", {"sin_grad": "plain"}),
         ("dropout", {"sin": "plain"}),
     ],
@@ -104,13 +105,14 @@ def test_runs_on_different_data_are_judged_by_replay(tmp_path):
     assert runs.assert_found("sin_grad", "plain")["confirmed"]
 
 
-@pytest.mark.parametrize("form", ["long", "executor 100000"])
+@pytest.mark.parametrize("form", ["long", pytest.param("executor 100000", marks=slow)])
 def test_a_late_step_is_searched_although_the_runs_have_parted(tmp_path, form):
     runs = Form(tmp_path, form, "--steps", "0,500")
     finding = runs.assert_found("sin_grad", "plain")
     assert finding["steps"] == [0, 500]
 
 
+@slow
 def test_a_kernel_that_goes_wrong_on_a_later_call_is_found_at_a_late_step(tmp_path):
     """Which calls go wrong changes from run to run, so many late steps are recorded."""
     cinnbisect("run", FORMS, "--profile", "onednn", "--steps", "0,8-19", "--out", tmp_path, "--", "conv")
@@ -120,7 +122,14 @@ def test_a_kernel_that_goes_wrong_on_a_later_call_is_found_at_a_late_step(tmp_pa
     assert max(first["steps"]) >= 8
 
 
-@pytest.mark.parametrize("form", ["norms", "branch", "pylayer", "sot", "dynamic", "executor"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "norms",
+        "branch",
+        *(pytest.param(form, marks=slow) for form in ("pylayer", "sot", "dynamic", "executor")),
+    ],
+)
 def test_decomposition_raises_no_alarm(tmp_path, form):
     done = cinnbisect("run", FORMS, "--profile", "prim", "--out", tmp_path, "--", form)
     coverage = report(tmp_path)["coverage"]
@@ -140,6 +149,7 @@ def test_faults_that_hide_behind_a_mask_or_in_a_write_are_found(tmp_path):
     assert (swapped.returncode, "Swap the two" in swapped.stderr) == (2, True)
 
 
+@slow
 def test_a_whole_step_inside_sot_with_uninitialized_memory_matches_and_is_stopped(tmp_path):
     done = cinnbisect(
         "run", FORMS, "--profile", PLANT, "--watch", "2", "--out", tmp_path, "--", "backward_inside"

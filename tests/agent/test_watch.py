@@ -46,7 +46,7 @@ def test_watching_changes_no_bit_of_the_losses_statistics_or_arguments(tmp_path)
     [
         ("last_batch", 7, 0, "value"),
         ("half_precision_mean", 0, 0, "cure"),
-        ("first_iteration", 0, 0, "cure"),
+        pytest.param("first_iteration", 0, 0, "cure", marks=slow),
         pytest.param("fourth_call", 0, 3, "value", marks=slow),
         pytest.param("eval_after_training", 10, 0, "value", marks=slow),
         pytest.param("masked_logit", 0, 0, "value", marks=slow),
@@ -104,6 +104,7 @@ def test_a_frozen_parameter_and_a_tensor_given_twice_are_no_symptom(tmp_path):
     assert (watch["watched"], watch["symptom"], watch["unwatched"], watch["undecided"]) == (5, None, {}, "")
 
 
+@slow
 def test_a_script_that_fails_by_itself_after_the_recorded_steps_is_no_crash(tmp_path):
     done = cinnbisect("run", SCRIPT, "--profile", HARMLESS, "--out", tmp_path, "--", "fails_late")
     assert done.returncode == 0, done.stdout

@@ -212,6 +212,7 @@ def test_output_that_cannot_be_written_never_passes_for_a_verdict(recorded, tmp_
             refused(diff(unbuffered, stdout=full, stderr=subprocess.PIPE), "cannot print", "report.html")
 
 
+@pytest.mark.slow
 def test_an_out_whose_name_is_not_utf8(tmp_path):
     out = tmp_path / os.fsdecode("测试".encode("gbk"))
     options = ["--profile", TESTS / "plugins" / "plant.yaml", "--out", out]
@@ -228,6 +229,7 @@ def test_a_replay_that_is_killed_as_it_starts_is_not_taken_for_a_missing_paddle(
         replayer(None, {}, [], False)
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_odd_paths_crlf_and_another_locale(tmp_path):
     work = tmp_path / '训练 "it\'s" $(here)'
     work.mkdir()

@@ -158,7 +158,13 @@ def test_a_profiles_variables_win_and_unseeded_generators_agree(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", ["unsqueeze_axis_order", "cast_round_trip", "prim_lerp_weight", "prim_inf_norm"]
+    "case",
+    [
+        "cast_round_trip",
+        "prim_lerp_weight",
+        "prim_inf_norm",
+        pytest.param("unsqueeze_axis_order", marks=pytest.mark.slow),
+    ],
 )
 def test_a_real_fault_is_blamed_on_its_own_ops(tmp_path, case):
     folder = ACCURACY / f"cases/{case}"
@@ -199,6 +205,7 @@ def test_a_lost_write_in_place_is_a_finding(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_past_the_budget_a_fault_is_still_found_and_confirmed(tmp_path):
     options = ["--profile", PLANT, "--budget", "9MB", "--out", tmp_path, "--", "--one-scale"]
     done = cinnbisect("run", EXAMPLE, *options, env={"PLANT": "gelu_grad:1"})
@@ -228,6 +235,7 @@ def test_the_rank_that_makes_an_error_is_named_and_not_the_one_that_receives_it(
     assert [(f["ops"], f["ranks"]) for f in result["findings"]] == [(["pd_op.sin_grad"], [1])]
 
 
+@pytest.mark.slow
 def test_two_machines_record_into_one_directory(tmp_path):
     for name in ("base", "other"):
         ends = [f"127.0.0.1:{free_port()}" for _ in range(2)]

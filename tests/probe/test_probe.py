@@ -114,6 +114,7 @@ def test_a_crash_is_a_crash_in_the_predictor_too(models, tmp_path):
     assert "--tensors has nothing to show" in done.stdout
 
 
+@pytest.mark.slow
 def test_two_devices_with_an_lstm_bfloat16_and_nans(models, tmp_path):
     (log,) = ids_of(models / "text", "pd_op.log")
     options = "--devices", "cpu", "cpu", "--steps", "0,4", "--tensors", f"%{log}", "--out", tmp_path / "out"
@@ -154,6 +155,7 @@ def test_bad_options_cost_no_earlier_result(wrong, options, message):
     assert report(wrong.out) == wrong.report
 
 
+@pytest.mark.slow
 def test_the_advice_for_an_old_model_converts_it(models, tmp_path):
     old = shutil.copytree(models / "old", tmp_path / "old")
     done = cinnbisect("probe", old)

@@ -96,6 +96,7 @@ if os.path.exists("out/onednn"):
 """
 
 
+@pytest.mark.slow
 def test_a_heap_overrun_that_blocks_paddles_handler_is_a_crash_with_its_stack(tmp_path):
     (tmp_path / "train.py").write_text(OVERRUN)
     done = cinnbisect("run", "train.py", "--profile", "onednn", "--out", "out", cwd=tmp_path)

@@ -121,6 +121,7 @@ def test_a_gradient_that_only_prim_computes_is_reduced(tmp_path):
     assert "the gradient of lerp with prim decomposition" in reduced(tmp_path / "out")[1]
 
 
+@slow
 def test_a_segfault_in_a_pass_is_bisected_and_reduced(tmp_path):
     result = job("bisect", tmp_path / "out", "onednn", "segfault", "--base", "static")
     assert result["verdict"] == "crash"

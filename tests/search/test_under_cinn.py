@@ -80,6 +80,7 @@ def test_reduce_starts_from_the_kernels_body_and_fills_fresh_memory(found):
     assert run(sys.executable, found[0] / "repro" / "repro.py", env=fake_cinn()).returncode == 0
 
 
+@slow
 def test_a_crash_gives_cinns_error_its_group_the_users_line_and_a_denial_that_cures(tmp_path):
     """Denying ``exp``, the likeliest type, ends the crash but makes the kernel wrong."""
     crash = {"kind": "error", "holding": ["exp", "tanh"]}
