@@ -50,6 +50,7 @@ class Site:
     gradients: dict[int, int] | None = None
     given: frozenset[int] = frozenset()  # dropout masks, which are fed and never drawn
     crashes: bool = False  # so no value has to be compared
+    overwrites: bool = False  # the suspects compute their own results rightly, but destroy another value
     barred: set[int] = field(default_factory=set)  # ops that a growing cut must not take in
 
     @property
@@ -120,8 +121,12 @@ class Site:
     def _judged(self, made: list[int], leaving: list[int]) -> tuple[int, ...]:
         """Choose the outputs to compare: the wrong value, or once its op is dropped the suspects' others.
 
-        A neighbour's output is never compared, or the reduction could end at another fault than it began.
+        A neighbour's output is not compared, or the reduction could end at another fault than it began.
+        But an overwrite shows only in its neighbours, so all outputs count while the writer is in the cut.
         """
+        if self.overwrites:
+            has_writer = any(self.graph.producers[value] in self.suspects for value in made)
+            return tuple(leaving) if has_writer else ()
         if self.target in made:
             return (self.target,)
         own = [value for value in leaving if self.graph.producers[value] in self.suspects]
@@ -202,7 +207,7 @@ def finding_site(result: Result, base: Run, other: Run, decomposes: bool) -> Sit
     if not suspects:
         raise ReplayError("the finding names no op")
     site = Site(program, _calls(finding, pair, pairs), tuple(sorted(suspects)), target)
-    site.block = graph.nodes[max(suspects)].block
+    site.block, site.overwrites = graph.nodes[max(suspects)].block, finding.kind == "overwrite"
     fed = {feed.base_value for feed in finding.feeds}
     masks = (
         graph.nodes[index].outputs[-1] for index in suspects if graph.nodes[index].name == "pd_op.dropout"
