@@ -178,12 +178,20 @@ def test_a_fault_that_needs_its_neighbours_takes_them_in(tmp_path):
     assert "matmul → add → multiply" in reduced(tmp_path / "out")[1]
 
 
+def test_an_overwritten_output_is_reduced_with_its_writer(tmp_path):
+    script, out = TESTS / "agent" / "scripts" / "watched.py", tmp_path / "out"
+    cinnbisect("run", script, "--profile", "onednn", "--out", out, "--", "returned_and_used")
+    moved, printed = reduced(out)
+    assert "scale → sin" in printed
+    assert run(sys.executable, "repro.py", cwd=moved).returncode == 1
+
+
 @slow
 def test_a_fault_of_a_later_call_keeps_its_calls(tmp_path):
     filled = {"MALLOC_PERTURB_": "165"}  # the kernel reads freed memory, which may otherwise be intact
     assert job("run", tmp_path / "out", "onednn", "later_call thrice", env=filled)["findings"][0]["step"] > 0
     printed = reduced(tmp_path / "out")[1]
-    assert "2 of the same executor" in printed
+    assert re.search("[23] of the same executor", printed)  # the heap decides which later call goes wrong
     assert "  passes   conv2d_bias_fuse_pass\n" in printed  # and no idle pass that merely stirs the heap
 
 
