@@ -27,6 +27,10 @@ from .program import WatchedProgram
 # others move further, to be sure to cross any threshold that the compiled run has crossed.
 STEPS = (16, 16, 128, 128)
 HALF_PRECISION_STEPS = (1, 1, 2, 2)  # one step is already up to 0.8%
+# A large model's runs cost much time and memory, so it gets one experiment of each length. It gets the
+# others only if those leave no more than this share of the differing elements unexplained. That happens
+# when an experiment crosses further thresholds, whose jumps cancel the compiled run's in a few elements.
+NEARLY_EXPLAINED = 0.1
 # A kernel rounds at each of its ops, and in another order. In healthy training its noise reached nine
 # times that of the unfused ops, on gradients that should be zero.
 NOISE_FACTOR, HALF_PRECISION_NOISE_FACTOR = 16, 8
@@ -51,6 +55,10 @@ def _nudged(copy: ir.Copy, step: float, salt: int) -> ir.Copy:
     ), dtype
 
 
+def _count(elements: dict[str, NDArray[np.bool_]]) -> int:
+    return sum(int(np.count_nonzero(off)) for off in elements.values())
+
+
 def _largest_gradient(results: Results) -> float:
     gradients = (numbers(copy) for label, copy in results.items() if label.startswith("grad:"))
     return max(map(agreement.scale_of, gradients), default=0.0)
@@ -63,9 +71,8 @@ class Rounding:
         self._program, self._snapshot, self._expected = program, snapshot, expected
         half = program.epsilon > agreement.HALF_PRECISION
         steps = HALF_PRECISION_STEPS if half else STEPS
-        self._steps = (
-            steps[::2] if snapshot.thorough and snapshot.shared else steps
-        )  # a large model's runs are dear
+        self._is_large = bool(snapshot.thorough and snapshot.shared)
+        self._steps = steps[::2] + steps[1::2] if self._is_large else steps
         self._factor = HALF_PRECISION_NOISE_FACTOR if half else NOISE_FACTOR
         self._pairs: list[list[Results]] = []
         self._labels: set[str] = set()  # of the results that the pairs hold
@@ -100,7 +107,11 @@ class Rounding:
         if not self._labels >= left.keys():
             self._pairs, self._labels = [], self._labels | left.keys()
         open_elements = {label: found.off for label, found in left.items() if found.off is not None}
+        at_first = _count(open_elements)
         for number in range(len(self._steps)):
+            is_extra = self._is_large and number >= len(self._steps) // 2
+            if is_extra and _count(open_elements) > NEARLY_EXPLAINED * at_first:
+                break
             for label, off in list(open_elements.items()):
                 pair = [sample.get(label) for sample in self._pair(number)]
                 errors = [left[label].errors(s) for s in pair if s and same_type(s, left[label].expected)]
