@@ -129,6 +129,7 @@ def test_a_function_that_paddle_does_not_give_to_cinn_is_no_match(tmp_path):
     assert (done.returncode, "did not choose CINN" in done.stdout) == (125, True)
 
 
+@pytest.mark.slow
 def test_doctor_on_this_wheel():
     done = cinnbisect("doctor")
     assert done.returncode == 0, done.stdout

@@ -47,13 +47,13 @@ class Form:
     ("form", "faults"),
     [
         pytest.param("sot_loop", {"sin_grad": "sot_loop"}, marks=slow),
-        ("pylayer", {"sin": "pylayer forward", "cos": "pylayer backward"}),
+        pytest.param("pylayer", {"sin": "pylayer forward", "cos": "pylayer backward"}, marks=slow),
         pytest.param("branch", {"sin": "branch", "sin_grad": "branch"}, marks=slow),
         pytest.param("dynamic", {"sin_grad": "plain"}, marks=slow),
         pytest.param("mixed", {"sin": "plain"}, marks=slow),
         pytest.param("fit", {"sin_grad": "plain"}, marks=slow),
         ("executor", {"sin_grad": "plain"}),
-        ("dropout", {"sin": "plain"}),
+        pytest.param("dropout", {"sin": "plain"}, marks=slow),
     ],
 )
 def test_a_form_matches_when_healthy_and_its_fault_is_located(tmp_path, form, faults):
@@ -63,6 +63,7 @@ def test_a_form_matches_when_healthy_and_its_fault_is_located(tmp_path, form, fa
         assert runs.assert_found(op, mark)["confirmed"]
 
 
+@slow
 def test_sot_gives_the_line_inside_a_sublayer_and_says_what_ran_eagerly(tmp_path):
     runs = Form(tmp_path, "sot")
     result = runs.assert_healthy()
@@ -99,6 +100,7 @@ def test_a_nan_is_traced_to_the_group_that_makes_it(tmp_path):
     assert (finding["step"], finding["output"]["other_nan"]) == (0, 32)
 
 
+@slow
 def test_runs_on_different_data_are_judged_by_replay(tmp_path):
     runs = Form(tmp_path, "unseeded")
     assert any("different data" in notice for notice in runs.assert_healthy()["notices"])
@@ -137,6 +139,7 @@ def test_decomposition_raises_no_alarm(tmp_path, form):
     assert coverage["checked"] >= 0.95 * coverage["groups"]
 
 
+@slow
 def test_faults_that_hide_behind_a_mask_or_in_a_write_are_found(tmp_path):
     profile = tmp_path / "meddle.yaml"
     profile.write_text(f"compiler: {PLANT.with_suffix('.py')}:meddle")

@@ -106,6 +106,7 @@ def test_a_damaged_result_never_passes(work, tmp_path):
     assert done.returncode == 2 and "checksum" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_tracer_leaves_results_alone_and_its_calls_agree_with_float64(tmp_path):
     done = run(sys.executable, SCRIPTS / "many_apis.py", tmp_path / "trace", env={"PADDLE_TRAINER_ID": "3"})
     assert done.returncode == 0, done.stderr

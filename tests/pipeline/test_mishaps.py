@@ -109,7 +109,7 @@ paddle.optimizer.Adam.step = step(paddle.optimizer.Adam.step)
     [
         ("raise ValueError('broken kernel')", "crash", "broken kernel"),
         ("ctypes.string_at(0)", "crash", "SIGSEGV"),
-        ("time.sleep(600)", "crash", "still running after"),
+        pytest.param("time.sleep(600)", "crash", "still running after", marks=pytest.mark.slow),
         ("os.kill(os.getpid(), 9)", "inconclusive", "SIGKILL"),
         ("open('/dev/full', 'wb', 0).write(b'checkpoint')", "inconclusive", "ran out of disk"),
     ],
@@ -181,6 +181,7 @@ def test_a_reader_that_closes_the_pipe_is_not_taken_for_a_full_disk(tmp_path):
     assert report(tmp_path)["verdict"] == "match"
 
 
+@pytest.mark.slow
 def test_progress_says_why_a_step_does_not_end(tmp_path):
     words = [
         BIN / "cinnbisect",
@@ -381,6 +382,7 @@ def test_force_spares_a_users_file_inside_a_run(recorded, tmp_path):
     assert (tmp_path / "base" / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_replay_reaches_paddle_as_the_script_did(tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
     text = f'PYTHONPATH="$PYTHONPATH:{sysconfig.get_path("purelib")}" bare/bin/{TRAIN}'

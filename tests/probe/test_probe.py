@@ -90,6 +90,7 @@ def test_the_models_files_are_left_alone(wrong):
     assert contents(wrong.model) == wrong.before
 
 
+@pytest.mark.slow
 def test_a_healthy_conv_net_matches_in_plain_layout(models, tmp_path):
     done = cinnbisect("probe", models / "convs", "--shape", "1,3,6,10", "--out", tmp_path / "out")
     found = report(tmp_path / "out")
@@ -99,6 +100,7 @@ def test_a_healthy_conv_net_matches_in_plain_layout(models, tmp_path):
     assert np.load(tmp_path / "out/model/inputs.npz")["x"].shape == (1, 3, 6, 10)
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_crash_in_the_predictor_too(models, tmp_path):
     done = cinnbisect("probe", models / "leaky", *ONEDNN, "--tensors", 1, "--out", tmp_path / "out")
     found = report(tmp_path / "out")

@@ -15,7 +15,8 @@ def with_class(command, name, out, *rest):
     return cinnbisect(command, SCRIPT, *options, *rest, env=FULL_GRAPH)
 
 
-@pytest.mark.parametrize("command", ["run", pytest.param("bisect", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "bisect"])
 def test_the_class_is_compiled_and_passed_on(tmp_path, command):
     done = with_class(command, "Block", tmp_path)
     (finding,) = report(tmp_path)["findings"]

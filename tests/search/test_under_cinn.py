@@ -42,6 +42,7 @@ def test_diff_marks_its_advice_as_untried(found, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_bisect_starts_from_the_result_wherever_it_is_called(found, tmp_path):
     job("bisect", found[0], "--out", "search", env=fake_cinn(UNCLEARED), cwd=tmp_path)
     result = report(tmp_path / "search")
