@@ -82,6 +82,20 @@ def test_a_loop_is_searched_inside_and_its_early_iterations_are_unchecked(tmp_pa
     runs.assert_found("sin", "loop")
 
 
+def test_a_detached_tensor_is_recorded_before_its_buffer_is_reused(tmp_path):
+    script, out = TESTS / "scripts" / "detached.py", tmp_path / "base"
+    done = cinnbisect("record", script, "--profile", PLANT, "--as-base", "--steps", "0-99", "--out", out)
+    assert done.returncode == 0, done.stdout
+    digests = [
+        (call.tensors[node.inputs[0]].digest, call.tensors[node.outputs[0]].digest)
+        for call in open_run(out).calls
+        for node in call.program.ops.nodes
+        if node.name == "pd_op.share_data_"
+    ]
+    assert len(digests) == 1200  # a tap that may run late does so about once in a hundred
+    assert sum(tensor != detached for tensor, detached in digests) == 0
+
+
 def test_every_dtype_is_compared(tmp_path):
     runs = Form(tmp_path, "dtypes")
     assert not runs.assert_healthy()["notices"]

@@ -64,6 +64,19 @@ def _hold_back_loops(value: Any, copy: Any) -> None:
                 op.operand(0).set_source(paddle._C_ops.assign(copy))
 
 
+def _hold_back_readers_of_detached(value: Any, copy: Any) -> None:
+    """A tensor and its `detach()` share a buffer, and the executor does not know that.
+
+    It may run the tap of the detached one late, on another thread, when an op has reused the buffer.
+    Assigning the value to itself changes nothing, but it counts as a write: it waits for the tap, and the
+    value's readers wait for it.
+    """
+    maker = value.get_defining_op()
+    if maker is not None and maker.name() == "pd_op.share_data_":
+        ir.pir.set_insertion_point_after(copy.get_defining_op())
+        paddle._C_ops.assign_(value)
+
+
 def _name_to_keep(point: Point, new_name: str) -> str | None:
     """Return the name under which a value can be read without a copy, if it can.
 
@@ -97,6 +110,7 @@ class Taps(Generic[Key]):
                 kept = _name_to_keep(point, name) if keep and isinstance(place, ir.core.CPUPlace) else None
                 value = copy_behind(point, place) if kept is None else point.value
                 _hold_back_loops(point.value, value)
+                _hold_back_readers_of_detached(point.value, value)
                 value.persistable = True  # lives in the root scope, which a call never clears
                 if kept in (None, name):
                     ir.pir.set_insertion_point_after(value.get_defining_op())
