@@ -110,6 +110,9 @@ class Finding(Struct):
     # Whether the symptom went when the call ran again with the group's ops in place of its kernels.
     cured: bool | None = None  # None if that was not tried
     cure: str = ""  # the same in words
+    passes: list[str] = []  # the smallest set of passes that makes this fault, where that was searched
+    occurrences: int = 1  # how many kernels of the call are this same fault; the cure replaces them together
+    repeats: list[int] = []  # the groups of the other occurrences
 
 
 class Unchecked(Struct, frozen=True):
@@ -134,8 +137,11 @@ class Result(Struct, kw_only=True):
     coverage: Coverage
     symptom: Symptom | None = None
     watch: Watch | None = None  # None where no call could be checked against an uncompiled program
+    eager_watch: Watch | None = None  # of `to_static` against eager mode
     findings: list[Finding] = []
-    stage: str | None = None
+    stages: list[str] = []  # which of static, prim and compiler were compared
+    stages_left_out: list[str] = []
+    stage: str | None = None  # the one at fault
     passes: list[str] | None = None
     base: RunInfo
     other: RunInfo

@@ -50,6 +50,8 @@ class RunInfo(Struct):
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
     ended_early: bool = False  # a base run was stopped at its first call of a program too large to keep
     late_step: int | None = None  # the step of a failure that came after the recorded steps
+    exit_status: int | None = None  # the script's; None if it did not end by itself
+    bounded: bool = False  # the user gave --steps or --watch
 
 
 @dataclass(eq=False)
@@ -90,3 +92,5 @@ class Run:
     calls: list[Call] = field(default_factory=list)  # each process's in execution order
     watches: list[Watch] = field(default_factory=list)  # one for each process that watched
     symptoms: list[Symptom] = field(default_factory=list)  # the first of each process
+    eager_watches: list[Watch] = field(default_factory=list)  # likewise, of `to_static` against eager mode
+    eager_symptoms: list[Symptom] = field(default_factory=list)
