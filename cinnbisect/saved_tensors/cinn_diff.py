@@ -207,7 +207,6 @@ def compare_directories(base: Path, other: Path, tolerance: Tolerance) -> Assess
         finding.ops = result.groups[finding.group].ops
         finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
     result.steps, result.notices = [], [*result.notices, _LIMITS]
-    result.min_coverage = 1.0
     if not producers:
         result.rule_out_match("the two directories have no saved variable in common", first=True)
     elif result.unchecked:

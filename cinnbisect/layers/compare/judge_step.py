@@ -60,7 +60,6 @@ def judge_step(
     runs = Run(_info(base), [left for left, _ in calls]), Run(_info(other), [right for _, right in calls])
     result = walk_runs(*runs, rules.tolerance)
     _review(result, steps)
-    result.min_coverage = 1.0
     if result.unchecked:
         result.rule_out_match(_why_unchecked(result, other), first=True)
     if not result.groups:
