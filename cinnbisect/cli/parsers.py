@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cinnbisect import __version__
+from cinnbisect.runner.cases import script_of
 
 Parser = argparse.ArgumentParser
 
@@ -360,9 +361,10 @@ def _add_limits(parser: Parser) -> None:
 def _add_script(parser: Parser, base: bool = True) -> None:
     parser.add_argument(
         "script",
-        type=Path,
+        type=lambda text: script_of(Path(text)),
         metavar="SCRIPT",
-        help="a shell script, .py file or executable; its own arguments follow --",
+        help="a shell script, .py file or executable, whose own arguments follow --; or a file of unit "
+        "tests, a GraphNet sample or a LayerCase file",
     )
     parser.set_defaults(script_args=[])
     _add_profiles(parser, base)

@@ -1,0 +1,106 @@
+"""The script for a case that brings none: ``python run_case.py KIND FILE [ARGS]``.
+
+It runs as a user's script would, so it imports nothing of the agent. Paddle is imported late, because
+a case may set its flags first.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import sys
+import unittest
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+# What PaddleTest has called the function that makes a case's inputs. A file may leave one of them empty.
+INPUT_MAKERS = ("create_tensor_inputs", "create_paddle_inputs", "create_numpy_inputs")
+# GraphNet's own runner draws this share of the recorded deviation, which keeps deep models finite.
+SPREAD = 0.2
+
+
+def load(path: Path) -> ModuleType:
+    loader = importlib.machinery.SourceFileLoader(path.stem, str(path))
+    spec = importlib.util.spec_from_file_location(path.stem, path, loader=loader)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    loader.exec_module(module)
+    return module
+
+
+def draw(meta: dict[str, Any], generator: np.random.Generator) -> Any:
+    """Return an array for a tensor that a GraphNet sample describes by its data or its statistics."""
+    shape, dtype = [1 if size is None else size for size in meta["shape"]], meta.get("dtype", "float32")
+    low, high = (0, 1) if dtype == "bool" else (meta.get("min_val", 0), meta.get("max_val", 2))
+    if meta.get("data") is not None:
+        return np.reshape(meta["data"], shape)
+    if "float" not in dtype:
+        return generator.integers(low, high, shape, endpoint=True)
+    mean, deviation = meta.get("mean"), meta.get("std")
+    if mean is None or deviation is None:
+        return generator.uniform(low, high, shape)
+    return np.clip(generator.standard_normal(shape, "float32") * (deviation * SPREAD) + mean, low, high)
+
+
+def graphnet_sample(path: Path) -> tuple[Any, list[Any]]:
+    import inspect
+
+    import paddle
+
+    layer, generator, tensors = load(path).GraphModule(), np.random.default_rng(0), {}
+    for file in ("weight_meta.py", "input_meta.py"):
+        for meta in (vars(c) for c in vars(load(path.with_name(file))).values() if isinstance(c, type)):
+            array, dtype = np.asarray(draw(dict(meta), generator)), meta.get("dtype", "float32")
+            tensors[meta["name"]] = paddle.to_tensor(array).astype(dtype)
+    return layer, [tensors[name] for name in inspect.signature(layer.forward).parameters]
+
+
+def layer_case(path: Path) -> tuple[Any, list[Any]]:
+    module = load(path)
+    import paddle
+
+    made = (getattr(module, name)() for name in INPUT_MAKERS if hasattr(module, name))
+    inputs = next((inputs for inputs in made if len(inputs)), ())
+    return module.LayerCase(), [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs]
+
+
+def _floats(nest: Any) -> list[Any]:
+    import paddle
+
+    return [x for x in paddle.utils.flatten(nest) if isinstance(x, paddle.Tensor) and x.is_floating_point()]
+
+
+def call(layer: Any, inputs: list[Any], train: bool) -> None:
+    import paddle
+
+    layer.train() if train else layer.eval()
+    for tensor in _floats(inputs):
+        tensor.stop_gradient = not train
+    if train:  # an op may write to its input, which a leaf that needs a gradient does not allow
+        inputs = [x.clone() if isinstance(x, paddle.Tensor) else x for x in inputs]
+    with paddle.set_grad_enabled(train):
+        outputs = paddle.jit.to_static(layer, full_graph=True)(*inputs)
+    if ends := [x for x in _floats(outputs) if train and not x.stop_gradient]:
+        # Equal gradients would hide a wrong order of elements, and behind a softmax they cancel.
+        generator = np.random.default_rng(1)
+        seeds = [
+            paddle.to_tensor(generator.standard_normal(x.shape, "float32")).astype(x.dtype) for x in ends
+        ]
+        paddle.autograd.backward(ends, seeds)
+
+
+def main(kind: str, file: str, *args: str) -> None:
+    path = Path(file)
+    sys.path[0], sys.argv = str(path.parent), [file, *args]
+    if kind == "unittest":
+        unittest.main(load(path))
+    else:
+        call(*(graphnet_sample if kind == "graphnet" else layer_case)(path), train="--train" in args)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
