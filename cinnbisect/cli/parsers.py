@@ -48,6 +48,9 @@ def _run(subparsers: Any) -> None:
     )
     parser = _add_command(subparsers, "run", summary, example, "run:run")
     _add_script(parser)
+    parser.add_argument(
+        "--base-python", metavar="PYTHON", help="run the base on another build of Paddle (default: --python)"
+    )
     _add_tolerance(parser)
 
 
@@ -358,6 +361,12 @@ def _add_limits(parser: Parser) -> None:
     )
 
 
+def _add_train(parser: Parser) -> None:
+    parser.add_argument(
+        "--train", action="store_true", help="add the backward pass to a GraphNet sample or a LayerCase file"
+    )
+
+
 def _add_script(parser: Parser, base: bool = True) -> None:
     parser.add_argument(
         "script",
@@ -368,6 +377,7 @@ def _add_script(parser: Parser, base: bool = True) -> None:
     )
     parser.set_defaults(script_args=[])
     _add_profiles(parser, base)
+    _add_train(parser)
     parser.add_argument(
         "--to-static", metavar="CLASS", help="a layer class to compile, if the script never calls to_static"
     )

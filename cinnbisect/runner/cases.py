@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from cinnbisect import agent
+from cinnbisect.model.errors import InputError
 
 Kind = Literal["script", "graphnet", "layercase", "unittest", "pytest"]
 WITHOUT_A_LOOP = ("graphnet", "layercase")  # the kinds to which --train adds the backward pass
@@ -93,3 +95,13 @@ def python_arguments(path: Path) -> list[str]:
     if kind == "pytest":
         return ["-m", "pytest", "-p", "no:cacheprovider", file]
     return [file] if kind == "script" else [str(_DRIVER), kind, file]
+
+
+def arguments(path: Path, given: Sequence[str], train: bool) -> list[str]:
+    """Return a case's own arguments."""
+    if train and kind_of(path) not in WITHOUT_A_LOOP:
+        raise InputError(
+            f"--train is for a GraphNet sample or a LayerCase file, and {path} is neither. "
+            "Leave it out, or put it after -- if it is the script's own."
+        )
+    return [*given, "--train"] if train else list(given)
