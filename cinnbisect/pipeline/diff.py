@@ -18,6 +18,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.advice import suggest_untried
+from cinnbisect.runner.compilers import compiler_of
 from cinnbisect.runner.replayer import PaddleReplayer
 
 # Of the variables that a run names, replay takes only these: a run from elsewhere is data.
@@ -64,7 +65,7 @@ def assess_runs(base: StoredRun, other: StoredRun, tolerance: Tolerance, python:
         note_cure(result.findings, result.groups, call, trials)
     if other.info.compiler == base.info.compiler == "none":
         result.notices.append("neither run was compiled")
-    if other.info.settings.get("compiler") == "cinn" and not is_eager(base):
+    if compiler_of(other.info).deny_flag and not is_eager(base):
         suggest_untried(result.findings, result.groups, base)
     return result
 

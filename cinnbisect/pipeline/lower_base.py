@@ -17,7 +17,7 @@ FAILED_BASE = "failed-base"  # the directory that keeps the default base's log
 
 
 def _bases_below(base: Profile) -> list[Profile]:
-    names = ["static"] * (base.prim or base.cinn_backend or base.compiler != "none") + ["eager"]
+    names = ["static"] * (base.prim or base.cinn_backend or base.kind.compiles) + ["eager"]
     return [] if base.eager else [load_profile(name).replace(env=base.env) for name in names]
 
 

@@ -70,7 +70,7 @@ def _add_predictor(stages: Checked, checked: Checked, out: OutDir) -> None:
 def _check_model(subject: Subject, env: Env, journal: Journal, out: OutDir) -> Checked:
     """Judge a saved model in the Predictor alone. If ``env`` has no profile yet, this chooses it."""
     with PredictorWorker(find_python(env.python), env.profile.env, env.timeout) as worker:
-        no_cinn = worker.why_no_cinn() if env.profile.compiler == "cinn" else ""
+        no_cinn = worker.why_no_cinn() if env.profile.kind.is_backend else ""
         if not no_cinn:
             return _check(subject, env, worker, journal, out)
     env.fall_back(CinnUnavailable(env.profile, no_cinn, worker.device))
@@ -98,7 +98,7 @@ def _is_final(checked: Checked, env: Env) -> bool:
             env.given_profile, env.given_base
         )
     # CINN's own passes cannot be deleted. The stages can narrow such a fault to op types.
-    has_passes = bool(examination.summary.cause.passes) or profile.compiler != "cinn"
+    has_passes = bool(examination.summary.cause.passes) or not profile.kind.generates_kernels
     return profile_settings.stands_for_predictor(profile) and has_passes
 
 

@@ -10,6 +10,8 @@ import re
 import shutil
 import time
 
+from cinnbisect.agent.common import minimize
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Oracle, smallest_subset
 from cinnbisect.agent.common.predictor_config import Setting
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Array
@@ -19,9 +21,6 @@ from cinnbisect.probe.model_files import SavedModel
 from cinnbisect.probe.predictor import Case
 from cinnbisect.report import wording
 from cinnbisect.runner.launch import Progress
-from cinnbisect.search import oracle
-from cinnbisect.search.minimize import smallest_subset
-from cinnbisect.search.oracle import FLAKY_RUNS, Choice, Oracle
 
 # The last pass before the ops are lowered to kernels, after which the printed program no longer names them.
 _LAST_REWRITE = "replace_fetch_with_shadow_output_pass"
@@ -77,7 +76,7 @@ class ModelShrinker:
         names = _PRINTED_OP.findall(log.partition(f"after {_LAST_REWRITE}")[2])
         return [name for name in names if not _NO_KERNEL.fullmatch(name)]
 
-    def _try_ops(self, ops: Choice) -> oracle.Answer:
+    def _try_ops(self, ops: Choice) -> minimize.Answer:
         """A cut that cannot be run counts as good, like any other that does not show the fault."""
         if time.monotonic() > self._deadline:
             self.finished = False

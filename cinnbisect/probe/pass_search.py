@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Needed, Oracle, needed_steps
 from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
 from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.predictor import Prediction, deleting
 from cinnbisect.search.journal import Journal, TrialOutcome
-from cinnbisect.search.minimize import Needed, needed_steps
-from cinnbisect.search.oracle import FLAKY_RUNS, Choice, Oracle
 
 CURE_RUNS = 2  # a fault that reads stale memory can hide once, so a cure must hold in a second Predictor
 # Deleting this takes every remaining op away from oneDNN, which costs more speed than any other pass.

@@ -18,7 +18,7 @@ _GPU_POOL_MEGABYTES = 100  # to start with; the pool grows as needed
 
 def stands_for_predictor(profile: Profile) -> bool:
     """Say whether a profile is about optimisations that the Predictor has, unlike ``prim`` or a plugin."""
-    return profile.compiler in ("passes", "cinn") or bool(profile.delete_passes)
+    return bool(profile.kind.predictor_switch or profile.delete_passes)
 
 
 def asks_about_profile(profile: Profile | None, base: Profile | None) -> bool:
@@ -31,7 +31,7 @@ def asks_about_profile(profile: Profile | None, base: Profile | None) -> bool:
 
 def deleted_by(profile: Profile) -> list[str]:
     """A list of passes that leaves out some of ``onednn`` leaves them out of the Predictor too."""
-    usual = load_profile("onednn").passes if profile.compiler == "passes" else ()
+    usual = load_profile("onednn").passes if profile.kind.has_passes else ()
     return list(
         dict.fromkeys([*profile.delete_passes, *(name for name in usual if name not in profile.passes)])
     )
@@ -41,7 +41,7 @@ def case_of(
     subject: Subject, profile: Profile, devices: Sequence[str], steps: Steps, worker: PredictorWorker
 ) -> Case:
     """``devices`` are that of the unoptimised Predictor and that of the other, if the user chose them."""
-    cinn = profile.compiler == "cinn"
+    cinn = profile.kind.is_backend
     for_cpu = "onednn" in " ".join([*profile.passes, *profile.delete_passes])
     reference, settings = map(_placing, devices or ["cpu" if for_cpu else worker.device] * 2)
     if cinn or not settings:

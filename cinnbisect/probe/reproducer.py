@@ -11,6 +11,7 @@ import jinja2
 from msgspec import Struct
 
 from cinnbisect.agent.common.agreement import DEFAULT_RTOL
+from cinnbisect.agent.common.minimize import FLAKY_RUNS
 from cinnbisect.agent.common.predictor_config import PARAMETERS, PROGRAM, REPEATED, Setting
 from cinnbisect.formats import run_files
 from cinnbisect.model.comparison import Tolerance
@@ -28,7 +29,6 @@ from cinnbisect.report import wording
 from cinnbisect.runner.env import COMPILE_SECONDS
 from cinnbisect.runner.launch import Progress
 from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, surroundings
-from cinnbisect.search.oracle import FLAKY_RUNS
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.reproducer import SCRIPT, TEMPLATES
 

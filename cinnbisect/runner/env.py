@@ -37,11 +37,11 @@ def recordings_share(budget: int) -> float:
 
 def watch_reference(profile: Profile, base: Profile) -> str:
     """Say what each call is checked against: the program as the base runs it, if the agent can build that."""
-    if base.compiler != "none":
+    if base.kind.compiles:
         return ""
     if (profile.prim or profile.cinn_backend) and not (base.prim or base.cinn_backend):
         return "undecomposed"
-    return "" if profile.compiler == "none" else "uncompiled"
+    return "uncompiled" if profile.kind.compiles else ""
 
 
 class Env:

@@ -115,7 +115,7 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     env.setdefault("MALLOC_ARENA_MAX", "1")
     if launch.path_first:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
-    if profile.compiler == "cinn":
+    if profile.kind.generates_kernels:
         env.setdefault(SOURCE_FLAG, str(scratch / "kernels.cu"))  # the agent renames it for each process
     if launch.logs_groups:
         env |= cinn_log.LOG_EACH_GROUP

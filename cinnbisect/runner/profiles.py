@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from cinnbisect.formats.yaml_file import read_mapping, suggestion
 from cinnbisect.model.errors import InputError
+from cinnbisect.runner.compilers import BY_NAME, NONE, PASSES, Compiler, compiler_named
 
 MAX_EXTENDS = 16
 
@@ -38,6 +40,33 @@ class Profile(Struct, frozen=True):
         return msgspec.structs.replace(self, **changes)
 
     @property
+    def kind(self) -> Compiler:
+        return compiler_named(self.compiler)
+
+    @property
+    def decomposes(self) -> bool:
+        return self.prim or self.cinn_backend
+
+    @property
+    def is_unfused(self) -> bool:
+        """Say whether the compiler only rewrites the graph, and makes no kernels."""
+        return self.env.get(self.kind.unfused_flag, "0").lower() in ("1", "true")
+
+    @property
+    def active_passes(self) -> tuple[str, ...]:
+        """A base keeps the list of the profile that it comes from, and runs none of it."""
+        return self.passes if self.kind.has_passes else ()
+
+    def with_env(self, variables: Mapping[str, str]) -> Profile:
+        return self.replace(env={**self.env, **variables})
+
+    def with_passes(self, passes: Sequence[str]) -> Profile:
+        return self.replace(passes=tuple(passes), compiler=(PASSES if passes else NONE).name)
+
+    def uncompiled(self) -> Profile:
+        return self.replace(compiler=NONE.name)
+
+    @property
     def plugin(self) -> Path | None:
         """The file of a compiler that is given as ``FILE.py:FUNCTION``."""
         file = self.compiler.rpartition(":")[0]
@@ -46,23 +75,20 @@ class Profile(Struct, frozen=True):
     def default_base(self) -> Profile:
         if self.base is not None:
             return load_profile(self.base)
-        return self.replace(name="base", compiler="none")
+        return self.uncompiled().replace(name="base")
 
     def describe(self) -> str:
         """Name the compiler that really runs."""
         if self.eager:
             return "none (eager)"
-        path, _, function = self.compiler.rpartition(":")
-        unfused = self.env.get("FLAGS_enable_fusion_fallback", "0").lower() in ("1", "true")
-        names = {
-            "cinn": "CINN's rewrites, without its kernels" if unfused else "CINN",
-            "passes": f"{len(self.passes)} Paddle pass{'' if len(self.passes) == 1 else 'es'}",
-            "none": "none",
-        }
-        name = names.get(self.compiler) or f"{Path(path).name}:{function}"
-        return (
-            ("decomposition only" if name == "none" else f"decomposition, then {name}") if self.prim else name
-        )
+        if not self.kind.compiles and self.prim:
+            return "decomposition only"
+        name = self.kind.title or Path(self.compiler).name
+        if self.kind.has_passes:
+            name = f"{len(self.passes)} Paddle pass{'' if len(self.passes) == 1 else 'es'}"
+        elif self.is_unfused:
+            name = f"{name}'s rewrites, without its kernels"
+        return f"decomposition, then {name}" if self.prim else name
 
 
 _KEYS = [name for name in Profile.__struct_fields__ if name not in ("name", "reference")]
@@ -91,12 +117,11 @@ def load_profile(reference: str | Path) -> Profile:
     """Load a built-in profile by its name, or the user's own by its path."""
     path = _locate(str(reference), Path())
     profile = _convert(path, _resolve(path, ()))
-    if profile.compiler == "passes" and not profile.passes:
+    if profile.kind.has_passes and not profile.passes:
         raise InputError(f"{path}: `compiler: passes` needs a list under `passes:`.")
-    if profile.compiler == "passes":
-        kept = tuple(name for name in profile.passes if name not in profile.delete_passes)
-        profile = profile.replace(passes=kept, compiler="passes" if kept else "none")
-    return profile.replace(cinn_backend=profile.cinn_backend or profile.compiler == "cinn")
+    if profile.kind.has_passes:
+        profile = profile.with_passes([name for name in profile.passes if name not in profile.delete_passes])
+    return profile.replace(cinn_backend=profile.cinn_backend or profile.kind.is_backend)
 
 
 def profile_files(reference: str) -> list[Path]:
@@ -142,7 +167,7 @@ def _resolve(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         {} if parent is None else _resolve(_located_from(path, "extends", str(parent)), (*children, path))
     )
     merged = {**inherited, **fields, "env": {**inherited.get("env", {}), **fields["env"]}}
-    if fields.get("passes") and "compiler" not in fields and merged.get("compiler") != "passes":
+    if fields.get("passes") and "compiler" not in fields and merged.get("compiler") != PASSES.name:
         raise InputError(f"{path}: `passes:` has no effect without `compiler: passes`. Add that line.")
     return merged
 
@@ -171,11 +196,11 @@ def _variables(path: Path, env: object) -> dict[str, str]:
 
 
 def _compiler(path: Path, compiler: str) -> str:
-    if compiler.lower() in ("cinn", "passes", "none"):
+    if compiler.lower() in BY_NAME:
         return compiler.lower()
     file, _, function = compiler.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
-        hint = suggestion(compiler, ["cinn", "passes", "none", "FILE.py:FUNCTION"])
+        hint = suggestion(compiler, [*BY_NAME, "FILE.py:FUNCTION"])
         raise InputError(f"{path}: unknown compiler {compiler!r}. {hint}")
     plugin = path.parent / Path(file).expanduser()
     if not plugin.is_file():

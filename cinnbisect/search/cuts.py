@@ -10,6 +10,7 @@ from functools import cached_property
 
 import networkx as nx
 
+from cinnbisect.agent.common.minimize import Choice
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import ReplayError
@@ -18,7 +19,6 @@ from cinnbisect.model.result import Finding, Result
 from cinnbisect.model.run import Program, Run
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import compare
-from cinnbisect.search.oracle import Choice
 
 # Some kernels go wrong only once they have cached something. Every such fault seen so far showed by
 # the third call.

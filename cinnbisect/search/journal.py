@@ -17,11 +17,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from cinnbisect.agent.common.minimize import Answer
 from cinnbisect.formats import run_files
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.launch import Progress
-from cinnbisect.search.oracle import Answer
 
 JOURNAL = "bisect.json"
 

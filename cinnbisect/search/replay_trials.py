@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from cinnbisect.agent.common.error_text import error_class, error_line
+from cinnbisect.agent.common.minimize import Choice
 from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.formats.run_dir import open_run
@@ -31,7 +32,6 @@ from cinnbisect.runner.worker import Reply
 from cinnbisect.search.cuts import Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, Kind, TrialOutcome, crash_cause
 from cinnbisect.search.kernel_site import kernel_site
-from cinnbisect.search.oracle import Choice
 from cinnbisect.search.reproducer import SCRIPT, Reproducer
 from cinnbisect.search.worker import TrialWorker, switches_a_stage
 
@@ -60,7 +60,7 @@ def recorded_profile(result: Result, path: Path) -> Profile:
         profile = msgspec.convert(result.other.settings, Profile)
     except msgspec.ValidationError as error:
         raise InputError(f"{path / REPORT} has a damaged profile: {error}. Give --profile.") from error
-    if profile.compiler not in ("none", "passes", "cinn"):
+    if profile.kind.is_users_code:
         raise InputError(
             f"the run's compiler is a plugin, and code that a run names is never loaded unasked. "
             f"If you trust it, add --profile {profile.reference}"
@@ -125,7 +125,7 @@ class ReplayTrials:
         if not result.findings:
             raise ReplayError("a result is wrong, but no group was named")
         other = open_run(Path(result.other.path))
-        if profile.compiler == "cinn":
+        if profile.kind.generates_kernels:
             with contextlib.suppress(ReplayError):  # the user's own ops come next
                 yield self._kernel_site(other, profile)
         yield finding_site(result, base, other, self._decomposes)

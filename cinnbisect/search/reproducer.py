@@ -88,13 +88,13 @@ class Reproducer:
     def title(self) -> str:
         profile, kind = self.profile, self.failure.kind
         stages = ["prim decomposition"] if profile.prim else []
-        if profile.compiler == "passes":
+        if profile.kind.has_passes:
             stages.append(
                 listed(profile.passes)
                 if len(profile.passes) <= _TITLE_PASSES
                 else f"{len(profile.passes)} passes"
             )
-        elif profile.compiler != "none":
+        elif profile.kind.compiles:
             stages.append(profile.replace(prim=False).describe())
         what = {"values": "Different values from", "type": "Different shape or dtype from", "hang": "Hang in"}
         ops = (
@@ -107,7 +107,7 @@ class Reproducer:
     @property
     def _fills_memory(self) -> bool:
         """A generated kernel may read memory that it never wrote, and a later call memory that was freed."""
-        return self.calls > 1 or self.profile.compiler == "cinn"
+        return self.calls > 1 or self.profile.kind.generates_kernels
 
     def _is_parameter(self, value: int) -> bool:
         return value in self.site.parameters and min(self.site.graph.values[value].shape, default=0) >= 0
@@ -190,7 +190,7 @@ class Reproducer:
             "modules": [name for name, used in modules.items() if used],
             "env": env,
             "decomposes": profile.prim,
-            "compiler": "plugin" if file else profile.compiler,
+            "compiler": profile.kind.name,
             "passes": list(profile.passes),
             "plugin": {
                 "directory": plugins or str(Path(file).parent),

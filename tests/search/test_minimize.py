@@ -7,10 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cinnbisect.agent.common.minimize import (
+    FLAKY_RUNS,
+    Oracle,
+    clean_calls_needed,
+    needed_steps,
+    smallest_cure,
+    smallest_subset,
+)
 from cinnbisect.model.errors import InputError
 from cinnbisect.search.journal import Journal, TrialOutcome
-from cinnbisect.search.minimize import needed_steps, smallest_subset
-from cinnbisect.search.oracle import FLAKY_RUNS, Oracle
 
 
 @st.composite
@@ -119,6 +125,29 @@ def test_a_trial_that_cannot_tell_is_tried_once_more():
 def test_every_innocent_op_is_dropped(pipeline):
     count, guilty = pipeline
     assert smallest_subset(tuple(range(count)), Oracle(needing(guilty))) == tuple(sorted(guilty))
+
+
+@given(pipelines(), st.lists(st.sets(st.integers(0, 59)), max_size=3))
+def test_the_smallest_cure_is_found_whatever_was_thought_likely(pipeline, likely):
+    (count, needed), asked = pipeline, []
+    cure = smallest_cure(range(count), lambda chosen: asked.append(chosen) or needed <= set(chosen), likely)
+    assert (cure.items, cure.complete) == (tuple(sorted(needed)), True)
+    assert asked == list(cure.trials)
+    assert () not in asked
+
+
+def test_a_likely_item_that_cures_takes_one_trial():
+    assert smallest_cure("abcdef", lambda chosen: "d" in chosen, ["d"]).trials == {("d",): True}
+
+
+def test_when_trials_run_out_the_cure_is_the_smallest_set_that_was_seen_to_work():
+    cure = smallest_cure("abcdefgh", lambda chosen: "c" in chosen, limit=3)
+    assert (cure.items, cure.complete, len(cure.trials)) == (tuple("abcd"), False, 3)
+    assert smallest_cure("abc", lambda _: False).items is None
+
+
+def test_a_rarer_fault_takes_more_clean_calls_to_call_it_cured():
+    assert [clean_calls_needed(*seen) for seen in [(16, 16), (1, 1), (3, 16)]] == [2, 13, 34]
 
 
 @given(pipeline=pipelines(), stop=st.integers(0, 6))

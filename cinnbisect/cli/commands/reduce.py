@@ -63,7 +63,7 @@ def _of_program(args: argparse.Namespace) -> Answer:
     )
     reproducer = done.reproducer
     form = "in Python" if done.in_python else "as a saved program"
-    passes = reproducer.profile.passes if reproducer.profile.compiler == "passes" else ()
+    passes = reproducer.profile.active_passes
     rows = [
         ("ops", f"{len(reproducer.op_names)}, {form}: {wording.op_chain(reproducer.op_names)}"),
         ("passes", wording.listed(passes)),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.minimize import smallest_cure
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.result import Result
 from cinnbisect.pipeline import advice
@@ -13,8 +14,6 @@ from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.bisect.script_trials import ScriptTrials
 from cinnbisect.search.bisect.stages import Ladder, RungResult
 from cinnbisect.search.journal import Journal, TrialOutcome
-from cinnbisect.search.minimize import fewest_steps
-from cinnbisect.search.oracle import Oracle
 
 # Each trial compiles the model again. The likeliest type alone, all of a kernel's types, and a bisection
 # among up to 16 of them take 7 trials, and one more may be needed to see the fault come back.
@@ -59,9 +58,7 @@ class DenialSearch:
             any(self._cures((name,)) for name in suspects)
 
     def _shrink(self, pool: Names) -> None:
-        # The minimizer shrinks whatever it is told is "bad", which here is a denial that cures.
-        oracle = Oracle(lambda choice: "bad" if self._cures(tuple(pool[n] for n in choice)) else "good")
-        fewest_steps(len(pool), oracle)
+        smallest_cure(pool, self._cures)
 
     def _cures(self, names: Names) -> bool:
         if names not in self.tried:

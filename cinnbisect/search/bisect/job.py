@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Needed, Oracle, needed_steps
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.runner.profiles import Profile, load_profile
@@ -14,8 +15,6 @@ from cinnbisect.search.bisect.script_trials import ScriptTrials
 from cinnbisect.search.bisect.stages import Ladder, RungResult, stage_of
 from cinnbisect.search.bisect.summary import Bisection, Rung
 from cinnbisect.search.journal import Journal, TrialOutcome
-from cinnbisect.search.minimize import Needed, needed_steps
-from cinnbisect.search.oracle import FLAKY_RUNS, Choice, Oracle
 from cinnbisect.search.replay_trials import decomposes
 
 # Makes a command line for the script from a profile and a base. The flag says that it only records.

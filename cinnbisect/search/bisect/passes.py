@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.minimize import Answer, Choice, Needed, Oracle, needed_steps
 from cinnbisect.model.result import Result
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.bisect.stages import stage_of
 from cinnbisect.search.journal import Journal
-from cinnbisect.search.minimize import Needed, needed_steps
-from cinnbisect.search.oracle import Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import ReplayTrials
 from cinnbisect.search.worker import TrialWorker
 

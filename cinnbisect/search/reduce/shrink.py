@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Answer, Choice, Oracle, needed_steps, smallest_subset
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.model.errors import InconclusiveError, ReplayError
 from cinnbisect.model.result import Result
@@ -17,8 +18,6 @@ from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, surroundings
 from cinnbisect.search.journal import Journal
-from cinnbisect.search.minimize import needed_steps, smallest_subset
-from cinnbisect.search.oracle import FLAKY_RUNS, Answer, Choice, Oracle
 from cinnbisect.search.replay_trials import Candidate, ReplayTrials, recorded_profile
 from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, Reproducer
 from cinnbisect.search.worker import TrialWorker, on_the_runs_card
@@ -83,7 +82,7 @@ class _Shrinker:
 
     def run(self) -> None:
         self._drop_ops()
-        if self.best.profile.compiler == "passes" and len(self.best.profile.passes) > 1:
+        if len(self.best.profile.active_passes) > 1:
             self._drop_passes()
             self._drop_ops()
         for calls in range(1, self.best.calls):
@@ -192,7 +191,7 @@ def _write_report(
             for value, name in reproducer.input_names.items()
         ],
         ops=wording.listed(reproducer.op_names),
-        passes=", ".join(f"`{name}`" for name in profile.passes if profile.compiler == "passes"),
+        passes=", ".join(f"`{name}`" for name in profile.active_passes),
         env=", ".join(f"`{name}={value}`" for name, value in profile.env.items()),
         calls=reproducer.calls,
         output=output,

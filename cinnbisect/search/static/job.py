@@ -22,6 +22,7 @@ from cinnbisect.model.run import Call
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report import wording
+from cinnbisect.runner.compilers import compiler_of
 from cinnbisect.runner.launch import Progress
 from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, surroundings
 from cinnbisect.search.journal import Journal, Kind
@@ -129,7 +130,7 @@ class _Search:
                     return case, replace(setup, may_write_inputs=trials.wrote_inputs), snapshots[-1]
                 lost = wording.listed(snapshots[-1].left_out)
                 reasons.append(outcome.text + (f" (these could not be copied: {lost})" if lost else ""))
-        compiles = self._result.other.settings.get("compiler", "none") != "none"
+        compiles = compiler_of(self._result.other).compiles
         advice = (
             "It may be the compiler's, and not to_static's: `cinnbisect bisect` finds the stage"
             if compiles

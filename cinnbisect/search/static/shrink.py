@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Iterable
 
-from cinnbisect.search.minimize import smallest_subset
-from cinnbisect.search.oracle import Answer, Choice, Oracle
+from cinnbisect.agent.common.minimize import Answer, Choice, Oracle, smallest_subset
 from cinnbisect.search.static import edits
 from cinnbisect.search.static.case import FunctionCase, header
 from cinnbisect.search.static.trials import FunctionTrials, Setup
