@@ -5,6 +5,8 @@ from pathlib import Path
 FUNCTION_KEY = "function:"  # starts the key of a program that stands for a whole `to_static` function
 PARTLY_EAGER = "partly eager"  # on its last forward node: the call's programs do not hold all that it did
 STOPPED = "stop_gradient"  # on the node of a gradient that eager mode would never compute
+EAGER_WATCH_FILE = "eager-watch.json"  # in the directory of a process
+IN_ORDER_FLAG = "FLAGS_new_executor_sequential_run"  # has an executor run ops in the program's order
 
 SNAPSHOT_FILE = "function-{}.json"  # in the directory of an eager run's process, by the number of its call
 STAMPED_FILE = "program-0.json"  # beside it; written once, before any snapshot
