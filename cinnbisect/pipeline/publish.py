@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cinnbisect import __version__
 from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats.report_file import REPORT, write_report
+from cinnbisect.model import secrets
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run
@@ -23,12 +24,23 @@ def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None, ro
 
     ``rows`` are the job's own labelled lines, as in the terminal.
     """
+    _hide_secrets(result)
+    rows = secrets.hidden_in(rows)
     write_report(result, out.own(REPORT))
     try:
         page = _page(result, runs or (open_runs(result) if result.groups else None), rows)
     except InputError as error:  # the verdict stands without the runs
         page = _page(result, None, rows, f"this page shows no tensors or programs, because {error}")
     write_atomically(out.own(PAGE), page.encode())
+
+
+def _hide_secrets(result: Result) -> None:
+    """This changes the caller's result, which goes on to the terminal and to other reports."""
+    for info in (result.base, result.other):
+        secrets.learn_from_launch(info.command)
+    hidden = secrets.hidden_in(result)
+    for name in result.__struct_fields__:
+        setattr(result, name, getattr(hidden, name))
 
 
 def _page(result: Result, runs: tuple[Run, Run] | None, rows: Rows, *notices: str) -> str:
