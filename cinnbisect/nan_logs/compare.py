@@ -7,26 +7,23 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from cinnbisect.analysis.verdict import (
-    Assessment,
-    conclude,
-)
+from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats.foreign import nan_log
 from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
-from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.reasons import Code
 from cinnbisect.model.result import Check, Finding, Group, Result
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.nan_logs import row_rules
-from cinnbisect.nan_logs.compare_worker import FirstOfStatus, WorkerComparison
+from cinnbisect.nan_logs.compare_worker import WorkerComparison, WrongRow
+from cinnbisect.nan_logs.row_rules import RowRules
 from cinnbisect.nan_logs.table import open_table
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 
 TABLE = "tensors.csv"
-_MAX_NOTICES = 6  # each worker has up to four, and the answer must fit one screen
+_SCOPE = "a log holds only each tensor's maximum, minimum and mean. `cinnbisect run` compares the elements"
 
 recognises = nan_log.is_log
 
@@ -43,9 +40,7 @@ def diff(
     if table is not None and table.exists() and not force:
         raise InputError(f"{table} exists. Add --force to replace it, or choose another --table.")
     if table is not None and any(table.resolve().is_relative_to(path.resolve()) for path in (base, other)):
-        raise InputError(
-            f"{table} would go into, or replace, a log that is compared. Choose another --table."
-        )
+        raise InputError(f"{table} would go into or replace a log that is compared. Choose another --table.")
     if table is None or table.resolve().parent == out.path.resolve():
         table = out.own(table.name if table else TABLE)
     result = compare_logs(base, other, table, tolerance, 1 if loss_scale is None else loss_scale)
@@ -69,47 +64,36 @@ def compare_accuracy(
     The result's ``verdict`` and ``findings`` are those of ``cinnbisect diff``. Raise ``InputError``
     if a side is missing or empty.
     """
-    return compare_logs(
-        Path(dump_path), Path(another_dump_path), Path(output_filename), Tolerance(), loss_scale
-    )
+    base, other, table = map(Path, (dump_path, another_dump_path, output_filename))
+    return compare_logs(base, other, table, Tolerance(), loss_scale)
 
 
-def compare_logs(
-    base: Path, other: Path, table_path: Path, tolerance: Tolerance, loss_scale: float
-) -> Result:
-    if not 0 < loss_scale < math.inf:
-        raise InputError(
-            f"the loss scale is {loss_scale}. Give the number above zero that the loss was multiplied by."
-        )
+def compare_logs(base: Path, other: Path, table_path: Path, tolerance: Tolerance, scale: float) -> Result:
+    if not 0 < scale < math.inf:
+        raise InputError(f"the loss scale is {scale}. Give the number above zero that multiplied the loss.")
     files = nan_log.workers(base), nan_log.workers(other)
     if table_path.resolve() in {path.resolve() for side in files for path in side}:
         raise InputError(f"the table would replace the log {table_path}. Choose another file.")
     with open_ranks(files[0]) as left, open_ranks(files[1]) as right:
-        comparisons = [WorkerComparison(*pair) for pair in _pair_ranks(base, other, left, right)]
+        workers = [WorkerComparison(*pair) for pair in _pair_ranks(base, other, left, right)]
         # Two files may have one number, as worker_cpu and worker_gpu.0 have.
-        if len({worker.rank for worker in comparisons}) < len(comparisons):
-            for rank, worker in enumerate(comparisons):
+        if len({worker.rank for worker in workers}) < len(workers):
+            for rank, worker in enumerate(workers):
                 worker.rank = rank
         with open_table(table_path) as table:
-            for worker in comparisons:
-                worker.compare(tolerance, float(loss_scale), table)
-    result = _result(base, other, comparisons, tolerance)
-    workers = [
-        {
-            "base": str(t.base.path if t.base else base),
-            "other": str(t.other.path if t.other else other),
-            "rank": t.rank,
-            "rtol": t.rtol,
-            "rows": dict(t.counts),
-        }
-        for t in comparisons
+            for worker in workers:
+                worker.compare(RowRules(tolerance, float(scale)), table)
+    names = zip(side_names(base, other), (base, other))
+    base_info, other_info = (RunInfo(name, str(path.absolute()), compiler="") for name, path in names)
+    seen = Assessment(base_info, other_info, tolerance, remark="NaN/Inf logs")
+    _assess(seen, workers)
+    facts = [
+        {"base": str(w.base.path if w.base else base), "other": str(w.other.path if w.other else other)}
+        | {"rank": w.rank, "rtol": w.rtol, "rows": dict(w.counts)}
+        for w in workers
     ]
-    result.details["nan_logs"] = {
-        "table": str(table_path),
-        "loss_scale": float(loss_scale),
-        "workers": workers,
-    }
-    return result
+    seen.details["nan_logs"] = {"table": str(table_path), "loss_scale": float(scale), "workers": facts}
+    return conclude(seen)
 
 
 def _pair_ranks(
@@ -135,57 +119,40 @@ def _pair_ranks(
     return list(zip(left, right))
 
 
-def _result(base: Path, other: Path, comparisons: list[WorkerComparison], tolerance: Tolerance) -> Result:
+def _assess(seen: Assessment, workers: list[WorkerComparison]) -> None:
     # Each worker's first wrong row comes before any worker's second. Among those, the place
     # in the worker's own rows decides, since a launcher may print one rank's lines long after another's.
     cases = [
         (order, case.step, case.row.position, case.row.line, worker, case)
-        for worker in comparisons
-        for order, case in enumerate(worker.wrong())
+        for worker in workers
+        for order, case in enumerate(worker.wrong.values())
     ]
-    cases.sort(key=lambda entry: entry[:4])
-    found = [_finding(number, worker, case) for number, (*_, worker, case) in enumerate(cases)]
-    doubts = [doubt for worker in comparisons if (doubt := worker.obstacle())]
-    notices = [
-        f"{worker.name}: {text}" if len(comparisons) > 1 else text
-        for worker in comparisons
-        for text in worker.notices()
-    ]
-    if len(notices) > _MAX_NOTICES:
-        notices[_MAX_NOTICES:] = ["the table has the other workers' unpaired rows"]
-    if len(comparisons) == 1 and comparisons[0].rank:
-        notices.append(f"the rows are those of rank {comparisons[0].rank}")
-    judged = (row_rules.AGREES, *row_rules.WRONG)
-    base_name, other_name = side_names(base, other)
-    seen = Assessment(
-        RunInfo(base_name, str(base.absolute()), compiler=""),
-        RunInfo(other_name, str(other.absolute()), compiler=""),
-        tolerance,
-        groups=[group for group, _ in found],
-        findings=[finding for _, finding in found],
-        obstacles=[Reason(Code.PARTLY_COMPARED, doubt) for doubt in doubts[:1]],
-        ranks=[worker.rank for worker in comparisons],
-        notices=notices,
-        remark="NaN/Inf logs",
-    )
-    total = sum(worker.counts.total() for worker in comparisons)
-    seen.rows = total, sum(worker.counts[status] for worker in comparisons for status in judged)
-    return conclude(seen)
+    for *_, worker, case in sorted(cases, key=lambda entry: entry[:4]):
+        _add_finding(seen, worker, case)
+    if obstacle := next(filter(None, (worker.obstacle() for worker in workers)), ""):
+        seen.rule_out_match(obstacle, Code.PARTLY_COMPARED)
+    if row := next(filter(None, (worker.base_nonfinite for worker in workers)), None):
+        seen.notices.append(f"the base itself has {row.nonfinite}, in {row.header.op} at line {row.line}")
+    if len(workers) == 1 and workers[0].rank:
+        seen.notices.append(f"the rows are those of rank {workers[0].rank}")
+    if not (cases or obstacle):
+        seen.notices.append(_SCOPE)
+    checked, seen.ranks = sum(worker.checked for worker in workers), [worker.rank for worker in workers]
+    seen.rows = checked + sum(worker.unchecked.total() for worker in workers), checked
 
 
-def _finding(number: int, worker: WorkerComparison, case: FirstOfStatus) -> tuple[Group, Finding]:
+def _add_finding(seen: Assessment, worker: WorkerComparison, case: WrongRow) -> None:
     header, log = case.row.header, worker.base if case.other is None else worker.other
     assert log is not None
-    phase: Phase = (
-        "backward" if header.gradient or case.factor != 1 or "grad" in header.name.lower() else "forward"
-    )
-    names, sources = [header.op], [Source(str(log.path.absolute()), case.row.line)]
-    check = Check(0, None, worker.rank, case.step, "wrong", None)
-    group = Group(number, log.path.name, phase, names, names, sources, status="wrong", checks=[check])
-    finding = Finding(
-        number, False, worker.rank, case.step, phase, names, names, sources, note=case.describe()
-    )
+    backward = header.gradient or case.factor != 1 or "grad" in header.name.lower()
+    phase: Phase = "backward" if backward else "forward"
+    number, names, sources = len(seen.groups), [header.op], [Source(str(log.path.absolute()), case.row.line)]
+    group = Group(number, log.path.name, phase, names, names, sources, status="wrong", cause=number)
+    group.checks = [Check(0, None, worker.rank, case.step, "wrong", None)]
+    finding = Finding(number, False, worker.rank, case.step, phase, names, names, sources)
+    finding.note, finding.evidence = case.describe(), "the logs alone, which hold nothing to run again"
     if worker.origin:
         finding.note += f"\nthe log gives no ranks; rank {worker.rank} stands for {worker.origin}"
     finding.groups, finding.steps, finding.ranks = [number], [case.step], [worker.rank]
-    return group, finding
+    seen.groups.append(group)
+    seen.findings.append(finding)

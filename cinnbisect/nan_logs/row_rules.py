@@ -36,11 +36,6 @@ def magnitude(row: LogRow) -> float:
     return row.max if row.max > -row.min else -row.min
 
 
-def beyond_range(base: LogRow, other: LogRow, factor: float) -> bool:
-    """Say whether the base's values cannot be held in the other's own dtype."""
-    return math.inf > magnitude(base) * factor > _LARGEST.get(other.header.dtype, math.inf)
-
-
 class RowRules:
     """Judges one worker's rows in order. It has state, since the rows before a row set its tolerance."""
 
@@ -104,7 +99,7 @@ class RowRules:
                 self._shared.add((other.header.numel, other.nan, other.inf))
         elif other.nan > base.nan:
             status = NAN
-        elif other.inf > base.inf or beyond_range(base, other, self.factor(base, other)):
+        elif other.inf > base.inf or self._is_beyond_range(base, other):
             status = OVERFLOW
         else:
             status = NOISE if self._is_noise(base, other) else DEPARTS
@@ -123,13 +118,24 @@ class RowRules:
             return DEPARTS if row.header.is_cast else BASE_ONLY
         return NAN if row.nan else OVERFLOW
 
+    def only_passes_on(self, row: LogRow, in_base: bool) -> bool:
+        """Say whether a row needs no counterpart, because it hands a value on to rows that are compared.
+
+        That is a cast, a copy, an in-place op's second line, or the loss scaling that the user declared.
+        """
+        scales = row.header.scales and self._loss_scale != 1 and not in_base
+        return row.header.is_cast or row.repeats or scales
+
+    def _is_beyond_range(self, base: LogRow, other: LogRow) -> bool:
+        largest = _LARGEST.get(other.header.dtype, math.inf)
+        return largest < magnitude(base) * self.factor(base, other) < math.inf
+
     def _zeros_agree(self, base: LogRow, other: LogRow) -> bool:
         """Half precision flushes small values to zero, so zeros are counted only in runs without it."""
         if self.rtol > DEFAULT_RTOL["float32"] or not (base.zero_text and other.zero_text):
             return True
-        return (
-            abs(int(base.zero_text) - int(other.zero_text)) <= _ZEROS_SLACK + _ZEROS_SHARE * base.header.numel
-        )
+        gap = abs(int(base.zero_text) - int(other.zero_text))
+        return gap <= _ZEROS_SLACK + _ZEROS_SHARE * base.header.numel
 
     def _is_noise(self, base: LogRow, other: LogRow) -> bool:
         """Say whether both rows are only the rounding error of a sum that is exactly zero.
@@ -141,9 +147,7 @@ class RowRules:
         if not (base.min < 0 < base.max or base.header.numel == 1):
             return False
         share = _REMAINDER_SHARE.get(base.header.dtype, _FLOAT64_REMAINDER_SHARE)
-        if magnitude(base) > share * magnitude(self._recent[-1]) and magnitude(base) > share * magnitude(
-            self._recent[0]
-        ):
+        if magnitude(base) > share * max(magnitude(self._recent[0]), magnitude(self._recent[-1])):
             return False
         around = statistics.median_low(map(magnitude, self._recent))
         found = magnitude(other) / self.factor(base, other)

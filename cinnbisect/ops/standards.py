@@ -19,7 +19,7 @@ from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
 from cinnbisect.report import wording
 
 Grade = Literal["pass", "unchecked", "warning", "error"]
-BY_SEVERITY: tuple[Grade, ...] = ("pass", "unchecked", "warning", "error")
+BY_SEVERITY: tuple[Grade, ...] = ("pass", "warning", "unchecked", "error")
 
 # An output's sensitivity is how far one rounding of each input moves it, in units of epsilon. A kernel
 # rounds many times, so it may be off by this many times as much. Half-precision kernels sum in float32.

@@ -127,10 +127,13 @@ def assess(graded: list[Graded], base: RunInfo, other: RunInfo, doubt: str) -> A
     groups = [_group(number, entry) for number, entry in enumerate(graded)]
     findings = [_finding(group, entry) for group, entry in zip(groups, graded) if group.status == "wrong"]
     seen = Assessment(base, other, groups=groups, findings=findings)
-    if all(group.status == "unchecked" for group in groups):
-        seen.rule_out_match("no call has outputs that can be compared")
-    elif doubt:
+    if doubt:
         seen.rule_out_match(doubt, Code.PARTLY_COMPARED)
+    if left := [group for group in groups if group.reason]:
+        seen.rule_out_match(
+            f"{len(left):,} of {plural(len(groups), 'group')} could not be compared, and none of the rest is "
+            f"wrong. {SUMMARY} says why. To judge some calls alone, replay both sides with --op"
+        )
     notices = seen.notices
     if warned := [entry for entry in graded if entry.ruling.grade == "warning"]:
         first = warned[0]

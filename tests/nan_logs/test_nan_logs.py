@@ -54,7 +54,6 @@ def rows(result):
     [
         ("pir_float32", "pir_float32_rerun", [], {"agrees": 4}),
         ("pir_float32", "pir_bfloat16", [], {"agrees": 4, "other only": 4}),
-        ("eager_float32", "eager_bfloat16", [], {"agrees": 4, "other only": 2, "base only": 2}),
         ("pir_float32", "pircast_float16", [("cast", 5, "overflows")], None),
         ("eager_float32", "cast_float16", [("cast", 4, "overflows")], None),
         ("eager_float32", "level1_cast_float16", [("cast", 1, "overflows")], None),
@@ -160,6 +159,30 @@ def test_logs_longer_than_the_window_lose_no_row(tmp_path, monkeypatch):
     base = [line("extra" if n % 7 == 0 else "add", 1.02**n) for n in range(700)]
     result = compared(tmp_path, base, [text for text in base[:630] if "extra" not in text])
     assert rows(result) == {"agrees": 540, "base only": 160}
+
+
+def test_every_row_needs_a_counterpart(tmp_path):
+    cut = TESTS / "data/faults/cut_nan_log"
+    for sides in (("base.log", "other.log"), ("other.log", "base.log")):
+        result = compare_accuracy(*(cut / name for name in sides), tmp_path / "t.csv")
+        assert (result.exit_code, result.coverage.checked, result.coverage.groups) == (125, 55, 100)
+        assert "other.log ends after 55 of 100 rows" in result.reason
+    sides = SAMPLES / "nan_inf/eager_float32", SAMPLES / "nan_inf/eager_bfloat16"
+    result = compare_accuracy(*sides, tmp_path / "t.csv")
+    assert result.reason.startswith("2 rows are only in the base; the first is add at line 1")
+    assert (result.exit_code, result.coverage.checked, result.coverage.groups) == (125, 4, 6)
+
+
+def test_only_a_declared_loss_scale_excuses_its_ops(tmp_path):
+    base = [line("mean", numel=1), line("relu")]
+    other = [base[0], line("multiply", 8, numel=1), base[1]]
+    assert [compared(tmp_path, base, other, scale).verdict for scale in (8, 1)] == ["match", "inconclusive"]
+    assert compared(tmp_path, base, [base[0], line("multiply", 8), base[1]], 8).verdict == "inconclusive"
+
+
+def test_rows_that_are_all_nan_in_both_logs_show_nothing(tmp_path):
+    lines = [line("add"), line("log", nan=64)]
+    assert "all NaN in both logs" in compared(tmp_path, lines, lines).reason
 
 
 def test_unrelated_or_damaged_logs_are_no_match(tmp_path):

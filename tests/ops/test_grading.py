@@ -147,8 +147,8 @@ def test_time_and_memory_come_from_paddleapexs_logs(tmp_path):
     assert refused.returncode == 2 and "is for NaN/Inf logs" in refused.stderr
 
 
-@pytest.mark.parametrize(("shared", "code", "verdict"), [(1, 125, "inconclusive"), (50, 0, "match")])
-def test_a_match_needs_half_of_the_calls(tmp_path, shared, code, verdict):
+@pytest.mark.parametrize(("shared", "code", "verdict"), [(99, 125, "inconclusive"), (100, 0, "match")])
+def test_a_match_needs_every_call(tmp_path, shared, code, verdict):
     base = save(tmp_path / "a", **{f"api{number}": SINGLE for number in range(100)})
     other = save(tmp_path / "b", **{f"api{number}": SINGLE for number in range(shared)})
     done = cinnbisect("diff", base, other, "--out", tmp_path / "out")

@@ -69,7 +69,7 @@ def test_a_missing_kernel_is_unchecked_and_the_rest_go_on(work, tmp_path):
     found = states(work / "replay/bfloat16")
     assert (found["paddle.matmul*0"], found["paddle.Tensor.__getitem__*0"]) == ("no kernel", "ran")
     done = cinnbisect("diff", work / "replay/float64", work / "replay/bfloat16", "--out", tmp_path)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 125 and "--op" in done.stdout
     assert any(
         "no matmul for bfloat16" in entry["reason"] for entry in report(tmp_path)["coverage"]["unchecked"]
     )
@@ -184,7 +184,7 @@ def test_only_computing_apis_are_replayed(tmp_path):
 def test_replaying_paddleapexs_trace_gives_paddleapexs_results(tmp_path):
     cinnbisect("ops", "replay", SAMPLES / "apex/trace_real", "--repeat", "0", "--out", tmp_path / "ours")
     done = cinnbisect("diff", SAMPLES / "apex/replay", tmp_path / "ours", "--out", tmp_path / "out")
-    assert done.returncode == 0
+    assert done.returncode == 125
     assert report(tmp_path / "out")["details"]["ops"]["grades"] == {
         "pass": 22,
         "warning": 0,

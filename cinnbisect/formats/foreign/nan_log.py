@@ -48,6 +48,8 @@ _CASTS_AND_COPIES = frozenset(
     {"cast", "cast_grad", "transfer_dtype", "transfer_layout", "onednn_to_paddle_layout", "share_buffer"}
     | {"memcpy", "memcpy_d2h", "memcpy_h2d", "shadow_feed", "feed"}
 )
+# What scales a loss and unscales its gradients. `GradScaler` multiplies, which counts for a scalar only.
+_SCALING = frozenset({"scale", "scale_grad", "full", "check_finite_and_unscale", "update_loss_scaling"})
 _OPTIMIZER = re.compile(
     r"(?:merged_|fused_|lars_)?(?:sgd|momentum|[nr]?adam[wx]?|adamax|adagrad|adadelta|rmsprop|lamb)"
 )
@@ -65,6 +67,7 @@ class RowHeader(Struct, gc=False):
     is_cast: bool  # a cast or a copy, which one run may have and the other lack
     gradient: bool  # the op is a backward op
     optimizer: bool
+    scales: bool  # the op may be part of loss scaling
 
 
 class LogRow(Struct, gc=False):
@@ -83,6 +86,35 @@ class LogRow(Struct, gc=False):
     repeats: bool = False  # likewise: an in-place op's second line about one tensor
     taken: bool = False
 
+    @property
+    def nonfinite(self) -> str:
+        counts = [f"{count:,} {name}" for name, count in (("NaN", self.nan), ("Inf", self.inf)) if count]
+        return " and ".join(counts)
+
+    @property
+    def numbers(self) -> str:
+        return f"min {self.min:.4g}, max {self.max:.4g}, {self.nonfinite}".removesuffix(", ")
+
+
+class StepCounter:
+    """A log does not mark steps. One ends with the optimizer's rows that follow a backward pass."""
+
+    def __init__(self) -> None:
+        self._step, self._in_backward, self._updating = 0, False, False
+
+    def advance(self, row: LogRow) -> None:
+        if self._updating and not row.header.optimizer:
+            self._step, self._updating = self._step + 1, False
+        if self._in_backward and row.header.optimizer:
+            self._in_backward, self._updating = False, True
+        self._in_backward = self._in_backward or row.header.gradient
+
+    def step_of(self, row: LogRow) -> int:
+        """Return the step of the latest row."""
+        # Other ops may run between two updates. An update before any gradient is still the last step's.
+        is_late_update = row.header.optimizer and not self._updating and self._step > 0
+        return self._step - is_late_update
+
 
 def _header(text: str) -> RowHeader | None:
     found = _HEADER.fullmatch(text)
@@ -94,8 +126,9 @@ def _header(text: str) -> RowHeader | None:
     plain = op.removeprefix("pd_op.").rstrip("_").removesuffix("_intermediate")
     is_cast = plain in _CASTS_AND_COPIES
     key = f"{plain} {numel} {dtype if is_cast else ''} {'' if _COUNTED.fullmatch(name) else name}"
-    optimizer = _OPTIMIZER.fullmatch(plain) is not None
-    return RowHeader(op, tensor, dtype, int(numel), name, key, is_cast, plain.endswith("_grad"), optimizer)
+    gradient, optimizer = plain.endswith("_grad"), _OPTIMIZER.fullmatch(plain) is not None
+    scales = plain in _SCALING or (plain.startswith("multiply") and numel == "1")
+    return RowHeader(op, tensor, dtype, int(numel), name, key, is_cast, gradient, optimizer, scales)
 
 
 def read_lines(path: Path) -> Iterator[list[str]]:
@@ -163,11 +196,8 @@ class WorkerLog:
 
     def _any_rows(self, line: str, number: int) -> list[LogRow]:
         """Take the rows of any line, even one that a launcher has prefixed or two threads have shared."""
-        candidates = (self._row(found, number) for found in _ROW.finditer(" ".join(line.split())))
-        rows = [row for row in candidates if row is not None]
-        if (marks := line.count(MARK)) > len(rows) and (
-            lost := min(marks, len(_OPENING.findall(line))) - len(rows)
-        ) > 0:
+        rows = [row for found in _ROW.finditer(" ".join(line.split())) if (row := self._row(found, number))]
+        if (lost := len(_OPENING.findall(line)) - len(rows)) > 0:
             self.damaged += lost
             self.first_damaged = self.first_damaged or number
         return rows
