@@ -16,21 +16,14 @@ VARIABLE = "APEX_CONFIG_PATH"
 _LISTS = ("target_op", "ignored_op")
 _KEYS = (*_LISTS, "op_target_path", "dump_root_path", "dump_mode", "target_step", "dump_unique")
 # Writing is always in the background, into one file a step; classes and collectives are not traced.
-_WITHOUT_EFFECT = (
-    "Async_dump",
-    "remote_path",
-    "profile_mode",
-    "split_dump",
-    "target_class",
-    "distributed_op",
-)
+_NO_EFFECT = ("Async_dump", "remote_path", "profile_mode", "split_dump", "target_class", "distributed_op")
 _MODES = {"real_data": True, "random": False, "statistics": False}
 
 
 def _read(path: Path, known: tuple[str, ...]) -> dict[str, Any]:
     data = read_mapping(path)
     for key in data:
-        if key not in (*known, *_WITHOUT_EFFECT):
+        if key not in (*known, *_NO_EFFECT):
             raise InputError(f"{path} has the unknown key {key!r}. {suggestion(key, known)}")
     return {key: value for key, value in data.items() if value not in (None, "None")}
 
@@ -64,9 +57,7 @@ def _apply(path: Path, options: TraceOptions) -> None:
         named = Path(_text(path, data, "op_target_path")).expanduser()
         file = path.parent / named if (path.parent / named).exists() or not named.exists() else named
         lists.append((file, _read(file, _LISTS)))
-    options.targets, options.ignored = (
-        [name for found in lists for name in _patterns(*found, key)] for key in _LISTS
-    )
+    options.targets, options.ignored = ([n for one in lists for n in _patterns(*one, key)] for key in _LISTS)
     if "dump_root_path" in data:
         options.out = os.path.expanduser(_text(path, data, "dump_root_path"))
     if "dump_mode" in data:

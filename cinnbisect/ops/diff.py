@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cinnbisect.analysis.verdict import (
-    conclude,
-)
+from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats import api_replay, api_trace
 from cinnbisect.formats.api_replay import Replay, ReplayedCall
 from cinnbisect.formats.foreign import apex_details, apex_results, apex_trace
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
+from cinnbisect.model.reasons import Code
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.ops import standards
-from cinnbisect.ops.grading import Graded, GradedOutput, Grader, worst
+from cinnbisect.ops.grading import Graded, GradedOutput, grade, worst
 from cinnbisect.ops.metrics import Metrics
-from cinnbisect.ops.standards import GradeWithReason
+from cinnbisect.ops.standards import Ruling
 from cinnbisect.ops.tables import DETAILS, SUMMARY, assess, write_details, write_summary
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
@@ -46,17 +45,12 @@ def open_replay(path: Path) -> Replay:
     if len(found) > 1:
         raise InputError(f"{path} holds several replays. Name one of them: {', '.join(map(str, found))}.")
     if found:
-        return (api_replay.read_replay if api_replay.is_replay(found[0]) else apex_results.read_results)(
-            found[0]
-        )
+        read = api_replay.read_replay if api_replay.is_replay(found[0]) else apex_results.read_results
+        return read(found[0])
     if _is_trace(path):
-        raise InputError(
-            f"{path} is a trace, which holds no results. Run `cinnbisect ops replay` on it first."
-        )
+        raise InputError(f"{path} is a trace, and holds no results. Run `cinnbisect ops replay` on it first.")
     state = "is not a replay" if path.exists() else "does not exist"
-    raise InputError(
-        f"{path} {state}. Give what `cinnbisect ops replay` or PaddleAPEX's run_paddle.py wrote."
-    )
+    raise InputError(f"{path} {state}. Give what `cinnbisect ops replay` or PaddleAPEX's replay wrote.")
 
 
 def diff(
@@ -71,36 +65,22 @@ def diff(
         )
     if apex and tolerance != Tolerance():
         raise InputError("PaddleAPEX's standard has its own limits. Leave out --rtol and --atol.")
-    infos = [
-        RunInfo(name, str(path.absolute()), compiler="")
-        for name, path in zip(side_names(base, other), (base, other))
-    ]
-    if tables:
-        graded, doubt = _grade_tables(base, other), ""
-    else:
-        replays = [open_replay(path) for path in (base, other, reference) if path is not None]
-        for info, replay in zip(infos, replays):
-            info.paddle, info.device = replay.content.paddle, replay.content.device
-        graded = list(Grader(replays, apex, tolerance))
-        doubt = next(
-            (f"the replay into {r.path} was interrupted" for r in replays if not r.content.complete), ""
-        )
-    three_way = tables or reference is not None
+    names = zip(side_names(base, other), (base, other))
+    base_info, other_info = (RunInfo(name, str(path.absolute()), compiler="") for name, path in names)
+    seen, three_way = Assessment(base_info, other_info, tolerance), tables or reference is not None
+    replays = [] if tables else [open_replay(path) for path in (base, other, reference) if path is not None]
+    for info, replay in zip((seen.base, seen.other), replays):
+        info.paddle, info.device = replay.content.paddle, replay.content.device
+    for replay in (replay for replay in replays if not replay.content.complete):
+        seen.rule_out_match(f"the replay into {replay.path} was interrupted", Code.PARTLY_COMPARED)
+    graded = _grade_tables(base, other) if tables else list(grade(replays, apex, tolerance))
     write_summary(out.own(SUMMARY), graded)
     write_details(out.own(DETAILS), graded, three_way)
-    result = assess(graded, infos[0], infos[1], doubt)
-    remarks = [
-        "API calls",
-        *(["three-way"] if three_way else []),
-        *(["PaddleAPEX's standard"] if apex else []),
-    ]
-    result.tolerance, result.remark = tolerance, ", ".join(remarks)
-    result.details["ops"] |= {
-        "standard": "apex" if apex else "default",
-        "reference": str(reference or ""),
-    }
-    result.notices.append(f"every call is in {out.path / SUMMARY}, with its figures in {DETAILS}")
-    return conclude(result), (Run(result.base), Run(result.other))
+    seen.remark = "API calls" + ", three-way" * three_way + ", PaddleAPEX's standard" * apex
+    seen.details["ops"] = {"standard": "apex" if apex else "default", "reference": str(reference or "")}
+    assess(seen, graded)
+    seen.notices.append(f"every call is in {out.path / SUMMARY}, with its figures in {DETAILS}")
+    return conclude(seen), (Run(seen.base), Run(seen.other))
 
 
 def _grade_tables(base: Path, other: Path) -> list[Graded]:
@@ -108,7 +88,7 @@ def _grade_tables(base: Path, other: Path) -> list[Graded]:
     left, right = apex_details.read_details(base), apex_details.read_details(other)
     outputs: dict[tuple[str, Phase], list[GradedOutput]] = {}
     for key in right | left:
-        output = GradedOutput(key[2], GradeWithReason("unchecked", "only one table has it"))
+        output = GradedOutput(key[2], Ruling("unchecked", "only one table has it"))
         if key in left and key in right:
             before, after = left[key].figures, right[key].figures
             output.ruling = standards.apex_three_way(right[key].dtype, before, after)

@@ -66,16 +66,6 @@ def cast(array: Array, dtype: str | None) -> Array:
         return (widen(array) if "bfloat16" in (name, wanted) else array).astype(DTYPES[wanted])
 
 
-def nudged(array: Array, relative: float, random: np.random.RandomState) -> Array:
-    """Move each floating element up or down by a share of itself."""
-    if not is_inexact(array.dtype.name):
-        return array
-    with np.errstate(all="ignore"):
-        return np.asarray(widen(array) * (1 + relative * random.uniform(-1, 1, array.shape))).astype(
-            array.dtype
-        )
-
-
 def digest(arrays: Iterable[Array], *labels: bytes) -> str:
     found = hashlib.sha256(b"".join(labels))
     for array in arrays:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall
@@ -13,7 +14,7 @@ from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards
 from cinnbisect.ops.draw_inputs import coarsest
 from cinnbisect.ops.metrics import Metrics, family
-from cinnbisect.ops.standards import BY_SEVERITY, GradeWithReason, OutputPair
+from cinnbisect.ops.standards import BY_SEVERITY, PASS, OutputPair, Ruling
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 _SIDES = ("the base", "the other replay", "the reference")
@@ -22,7 +23,7 @@ _SIDES = ("the base", "the other replay", "the reference")
 @dataclass
 class GradedOutput:
     number: int
-    ruling: GradeWithReason
+    ruling: Ruling
     base_type: str = ""
     other_type: str = ""
     metrics: Metrics = field(default_factory=Metrics)  # against the reference, if there is one
@@ -35,140 +36,111 @@ class Graded:
 
     call: ReplayedCall
     phase: Phase
-    ruling: GradeWithReason
+    ruling: Ruling
     outputs: list[GradedOutput] = field(default_factory=list)
     base: Outcome | None = None
     other: Outcome | None = None
 
 
-def worst(outputs: list[GradedOutput]) -> GradeWithReason:
-    found = max(
-        outputs, key=lambda output: (BY_SEVERITY.index(output.ruling.grade), output.ruling.error or 0)
-    )
+def worst(outputs: list[GradedOutput]) -> Ruling:
+    found = max(outputs, key=lambda out: (BY_SEVERITY.index(out.ruling.grade), out.ruling.error or 0))
     lead = f"output {found.number}: " if len(outputs) > 1 and found.ruling.message else ""
     return found.ruling._replace(message=lead + found.ruling.message)
 
 
-class Grader:
-    def __init__(self, replays: list[Replay], apex: bool, tolerance: Tolerance) -> None:
-        """``replays`` are the base, the other, and perhaps the reference."""
-        self._replays, self._apex, self._tolerance = replays, apex, tolerance
-
-    def __iter__(self) -> Iterator[Graded]:
-        by_name = [{call.name: call for call in replay.content.calls} for replay in self._replays]
-        for name, call in (by_name[1] | by_name[0]).items():
-            calls = [found.get(name) for found in by_name]
-            for phase in PHASES:
-                outcomes = [found.outcomes.get(phase) if found else None for found in calls]
-                if any(outcomes[:2]):
-                    graded = Graded(call, phase, GradeWithReason("pass"), [], *outcomes[:2])
-                    if self._grade(graded, calls, outcomes):
-                        yield graded
-
-    def _grade(
-        self, graded: Graded, calls: list[ReplayedCall | None], outcomes: list[Outcome | None]
-    ) -> bool:
-        """Fill in ``graded``. Return false for a backward pass that gave no gradient on either side."""
-        if obstacle := _obstacle(calls, outcomes):
-            graded.ruling = obstacle
-            return True
-        present = [call for call in calls if call is not None]
-        found = [replay.outputs(call, graded.phase) for replay, call in zip(self._replays, present)]
-        if not found[0] and not found[1] and graded.phase == "backward":
-            return False
-        if not found[0] or not found[-1 if len(found) > 2 else 0]:
-            graded.ruling = GradeWithReason(
-                "unchecked", f"it gave no tensor in {_SIDES[2 if found[0] else 0]}"
-            )
-        elif len({len(tensors or ()) for tensors in found}) > 1:
-            counts = [len(tensors or ()) for tensors in found]
-            graded.ruling = (
-                GradeWithReason("error", f"{counts[0]} outputs became {counts[1]}", None)
-                if counts[0] != counts[1]
-                else GradeWithReason("unchecked", "the reference has other outputs")
-            )
-        else:
-            outputs = enumerate(zip(*filter(None, found)))
-            graded.outputs = [
-                self._output(number, tensors, present, graded.phase) for number, tensors in outputs
-            ]
-            graded.ruling = worst(graded.outputs)
-        return True
-
-    def _output(
-        self, number: int, tensors: tuple[Tensor, ...], calls: list[ReplayedCall], phase: Phase
-    ) -> GradedOutput:
-        base, other, *reference = tensors
-        types = type_name(base.dtype, base.shape), type_name(other.dtype, other.shape)
-        graded = GradedOutput(number, GradeWithReason("pass"), *types)
-        kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
-        if kinds[0] != kinds[1]:
-            graded.ruling = GradeWithReason("error", f"{graded.base_type} became {graded.other_type}", None)
-        elif kinds[0] != kinds[-1]:
-            graded.ruling = GradeWithReason("unchecked", "the reference has another type")
-        elif base.size:
-            # Take the sensitivity from the reference or the base. A wrong kernel might report a large one,
-            # and so excuse its own error.
-            trusted = 2 if reference else 0
-            known = calls[trusted].outcomes[phase].sensitivity[number : number + 1]
-            pairs = [
-                OutputPair(
-                    tensors[trusted],
-                    tensors[side],
-                    coarsest((calls[trusted].dtype, calls[side].dtype)),
-                    sum(known),
-                )
-                for side in ((0, 1) if reference else (1,))
-            ]
-            graded.metrics = pairs[-1].metrics
-            if reference:
-                graded.ratios = standards.ratios(*(vars(pair.metrics) for pair in pairs))
-            graded.ruling = self._rule(pairs, calls[0].api, any(call.random for call in calls))
-        return graded
-
-    def _rule(self, pairs: list[OutputPair], api: str, random: bool) -> GradeWithReason:
-        pair, is_dropout = pairs[-1], "dropout" in api and pairs[-1].metrics.rmse is not None
-        if not self._apex:
-            three_way = len(pairs) > 1
-            ruling = (
-                standards.default_three_way(pairs[0], pair, self._tolerance)
-                if three_way
-                else standards.default(pair, self._tolerance)
-            )
-        elif len(pairs) > 1:
-            return standards.apex_three_way(pair.other.dtype, vars(pairs[0].metrics), vars(pair.metrics))
-        else:
-            return standards.dropout(pair.metrics, strict=True) if is_dropout else standards.apex(pair)
-        if not random or ruling.grade == "pass":
-            return ruling
-        if pair.metrics.not_finite_unequal and pair.metrics.not_finite_unequal == pair.metrics.not_finite:
-            return ruling  # other random numbers do not explain a NaN
-        if is_dropout and pair.metrics.moved_zeros:
-            return standards.dropout(pair.metrics, strict=False)
-        if is_dropout and api.endswith(".dropout") and pair.metrics.base_zeros:
-            return ruling  # the masks are the same, so the values must be
-        return GradeWithReason("unchecked", "it draws random numbers, which differ between the two sides")
+def grade(replays: list[Replay], apex: bool, tolerance: Tolerance) -> Iterator[Graded]:
+    """``replays`` are the base, the other, and perhaps the reference."""
+    by_name = [{call.name: call for call in replay.content.calls} for replay in replays]
+    for (name, call), phase in itertools.product((by_name[1] | by_name[0]).items(), PHASES):
+        calls = [found.get(name) for found in by_name]
+        outcomes = [found.outcomes.get(phase) if found else None for found in calls]
+        if not any(outcomes[:2]):
+            continue
+        ruling, outputs = _obstacle(calls, outcomes), []
+        if ruling is None:
+            present = list(filter(None, calls))
+            tensors = [replay.outputs(found, phase) or [] for replay, found in zip(replays, present)]
+            if phase == "backward" and not any(tensors[:2]):  # neither side has a gradient to give
+                continue
+            if (ruling := _unequal_counts(list(map(len, tensors)))) is None:
+                sides = enumerate(zip(*tensors))
+                outputs = [_output(n, found, present, phase, apex, tolerance) for n, found in sides]
+        yield Graded(call, phase, ruling or worst(outputs), outputs, *outcomes[:2])
 
 
-def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> GradeWithReason | None:
+def _unequal_counts(counts: list[int]) -> Ruling | None:
+    if not counts[0]:
+        return Ruling("unchecked", "it gave no tensor in the base")
+    if counts[0] != counts[1]:
+        return Ruling("error", f"{counts[0]} outputs became {counts[1]}", None)
+    return Ruling("unchecked", "the reference has other outputs") if counts[0] != counts[-1] else None
+
+
+def _output(
+    n: int, tensors: Sequence[Tensor], calls: list[ReplayedCall], phase: Phase, apex: bool, limit: Tolerance
+) -> GradedOutput:
+    graded = GradedOutput(n, PASS, *(type_name(tensor.dtype, tensor.shape) for tensor in tensors[:2]))
+    kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
+    if kinds[0] != kinds[1]:
+        graded.ruling = Ruling("error", f"{graded.base_type} became {graded.other_type}", None)
+    elif kinds[0] != kinds[-1]:
+        graded.ruling = Ruling("unchecked", "the reference has another type")
+    elif tensors[0].size:
+        # Take the sensitivity from the reference or the base. A wrong kernel might report a large one,
+        # and so excuse its own error.
+        trusted, judged = (2, (0, 1)) if len(tensors) > 2 else (0, (1,))
+        known, pairs = sum(calls[trusted].outcomes[phase].sensitivity[n : n + 1]), []
+        for side in judged:
+            dtype = coarsest((calls[trusted].dtype, calls[side].dtype))
+            pairs.append(OutputPair(tensors[trusted], tensors[side], dtype, known))
+        graded.metrics = pairs[-1].metrics
+        graded.ratios = standards.ratios(*(vars(pair.metrics) for pair in pairs)) if trusted else {}
+        graded.ruling = _by_apex(pairs, calls[0].api) if apex else _by_default(pairs, calls, limit)
+    return graded
+
+
+def _by_apex(pairs: list[OutputPair], api: str) -> Ruling:
+    if len(pairs) > 1:
+        return standards.apex_three_way(pairs[1].other.dtype, *(vars(pair.metrics) for pair in pairs))
+    if "dropout" in api and pairs[0].metrics.rmse is not None:
+        return standards.dropout(pairs[0].metrics, strict=True)
+    return standards.apex(pairs[0])
+
+
+def _by_default(pairs: list[OutputPair], calls: list[ReplayedCall], tolerance: Tolerance) -> Ruling:
+    if len(pairs) > 1:
+        ruling = standards.default_three_way(pairs[0], pairs[1], tolerance)
+    else:
+        ruling = standards.default(pairs[0], tolerance)
+    metrics, api = pairs[-1].metrics, calls[0].api
+    if ruling.grade == "pass" or not any(call.random for call in calls):
+        return ruling
+    if metrics.not_finite_unequal and metrics.not_finite_unequal == metrics.not_finite:
+        return ruling  # other random numbers do not explain a NaN
+    if "dropout" in api and metrics.moved_zeros:
+        return standards.dropout(metrics, strict=False)
+    if api.endswith(".dropout") and metrics.base_zeros:
+        return ruling  # the masks are the same, so the values must be
+    return Ruling("unchecked", "it draws random numbers, which differ between the two sides")
+
+
+def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> Ruling | None:
     """Say why there are no outputs to compare. Only a failure where the base ran is the other's fault."""
     for side in (0, *range(2, len(calls)), 1):
         call, outcome = calls[side], outcomes[side]
         if call is None:
-            return GradeWithReason("unchecked", f"{_SIDES[side]} lacks this call")
+            return Ruling("unchecked", f"{_SIDES[side]} lacks this call")
         if outcome is None:
             forward = call.outcomes.get("forward")
             if forward is not None and forward.state != "ran":
-                return GradeWithReason("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
+                return Ruling("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
             if side == 1 and forward is not None and forward.inputs:
-                return GradeWithReason("error", "it gives no gradient, while the base does", None)
-            return GradeWithReason("unchecked", f"it was not run in {_SIDES[side]}")
+                return Ruling("error", "it gives no gradient, while the base does", None)
+            return Ruling("unchecked", f"it was not run in {_SIDES[side]}")
         if side == 1 and outcome.state in ("failed", "crashed"):
-            return GradeWithReason("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
+            return Ruling("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
         if outcome.state != "ran":
-            return GradeWithReason("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
+            return Ruling("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
     if len({outcome.inputs for outcome in outcomes if outcome and outcome.inputs}) > 1:
-        return GradeWithReason(
-            "unchecked", "the replays had different inputs: another trace, --round-to or --statistics"
-        )
+        return Ruling("unchecked", "the inputs differ, by another trace, --round-to or --statistics")
     return None

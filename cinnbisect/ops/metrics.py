@@ -11,7 +11,7 @@ import numpy as np
 
 from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.model.tensor import Array, Tensor, is_inexact
-from cinnbisect.numerics.compare import rms_of, widen
+from cinnbisect.numerics.compare import off_elements, rms_of, widen
 from cinnbisect.numerics.rounding import cosine
 
 SHARES = (1e-2, 1e-3, 1e-4)  # PaddleAPEX reports the share of elements within each of these relative errors
@@ -71,88 +71,50 @@ class Metrics:
 COLUMNS = tuple(Metrics.__annotations__)[: tuple(Metrics.__annotations__).index("size")]
 
 
-class _Sums:
-    def __init__(self, base: Tensor, other: Tensor) -> None:
-        self.rms = rms_of(Widened(base))
-        self._scale = self.rms or 1.0  # keeps squares within range
-        # Added to the divisor of a relative error, which may be zero.
-        self._guard = _APEX_BFLOAT16_EPSILON if other.dtype == "bfloat16" else machine_epsilon(base.dtype)
-        self._small, self._small_error = _SMALL[other.dtype in HALF]
-        self._rounding = (
-            _BEYOND_ROUNDING * max(machine_epsilon(base.dtype), machine_epsilon(other.dtype)) * self.rms
-        )
-        self.counts: Counter[str] = Counter()
-        self.sums = np.zeros(6)
-        self.largest = np.zeros(3)
-
-    def add(self, base: Array, other: Array) -> None:
-        finite, equal = (
-            np.isfinite(base) & np.isfinite(other),
-            (base == other) | (np.isnan(base) & np.isnan(other)),
-        )
-        masks = {"unequal": ~equal, "not_finite": ~finite, "not_finite_unequal": ~finite & ~equal}
-        masks |= {
-            "base_zeros": base == 0,
-            "other_zeros": other == 0,
-            "moved_zeros": (base == 0) != (other == 0),
-        }
-        base, other = base[finite], other[finite]
-        gap, size = np.abs(other - base), np.abs(base)
-        relative, small = gap / (size + self._guard), size <= self._small
-        masks |= {str(share): relative < share for share in SHARES}
-        masks |= {"small": small, "small_wrong": small & (gap > self._small_error), "normal": ~small}
-        masks |= {"above": other.real > base.real, "below": other.real < base.real}
-        masks["clearly_off"] = (gap > SHARES[0] * size) & (gap > self._rounding)
-        self.counts.update({name: int(np.count_nonzero(mask)) for name, mask in masks.items()})
-        left, right, gaps = base / self._scale, other / self._scale, gap / self._scale
-        pairs = (left, right), (left, left), (right, right), (gaps, gaps), (gaps[~small], gaps[~small])
-        self.sums += [*(np.vdot(*pair).real for pair in pairs), relative[~small].sum()]
-        self.largest = np.maximum(
-            self.largest, [part.max(initial=0) for part in (gap, relative[~small], size)]
-        )
-
-    def result(self, size: int) -> Metrics:
-        counts, normal = self.counts, max(self.counts["normal"], 1)
-        product, left, right, squares, normal_squares, relative = map(float, self.sums)
-        same_specials = counts["not_finite"] - counts["not_finite_unequal"]
-        first, second, third = ((counts[str(share)] + same_specials) / size for share in SHARES)
-        named = (
-            "base_zeros",
-            "other_zeros",
-            "moved_zeros",
-            "not_finite",
-            "not_finite_unequal",
-            "clearly_off",
-        )
-        return Metrics(
-            cosine=cosine(product, left, right),
-            max_abs_error=float(self.largest[0]),
-            within_1_percent=first,
-            within_0_1_percent=second,
-            within_0_01_percent=third,
-            rmse=math.sqrt(normal_squares / normal) * self._scale,
-            max_rel_error=float(self.largest[1]),
-            mean_rel_error=relative / normal,
-            small_error_rate=counts["small_wrong"] / max(counts["small"], 1),
-            balance=abs(counts["above"] - counts["below"]) / size,
-            unequal=counts["unequal"] / size,
-            size=size,
-            whole_rmse=math.sqrt(squares / size) * self._scale,
-            base_rms=self.rms,
-            base_max=float(self.largest[2]),
-            **{name: counts[name] for name in named},
-        )
-
-
 def measure(base: Tensor, other: Tensor) -> Metrics:
     """The tensors have one shape, at least one element, and dtypes of one family."""
-    chunks = zip(base.chunks(), other.chunks(), strict=True)
+    chunks, size = zip(base.chunks(), other.chunks(), strict=True), base.size
     if not is_inexact(base.dtype):
-        return Metrics(
-            unequal=sum(int(np.count_nonzero(a != b)) for a, b in chunks) / base.size, size=base.size
-        )
-    sums = _Sums(base, other)
+        return Metrics(unequal=sum(int(np.count_nonzero(a != b)) for a, b in chunks) / size, size=size)
+    rms, counts, sums, largest = rms_of(Widened(base)), Counter[str](), np.zeros(6), np.zeros(3)
     with np.errstate(all="ignore"):
         for left, right in chunks:
-            sums.add(widen(left), widen(right))
-    return sums.result(base.size)
+            masks, terms, peaks = _tally(widen(left), widen(right), (base.dtype, other.dtype), rms)
+            counts.update({name: int(np.count_nonzero(mask)) for name, mask in masks.items()})
+            sums, largest = sums + terms, np.maximum(largest, peaks)
+    product, left_squares, right_squares, squares, normal_squares, relative = map(float, sums)
+    same_specials, normal = counts["not_finite"] - counts["not_finite_unequal"], max(counts["normal"], 1)
+    found = Metrics(cosine(product, left_squares, right_squares), size=size, base_rms=rms)
+    vars(found).update({name: count for name, count in counts.items() if name in vars(found)})
+    shares = ((counts[str(share)] + same_specials) / size for share in SHARES)
+    found.within_1_percent, found.within_0_1_percent, found.within_0_01_percent = shares
+    found.max_abs_error, found.max_rel_error, found.base_max = map(float, largest)
+    found.rmse = math.sqrt(normal_squares / normal) * (rms or 1.0)
+    found.whole_rmse = math.sqrt(squares / size) * (rms or 1.0)
+    found.mean_rel_error, found.unequal = relative / normal, counts["differing"] / size
+    found.small_error_rate = counts["small_wrong"] / max(counts["small"], 1)
+    found.balance = abs(counts["above"] - counts["below"]) / size
+    return found
+
+
+def _tally(
+    base: Array, other: Array, dtypes: tuple[str, str], rms: float
+) -> tuple[dict[str, Array], list[float], list[float]]:
+    """Return, for one chunk, the elements to count, the terms to add up, and the largest values."""
+    finite, differing = np.isfinite(base) & np.isfinite(other), off_elements(base, other, 0.0, 0.0)
+    masks = {"differing": differing, "not_finite": ~finite, "not_finite_unequal": ~finite & differing}
+    masks |= {"base_zeros": base == 0, "other_zeros": other == 0, "moved_zeros": (base == 0) != (other == 0)}
+    base, other = base[finite], other[finite]
+    gap, size = np.abs(other - base), np.abs(base)
+    guard = _APEX_BFLOAT16_EPSILON if dtypes[1] == "bfloat16" else machine_epsilon(dtypes[0])
+    small_size, small_error = _SMALL[dtypes[1] in HALF]
+    relative, small = gap / (size + guard), size <= small_size
+    masks |= {str(share): relative < share for share in SHARES}
+    masks |= {"small": small, "small_wrong": small & (gap > small_error), "normal": ~small}
+    masks |= {"above": other.real > base.real, "below": other.real < base.real}
+    rounding = _BEYOND_ROUNDING * max(map(machine_epsilon, dtypes)) * rms
+    masks["clearly_off"] = (gap > SHARES[0] * size) & (gap > rounding)
+    left, right, gaps = (part / (rms or 1.0) for part in (base, other, gap))  # keeps the squares within range
+    pairs = (left, right), (left, left), (right, right), (gaps, gaps), (gaps[~small], gaps[~small])
+    terms = [*(np.vdot(*pair).real for pair in pairs), relative[~small].sum()]
+    return masks, terms, [part.max(initial=0) for part in (gap, relative[~small], size)]

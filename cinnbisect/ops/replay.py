@@ -16,9 +16,9 @@ from cinnbisect.formats.api_trace import Trace, TracedCall
 from cinnbisect.formats.foreign import apex_trace
 from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Phase
 from cinnbisect.ops.draw_inputs import FLOATS
-from cinnbisect.ops.replay_call import CallReplay, ReplaySetup
-from cinnbisect.ops.worker import CallWorker
+from cinnbisect.ops.replay_call import CallReplay, CallWorker, ReplaySetup
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
 from cinnbisect.report.wording import plural
@@ -35,13 +35,18 @@ class ChosenCall:
     part: str
     call: TracedCall
 
+    def fits(self, pattern: str) -> bool:
+        """A pattern is a call's name, an API's, its last word, or a wildcard."""
+        api = self.call.api
+        # `paddle.add*1` names one call, and must not pass for a wildcard that finds `paddle.add*11`.
+        wild = fnmatch.fnmatchcase(api, pattern) and not pattern[-1:].isdigit()
+        return wild or pattern in (self.name, self.call.name, api, api.rpartition(".")[2])
+
 
 def open_trace(path: Path, real: Path | None = None, statistics: bool = False) -> Trace:
     if api_trace.is_trace(path):
         if real is not None:
-            raise InputError(
-                f"--real is for PaddleAPEX's traces, and {path} holds its own data. Leave it out."
-            )
+            raise InputError(f"{path} holds its own data. Leave out --real, which is for PaddleAPEX's.")
         trace = api_trace.read_trace(path)
     elif apex_trace.trace_files(path):
         trace = apex_trace.read_apex_trace(path, real)
@@ -52,9 +57,7 @@ def open_trace(path: Path, real: Path | None = None, statistics: bool = False) -
         raise InputError(f"{path} holds no call. Trace a step in which the script calls the target APIs.")
     if statistics:
         kept = trace.data
-        trace.data = lambda part, tensor: (
-            kept(part, tensor) if tensor.data and "int" in tensor.dtype else None
-        )
+        trace.data = lambda part, found: kept(part, found) if found.data and "int" in found.dtype else None
     return trace
 
 
@@ -67,7 +70,6 @@ def parse_dtypes(text: str) -> list[str]:
 
 
 def choose(trace: Trace, patterns: Sequence[str]) -> list[ChosenCall]:
-    """A pattern is a call's name, an API's, its last word, or a wildcard."""
     several = len(trace.parts) > 1
     calls = [
         ChosenCall(f"{name}/{call.name}" if several else call.name, name, call)
@@ -76,17 +78,10 @@ def choose(trace: Trace, patterns: Sequence[str]) -> list[ChosenCall]:
     ]
     wanted: set[str] = set()
     for pattern in (word.strip() for words in patterns for word in words.split(",")):
-        exact = {
-            c.name for c in calls if pattern in (c.name, c.call.name, c.call.api, c.call.api.split(".")[-1])
-        }
-        # `paddle.add*1` names one call, and must not pass for a wildcard that finds `paddle.add*11`.
-        wild = {
-            c.name for c in calls if fnmatch.fnmatchcase(c.call.api, pattern) and not pattern[-1:].isdigit()
-        }
-        if not exact | wild:
-            apis = sorted({c.call.api for c in calls})
+        if not (found := {chosen.name for chosen in calls if chosen.fits(pattern)}):
+            apis = {chosen.call.api for chosen in calls}
             raise InputError(f"the trace has no call {pattern!r}. {suggestion(pattern, apis)}")
-        wanted |= exact | wild
+        wanted |= found
     return [call for call in calls if not patterns or call.name in wanted]
 
 
@@ -123,37 +118,23 @@ def replay(
 
 
 def write_table(out: OutDir, replays: list[ReplayFile]) -> None:
+    header = "dtype", "call", "direction", "state", "microseconds", "peak_bytes", "message"
     rows = (
-        (
-            content.dtype,
-            call.name,
-            phase,
-            outcome.state,
-            outcome.microseconds,
-            outcome.peak_bytes,
-            outcome.message,
-        )
+        (content.dtype, call.name, phase, found.state, found.microseconds, found.peak_bytes, found.message)
         for content in replays
         for call in content.calls
-        for phase, outcome in call.outcomes.items()
+        for phase, found in call.outcomes.items()
     )
-    write_csv(
-        out.own(TABLE), ("dtype", "call", "direction", "state", "microseconds", "peak_bytes", "message"), rows
-    )
+    write_csv(out.own(TABLE), header, rows)
 
 
-def ran(content: ReplayFile) -> int:
-    return sum(call.outcomes["forward"].state == "ran" for call in content.calls)
+def ran(content: ReplayFile, phase: Phase = "forward") -> int:
+    return sum(phase in call.outcomes and call.outcomes[phase].state == "ran" for call in content.calls)
 
 
 def summary(content: ReplayFile) -> str:
-    backward = sum(
-        o.state == "ran" for call in content.calls for p, o in call.outcomes.items() if p == "backward"
-    )
-    return (
-        f"{ran(content):,} of {plural(len(content.calls), 'call')} ran on {content.device}, "
-        f"{backward:,} backward too"
-    )
+    calls, backward = plural(len(content.calls), "call"), ran(content, "backward")
+    return f"{ran(content):,} of {calls} ran on {content.device}, {backward:,} backward too"
 
 
 def failures(content: ReplayFile) -> Iterator[tuple[str, str]]:

@@ -15,11 +15,13 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
 from cinnbisect.ops.draw_inputs import coarsest
-from cinnbisect.ops.metrics import HALF, Metrics, Widened, measure
+from cinnbisect.ops.metrics import HALF, SHARES, Metrics, Widened, measure
 from cinnbisect.report import wording
 
+Figures = Mapping[str, float | None]  # fields of `Metrics`, by name
 Grade = Literal["pass", "unchecked", "warning", "error"]
 BY_SEVERITY: tuple[Grade, ...] = ("pass", "warning", "unchecked", "error")
+_FAILING: tuple[Grade, ...] = ("error", "warning")
 
 # An output's sensitivity is how far one rounding of each input moves it, in units of epsilon. A kernel
 # rounds many times, so it may be off by this many times as much. Half-precision kernels sum in float32.
@@ -31,9 +33,7 @@ _CLEARLY_OFF_SHARE, _CLEARLY_OFF_COUNT = 0.1, 8
 _WARNING_SHARE, _WARNING_ROUNDINGS = 0.1, 2
 # PaddleAPEX's: the shares of zeros may differ by less than the gap, and smaller tensors are not judged.
 _DROPOUT_GAP, _DROPOUT_SIZE = 0.1, 100
-_DROPOUT_DEVIATIONS = (
-    5  # two honest masks differ by this many standard deviations less than once in a million
-)
+_DROPOUT_DEVIATIONS = 5  # two fair masks differ by this many standard deviations once in a million
 # PaddleAPEX's: a cosine up to the first is an error, and otherwise a largest error below the second passes.
 _APEX_COSINE, _APEX_SMALL_ERROR = 0.99, 1e-3
 # PaddleAPEX's limits on the ratio of two errors. Balance is reported, and decides nothing.
@@ -42,15 +42,16 @@ RATIOS = (*APEX_LIMITS, "max_abs_error", "balance")
 # The same limits, without the relative errors, which the element nearest to zero would decide.
 _OUR_LIMITS = {"rmse": 2, "max_abs_error": 10}
 _OUR_WARNING_RATIO = 1.5  # PaddleAPEX warns above 1, which one of two equally good devices always exceeds
-_PEAK_TO_RMS = (
-    4  # sensitivity is that of the worst element, and a typical one moves less by about this factor
-)
+_PEAK_TO_RMS = 4  # sensitivity is the worst element's, and a typical one moves this many times less
 
 
-class GradeWithReason(NamedTuple):
+class Ruling(NamedTuple):
     grade: Grade
     message: str = ""
     error: float | None = 0.0  # the `rtol` that would pass, where a rule knows it
+
+
+PASS = Ruling("pass")
 
 
 @dataclass
@@ -71,15 +72,12 @@ class OutputPair:
         return coarsest((self.base.dtype, self.other.dtype, self.input_dtype))
 
 
-def exact(metrics: Metrics) -> GradeWithReason:
-    if not metrics.unequal:
-        return GradeWithReason("pass")
-    return GradeWithReason(
-        "error", f"{round(metrics.unequal * metrics.size):,} of {metrics.size:,} elements differ", None
-    )
+def exact(metrics: Metrics) -> Ruling:
+    count = round((metrics.unequal or 0) * metrics.size)
+    return Ruling("error", f"{count:,} of {metrics.size:,} elements differ", None) if count else PASS
 
 
-def default(outputs: OutputPair, tolerance: Tolerance) -> GradeWithReason:
+def default(outputs: OutputPair, tolerance: Tolerance) -> Ruling:
     """The project's rule of agreement, at the less exact of the two precisions."""
     metrics, dtype = outputs.metrics, outputs.dtype
     if not is_inexact(outputs.base.dtype):
@@ -92,107 +90,75 @@ def default(outputs: OutputPair, tolerance: Tolerance) -> GradeWithReason:
     elif by_default and metrics.clearly_off > max(_CLEARLY_OFF_SHARE * metrics.size, _CLEARLY_OFF_COUNT):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
     elif found.error > max(_WARNING_SHARE * rtol, _WARNING_ROUNDINGS * machine_epsilon(dtype)):
-        return GradeWithReason("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
+        return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
-        return GradeWithReason("pass", "", needed)
-    rounding = (
-        (_HALF_ROUNDINGS if machine_epsilon(dtype) > HALF_PRECISION else _ROUNDINGS)
-        * machine_epsilon(dtype)
-        * outputs.sensitivity
-    )
+        return Ruling("pass", "", needed)
+    step = machine_epsilon(dtype)
+    rounding = (_HALF_ROUNDINGS if step > HALF_PRECISION else _ROUNDINGS) * step * outputs.sensitivity
     if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
-        return GradeWithReason("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
-    return GradeWithReason("error", problem, needed)
+        return Ruling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
+    return Ruling("error", problem, needed)
 
 
-def apex(outputs: OutputPair) -> GradeWithReason:
+def apex(outputs: OutputPair) -> Ruling:
     """PaddleAPEX's direct standard."""
     metrics, dtype = outputs.metrics, outputs.other.dtype
     if not is_inexact(dtype):
         return exact(metrics)
     if "complex" in dtype:
-        return GradeWithReason("error", "PaddleAPEX's standard does not compare complex numbers")
+        return Ruling("error", "PaddleAPEX's standard does not compare complex numbers")
     if metrics.not_finite:
-        return GradeWithReason("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
+        return Ruling("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
     if metrics.size > 1 and min(metrics.base_zeros, metrics.other_zeros) < metrics.size:
         if metrics.cosine is None:
-            return GradeWithReason("error", "one side is all zero")
+            return Ruling("error", "one side is all zero")
         if metrics.cosine <= _APEX_COSINE:
-            return GradeWithReason("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
+            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
     if (metrics.max_abs_error or 0) < _APEX_SMALL_ERROR:
-        return GradeWithReason("pass")
-    shares = [
-        (1e-2, metrics.within_1_percent),
-        (1e-3, metrics.within_0_1_percent),
-        (1e-4, metrics.within_0_01_percent),
-    ]
-    grades: tuple[Grade, ...] = ("error", "warning")
-    for grade, (limit, share) in zip(grades, shares if dtype in HALF else shares[1:]):
+        return PASS
+    within = metrics.within_1_percent, metrics.within_0_1_percent, metrics.within_0_01_percent
+    shares = list(zip(SHARES, within))
+    for grade, (limit, share) in zip(_FAILING, shares if dtype in HALF else shares[1:]):
         if not (share or 0) > 1 - limit:
-            return GradeWithReason(
-                grade, f"only {100 * (share or 0):.6g}% of the elements are within {100 * limit:g}%"
-            )
-    return GradeWithReason("pass")
+            return Ruling(grade, f"only {100 * (share or 0):.6g}% of elements are within {100 * limit:g}%")
+    return PASS
 
 
-def dropout(metrics: Metrics, strict: bool) -> GradeWithReason:
+def dropout(metrics: Metrics, strict: bool) -> Ruling:
     """Two masks can only be compared by how much they drop. ``strict`` is PaddleAPEX's rule."""
     before, after = metrics.base_zeros / metrics.size, metrics.other_zeros / metrics.size
     # The difference of two shares varies most at a rate of one half, with a variance of 0.5 / size.
     chance = 0 if strict else _DROPOUT_DEVIATIONS * math.sqrt(0.5 / metrics.size)
     if metrics.size >= _DROPOUT_SIZE and abs(after - before) >= max(_DROPOUT_GAP, chance):
-        return GradeWithReason("error", f"{before:.0%} zeros became {after:.0%}", None)
-    return (
-        GradeWithReason("pass")
-        if strict
-        else GradeWithReason("unchecked", "its masks differ, and drop about the same share")
-    )
+        return Ruling("error", f"{before:.0%} zeros became {after:.0%}", None)
+    return PASS if strict else Ruling("unchecked", "its masks differ, and drop about the same share")
 
 
-def ratios(base: Mapping[str, float | None], other: Mapping[str, float | None]) -> dict[str, float]:
+def ratios(base: Figures, other: Figures) -> dict[str, float]:
     """Divide the other's errors by the base's. As in PaddleAPEX, 0/0 is 1 and x/0 is 10,000."""
     pairs = ((name, base.get(name), other.get(name)) for name in RATIOS)
-    return {
-        name: b / a if a else 1e4 if b else 1.0 for name, a, b in pairs if a is not None and b is not None
-    }
+    return {n: b / a if a else 1e4 if b else 1.0 for n, a, b in pairs if a is not None and b is not None}
 
 
-def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> GradeWithReason:
-    grades: tuple[Grade, ...] = ("error", "warning")
-    for grade in grades:
-        over = [
-            n
-            for n in limits
-            if n in found and not found[n] <= (limits[n] if grade == "error" else warn_above)
-        ]
-        if over:
+def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> Ruling:
+    for grade, allowed in zip(_FAILING, (limits, dict.fromkeys(limits, warn_above))):
+        if over := [name for name, limit in allowed.items() if not found.get(name, 0) <= limit]:
             told = ", ".join(f"{name} {found[name]:.3g} times" for name in over)
-            return GradeWithReason(grade, f"further from the reference than the base is: {told}")
-    return GradeWithReason("pass")
+            return Ruling(grade, f"further from the reference than the base is: {told}")
+    return PASS
 
 
-def apex_three_way(
-    dtype: str, base: Mapping[str, float | None], other: Mapping[str, float | None]
-) -> GradeWithReason:
-    if not is_inexact(dtype):
-        if other.get("unequal") is None:
-            return GradeWithReason("unchecked", "it has no figures")
-        return (
-            GradeWithReason("error", "it differs from the reference", None)
-            if other["unequal"]
-            else GradeWithReason("pass")
-        )
+def apex_three_way(dtype: str, base: Figures, other: Figures) -> Ruling:
     if dtype == "float64" or "complex" in dtype:
-        return GradeWithReason("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
-    found = ratios(base, other)
-    return (
-        _by_ratio(found, APEX_LIMITS, 1)
-        if found.keys() & APEX_LIMITS
-        else GradeWithReason("unchecked", "it has no figures")
-    )
+        return Ruling("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
+    if not is_inexact(dtype) and other.get("unequal") is not None:
+        return Ruling("error", "it differs from the reference", None) if other["unequal"] else PASS
+    if is_inexact(dtype) and (found := ratios(base, other)).keys() & APEX_LIMITS:
+        return _by_ratio(found, APEX_LIMITS, 1)
+    return Ruling("unchecked", "it has no figures")
 
 
-def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance) -> GradeWithReason:
+def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance) -> Ruling:
     """Grade the other side by how much further from the reference it is than the base.
 
     ``base`` and ``other`` each pair the reference with one side. The base's error counts as at least
@@ -202,22 +168,15 @@ def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance)
     if after.grade == "error" and before.grade != "error":
         return after._replace(message=f"against the reference, which the base agrees with: {after.message}")
     left, right = base.metrics, other.metrics
-    if right.not_finite_unequal > left.not_finite_unequal or (
-        not is_inexact(other.other.dtype) and (right.unequal or 0) > (left.unequal or 0)
-    ):
+    more_unequal = not is_inexact(other.other.dtype) and (right.unequal or 0) > (left.unequal or 0)
+    if more_unequal or right.not_finite_unequal > left.not_finite_unequal:
         return after
     step = machine_epsilon(other.dtype)
-    floors = (
-        step * max(left.base_rms, other.sensitivity / _PEAK_TO_RMS) / 2,
-        step * max(left.base_max, other.sensitivity),
-    )
-    found = ratios(
-        {"rmse": max(left.whole_rmse, floors[0]), "max_abs_error": max(left.max_abs_error or 0, floors[1])},
-        {"rmse": right.whole_rmse, "max_abs_error": right.max_abs_error or 0},
-    )
+    rmse = max(left.whole_rmse, step * max(left.base_rms, other.sensitivity / _PEAK_TO_RMS) / 2)
+    largest = max(left.max_abs_error or 0, step * max(left.base_max, other.sensitivity))
+    figures = {"rmse": right.whole_rmse, "max_abs_error": right.max_abs_error or 0}
+    found = ratios({"rmse": rmse, "max_abs_error": largest}, figures)
     ruling = _by_ratio(found, _OUR_LIMITS, _OUR_WARNING_RATIO)._replace(error=after.error)
     if ruling.grade == "pass" and after.grade == "error":
-        return GradeWithReason(
-            "warning", f"both sides are far from the reference: {after.message}", after.error
-        )
+        return Ruling("warning", f"both sides are far from the reference: {after.message}", after.error)
     return ruling

@@ -51,9 +51,7 @@ class Tracer:
         except Refusal as refusal:
             raise InputError(str(refusal)) from None
         if unknown := self._hooks.unknown:
-            warnings.warn(
-                f"{len(unknown)} of target_op name no API that is traced, such as {unknown[0]}", stacklevel=2
-            )
+            warnings.warn(f"target_op names APIs that are not traced, such as {unknown[0]}", stacklevel=2)
         _prepare(Path(options.out), rank, force)
         self._options, self._step, self._running = options, -1, False
         self._was_static: bool | None = None  # set while a step is being recorded
@@ -91,14 +89,10 @@ def _prepare(out: Path, rank: int, force: bool) -> None:
         out.mkdir(parents=True, exist_ok=True)
         names = [path.name for path in out.iterdir() if not path.name.startswith(".")]
         if set(names) - {"tensors"} and not api_trace.is_trace(out):
-            raise InputError(
-                f"{out} holds files that are no trace, such as {min(names)}. Choose a new or empty directory."
-            )
+            raise InputError(f"{out} is no trace, and holds {min(names)}. Choose a new or empty directory.")
         earlier = [file for file in api_trace.part_files(out) if file.name.startswith(f"rank{rank}_")]
         if earlier and not force:
-            raise InputError(
-                f"{out} holds an earlier trace. Pass force=True to replace it, or choose another `out`."
-            )
+            raise InputError(f"{out} holds an earlier trace. Replace it with force=True, or change `out`.")
         for file in earlier:
             file.unlink()
         (out / "tensors").mkdir(exist_ok=True)

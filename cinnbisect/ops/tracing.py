@@ -72,11 +72,7 @@ def notices(trace: Trace) -> Iterator[str]:
     if unknown := [name for part in list(trace.parts.values())[:1] for name in part.unknown_targets]:
         yield f"{len(unknown)} of target_op name no API that is traced, such as {unknown[0]}"
     if skipped := [call for call in calls if call.skipped]:
-        yield (
-            f"{plural(len(skipped), 'call')} cannot be replayed, such as {skipped[0].name}: "
-            f"{skipped[0].skipped}"
-        )
-    if over := sum(
-        tensor.over_budget for call in calls for tensor in (*call.inputs, *call.gradients.values())
-    ):
+        first = skipped[0]
+        yield f"{plural(len(skipped), 'call')} cannot be replayed, such as {first.name}: {first.skipped}"
+    if over := sum(found.over_budget for call in calls for found in (*call.inputs, *call.gradients.values())):
         yield f"{plural(over, 'tensor')} did not fit the disk budget; replay draws them from their statistics"

@@ -12,7 +12,7 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards
 from cinnbisect.ops.diff import open_replay
-from cinnbisect.ops.grading import Grader
+from cinnbisect.ops.grading import grade
 from cinnbisect.ops.metrics import measure
 
 VALUES = np.random.RandomState(0).standard_normal(4096)
@@ -27,7 +27,7 @@ def save(path, **results):
 
 
 def grades(*paths, apex=False):
-    graded = Grader([open_replay(path) for path in paths], apex, Tolerance())
+    graded = grade([open_replay(path) for path in paths], apex, Tolerance())
     return {entry.call.api.removeprefix("paddle."): entry.ruling.grade for entry in graded}
 
 
@@ -37,7 +37,7 @@ def outputs(base, other, **options):
 
 def test_paddleapexs_standard_gives_its_verdicts_and_figures():
     cases = SAMPLES / "apex/verdict_cases"
-    graded = Grader([open_replay(cases / side) for side in ("bench", "device")], True, Tolerance())
+    graded = grade([open_replay(cases / side) for side in ("bench", "device")], True, Tolerance())
     ours = {f"{g.call.name}.forward.output.{o.number}": o for g in graded for o in g.outputs}
     with open(next(cases.glob("*details*")), encoding="utf-8-sig", newline="") as file:
         theirs = list(csv.DictReader(file))

@@ -98,6 +98,17 @@ def test_planted_faults_are_each_reported(work, tmp_path):
         assert "1 of 768 elements off; worst at [0,0,3]" in wrong["note"]
 
 
+def test_an_unstable_formula_does_not_excuse_its_own_gradient(tmp_path):
+    """Paddle's group norm takes its variance as E[x²] - E[x]², so it is noisy in float64 too."""
+    cinnbisect("ops", "trace", TESTS / "data/faults/group_norm_offset/model.py", "--out", tmp_path / "t")
+    options = "--dtype", "float64,float32", "--repeat", "0"
+    cinnbisect("ops", "replay", tmp_path / "t", *options, "--out", tmp_path / "r")
+    done = cinnbisect("diff", tmp_path / "r/float64", tmp_path / "r/float32", "--out", tmp_path / "out")
+    found = [(f["ops"], f["phase"], f["sources"][0]["line"]) for f in report(tmp_path / "out")["findings"]]
+    assert done.returncode == 1
+    assert found == [(["paddle._C_ops.group_norm"], phase, 13) for phase in ("forward", "backward")]
+
+
 def test_a_damaged_result_never_passes(work, tmp_path):
     copy = shutil.copytree(work / "replay/float32", tmp_path / "copy")
     victim = max((copy / "tensors").iterdir(), key=lambda path: path.stat().st_size)

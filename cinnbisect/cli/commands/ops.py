@@ -15,7 +15,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.ops import replay as replaying
 from cinnbisect.ops import tracing
 from cinnbisect.ops.config import load_options, steps_of
-from cinnbisect.ops.worker import CallWorker
+from cinnbisect.ops.replay_call import CallWorker
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report.terminal import Screen
 from cinnbisect.runner.env import default_budget
