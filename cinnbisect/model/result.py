@@ -76,6 +76,8 @@ class Group(Struct):
     function: str = ""  # the name of the generated function, where the compiler gives it
     role: str = ""  # what a kernel does that stands for no op, such as joining weights
     cause: int | None = None  # the `group` of the finding whose error it makes or inherits
+    note: str = ""  # why a wrong group that has no finding of its own is wrong
+    value_names: dict[int, str] = {}  # by `Pair.value`, for a source of runs that names its tensors
 
 
 class Finding(Struct):
@@ -113,6 +115,8 @@ class Finding(Struct):
     passes: list[str] = []  # the smallest set of passes that makes this fault, where that was searched
     occurrences: int = 1  # how many kernels of the call are this same fault; the cure replaces them together
     repeats: list[int] = []  # the groups of the other occurrences
+    stage: str | None = None  # static, prim or compiler, where one result has faults of several stages
+    table: list[list[str]] = []  # evidence as a small table, whose first row is its header
 
 
 class Unchecked(Struct, frozen=True):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from cinnbisect.agent.common.frames import path_in_package
+from cinnbisect.model import secrets
 from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Check, Finding, Group, Proof, Result, Status
@@ -21,8 +22,8 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Show control characters, so that a file name or a log cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Show control characters, so that a file name or a log cannot drive the terminal. Hide secrets."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), secrets.hide(text))
 
 
 def plural(count: int, noun: str) -> str:
