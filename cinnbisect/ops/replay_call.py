@@ -193,8 +193,12 @@ class CallReplay:
 
 
 def _nudged(array: Array, step: float) -> Array:
+    """Nudge by position and not by value. Equal terms that cancel, as a mean's gradient does, must part."""
+    if not is_inexact(array.dtype.name):
+        return array
+    places = np.arange(1.0, array.size + 1).reshape(array.shape)
     with np.errstate(all="ignore"):
-        return nudged(array, step).astype(array.dtype) if is_inexact(array.dtype.name) else array
+        return np.asarray(widen(array) * (nudged(places, step) / places)).astype(array.dtype)
 
 
 def _largest_move(before: Array, after: Array) -> float:

@@ -140,6 +140,7 @@ def test_a_tracer_leaves_results_alone_and_its_calls_agree_with_float64(tmp_path
         assert rows["paddle.Tensor.add_*0"]["backward"] == rows["paddle.fft.fft*0"]["backward"] == "pass"
         if not extra:  # the columns' sums of centred values are rounding alone
             assert "rounding to float32" in rows["paddle.Tensor.sum*0"]["message"]
+            assert rows["paddle.nn.functional.softmax*0"]["backward"] == "warning"  # it is saturated
 
 
 def test_a_config_chooses_the_apis_and_statistics_hold_no_data(tmp_path):
