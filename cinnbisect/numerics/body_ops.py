@@ -1,7 +1,7 @@
 """The ops that CINN fuses, in NumPy. With them a kernel's body runs where there is no CINN and no Paddle.
 
-An op is left out if its meaning has changed between Paddle's releases, as that of ``round`` has. A kernel
-that holds such an op is judged like a black box.
+They are the ops of CINN's registry that a Paddle program can bring into a kernel, and they compute what
+Paddle 3.3.1's ops do. A kernel that holds any other op is judged like a black box.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from cinnbisect.model.tensor import Array
 Params = Mapping[str, Any]
 Rule = Callable[..., Any]  # takes the op's attributes, and then its operands
 
-_SAME_NAME = """abs ceil cos cosh exp expm1 floor isfinite isinf isnan log log10 log1p log2 negative
+_SAME_NAME = """abs ceil cos cosh exp expm1 floor isfinite isinf isnan log log10 log1p log2
     reciprocal sign sin sinh sqrt square tan tanh trunc add subtract multiply maximum minimum remainder equal
     not_equal greater_equal less_equal logical_and logical_not logical_or logical_xor bitwise_and bitwise_not
-    bitwise_or bitwise_xor where"""
+    bitwise_or bitwise_xor where floor_divide"""
 _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     **{
@@ -36,6 +36,12 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "one_hot": lambda x, classes: x[..., None] == np.arange(classes.item()),
+    "unsqueeze": lambda x, axes: functools.reduce(np.expand_dims, axes.ravel().tolist(), x),
+    "squeeze": lambda x, axes: x.squeeze(
+        tuple(a for a in axes.flat if x.shape[a] == 1) if axes.size else None
+    ),
     "divide": lambda x, y: x / y if x.dtype.kind in "fc" else np.sign(x) * np.sign(y) * (abs(x) // abs(y)),
     "gather_nd": lambda x, index: x[tuple(np.moveaxis(index, -1, 0))],
     # Each result is converted to its declared dtype afterwards, which is all that a cast does.
@@ -56,6 +62,18 @@ def _reduce(function: Rule, params: Params, x: Array, axes: Array | None = None)
     wide = x.astype(np.float64) if x.dtype.kind == "f" and function in (np.sum, np.var) else x
     keep = bool(params.get("keepdim", params.get("keep_dim")))
     return function(wide, axis=None if everything else tuple(chosen), keepdims=keep)
+
+
+def _position(function: Rule, params: Params, x: Array) -> Any:
+    """Without exactly one axis, the position is that in the flattened tensor."""
+    axes = _integers(params, "axis")
+    return function(x, axes[0] if len(axes) == 1 and x.ndim else None, keepdims=params["keepdim"])
+
+
+def _arange(params: Params, *bounds: Array) -> Any:
+    return np.arange(
+        *[bound.item() for bound in bounds] or [params[name] for name in ("start", "end", "step")]
+    )
 
 
 def _scale(params: Params, x: Array, factor: Array | None = None) -> Any:
@@ -128,17 +146,21 @@ def _ignoring_attributes(function: Callable[..., Any], _: Params, *operands: Arr
     return function(*operands)
 
 
-_REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "prod", "all", "any")}
+_REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "prod")}
+_REDUCTIONS |= {f"reduce_{name}": found for name, found in _REDUCTIONS.items()} | {
+    "all": np.all,
+    "any": np.any,
+}
 
 # By the op's name without its dialect.
 RULES: dict[str, Rule] = {
     **{name: functools.partial(_ignoring_attributes, found) for name, found in _WITHOUT_ATTRIBUTES.items()},
-    **{
-        prefix + name: functools.partial(_reduce, found)
-        for name, found in _REDUCTIONS.items()
-        for prefix in ("", "reduce_")
-    },
+    **{name: functools.partial(_reduce, found) for name, found in _REDUCTIONS.items()},
     "variance": functools.partial(_reduce, np.var),
+    "argmax": functools.partial(_position, np.argmax),
+    "argmin": functools.partial(_position, np.argmin),
+    "arange": _arange,
+    "round": lambda params, x: np.round(x, params.get("decimals", 0)),
     "scale": _scale,
     "reshape": _reshape,
     "broadcast": _expand,
@@ -156,3 +178,20 @@ RULES: dict[str, Rule] = {
     "tril": lambda params, x: np.tril(x, params["diagonal"]),
     "isclose": lambda params, x, y: np.isclose(x, y, params["rtol"], params["atol"], params["equal_nan"]),
 }
+
+_COMPARING = ("max", "min", "maximum", "minimum", "argmax", "argmin", "relu", "relu6")
+
+
+def is_undefined(name: str, operand: Array, dtype: str) -> bool:
+    """Say whether right kernels may differ on this operand of an op whose result has ``dtype``.
+
+    CUDA's maximum drops a NaN, and Paddle's keeps it. Each device has its own integer for NaN and infinity.
+    """
+    if name.removeprefix("reduce_") in _COMPARING:
+        return bool(np.isnan(operand).any())
+    return name == "cast" and "int" in dtype and not np.isfinite(operand).all()
+
+
+def depends_on_release(name: str, operand: Array, _: str) -> bool:
+    """Paddle once rounded halves away from zero, and now rounds them to even."""
+    return name == "round" and bool((np.modf(abs(operand))[0] == 0.5).any())

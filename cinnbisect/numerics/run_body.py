@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,17 +18,26 @@ def replay_body(
     program: Program, feeds: Mapping[int, Tensor], wanted: Sequence[int], wide: bool
 ) -> dict[int, Tensor]:
     """A ``Replayer`` for a program whose ops are a kernel's body."""
-    body = program.ops
+    found = {value: feeds[value] for value in wanted if value in feeds}
+    for node, _, result in run_nodes(program.ops, feeds, wanted, wide):
+        if node.outputs[0] in wanted:
+            found[node.outputs[0]] = ArrayTensor(np.asarray(result, order="C"))
+    return found
+
+
+def run_nodes(
+    body: Graph, feeds: Mapping[int, Tensor], wanted: Sequence[int], wide: bool = False
+) -> Iterator[tuple[Node, list[Array], Array]]:
+    """Yield each op that ``wanted`` needs, with its operands and its result."""
     arrays = {value: tensor.array() for value, tensor in feeds.items()}
     nodes = _needed(body, wanted)
     last_read = {value: number for number, node in enumerate(nodes) for value in node.inputs}
     for number, node in enumerate(nodes):
-        arrays[node.outputs[0]] = run_op(
-            node, [arrays[v] for v in node.inputs], body.values[node.outputs[0]], wide
-        )
-        for value in {value for value in node.inputs if last_read[value] == number}.difference(wanted):
+        operands, result = [arrays[value] for value in node.inputs], node.outputs[0]
+        arrays[result] = run_op(node, operands, body.values[result], wide)
+        yield node, operands, arrays[result]
+        for value in {value for value in node.inputs if last_read[value] == number}:
             del arrays[value]
-    return {value: ArrayTensor(np.asarray(arrays[value], order="C")) for value in wanted if value in arrays}
 
 
 def _needed(body: Graph, wanted: Sequence[int]) -> list[Node]:
@@ -48,6 +57,8 @@ def run_op(node: Node, operands: list[Array], declared: Value, wide: bool = Fals
         raise ReplayError(f"it holds {node.name}, which cannot run outside CINN")
     # Like Paddle's kernels, compute a narrow float in float32, and round the result.
     operands = [x.astype(np.float32) if is_inexact(x.dtype.name) and x.itemsize < 4 else x for x in operands]
+    if node.name == "pd_op.divide" and is_inexact(declared.dtype) and operands[0].dtype.kind in "iub":
+        operands = [x.astype(np.float64) for x in operands]  # only the result's type tells this from `//`
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(rule(node.params or {}, *operands))

@@ -40,7 +40,7 @@ def habits(tmp_path_factory):
     """A launcher whose first Python sees no card, and which changes one of the profile's variables."""
     home = tmp_path_factory.mktemp("habits")
     (home / "train.sh").write_text(
-        f'set -e\nFAKE_CINN_NO_GPU=1 python -c "import paddle"\nNVIDIA_TF32_OVERRIDE=1 python "{HABITS}"\n'
+        f'set -e\nFAKE_CINN_NO_GPU=1 python -c "import paddle"\nENABLE_CINN_IN_DY2ST=0 python "{HABITS}"\n'
     )
     env = fake_cinn(FAKE_CINN_LOG=home / "log", CUDA_VISIBLE_DEVICES=3)
     done = cinnbisect("run", home / "train.sh", "--out", home / "out", env=env)
@@ -70,12 +70,21 @@ def test_both_runs_hand_over_the_same_decomposed_programs_and_one_compiles(habit
     assert {group["phase"] for group in fused(result)} == {"forward", "backward"}
 
 
+def test_the_accuracy_check_names_each_function_and_leaves_no_op_behind(habits):
+    assert all(group["function"].startswith("fn_") for group in fused(habits[1]))
+    for program in programs(habits[0] / "out" / "cinn"):
+        assert not {"pd_op.accuracy_check", "pd_op.tanh"} & {n["name"] for n in program["kernels"]["nodes"]}
+
+
+def test_the_first_launch_changes_no_setting_that_could_hide_a_fault(habits):
+    assert set(habits[1]["other"]["settings"]["env"]) == {"ENABLE_CINN_IN_DY2ST", "FLAGS_use_cinn"}
+
+
 def test_the_run_keeps_its_variables_and_says_where_the_profile_overruled_the_script(habits):
     result = habits[1]
     for side in ("base", "other"):
         assert result[side]["flags"]["CUDA_VISIBLE_DEVICES"] == "3"
-        assert result[side]["flags"]["NVIDIA_TF32_OVERRIDE"] == "0"
-    assert any("sets NVIDIA_TF32_OVERRIDE to 1" in notice for notice in result["notices"])
+    assert any("sets ENABLE_CINN_IN_DY2ST to 0" in notice for notice in result["notices"])
     assert any("backend=None" in notice for notice in result["notices"])
 
 

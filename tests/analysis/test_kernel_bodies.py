@@ -6,13 +6,15 @@ import tarfile
 
 import numpy as np
 import pytest
-from support import ACCURACY
+from support import ACCURACY, TESTS, run
 
 from cinnbisect.agent.common.generated_source import source_of
-from cinnbisect.analysis.diff import diff_runs
+from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.model.comparison import Tolerance
-from cinnbisect.model.graph import Node, Value
+from cinnbisect.model.graph import Graph, Node, Value
+from cinnbisect.model.run import Call, Program, Run, RunInfo
+from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.numerics.run_body import run_op
 from cinnbisect.pipeline.diff import compare_directories
 
@@ -28,7 +30,7 @@ def runs(request, tmp_path_factory):
 def test_a_planted_fault_is_named_exactly_without_paddle(runs):
     truths = json.loads((runs / "truth.json").read_text())
     for name in list(filter(truths.get, truths))[::3]:
-        result = diff_runs(open_run(runs / "base"), open_run(runs / name))
+        result = walk_runs(open_run(runs / "base"), open_run(runs / name))
         (finding,) = result.findings
         assert [result.groups[number].kernel_nodes for number in finding.groups] == [[truths[name]["node"]]]
         assert (finding.kind, finding.confirmed) == ("value", True)
@@ -52,6 +54,45 @@ def test_a_dump_that_is_cut_short_is_left_out_with_a_notice(runs):
     dump.write_bytes(dump.read_bytes()[:5000])
     (notice,) = [text for text in open_run(runs / "fault-02").info.notices if "dump" in text]
     assert "judged as black boxes" in notice
+
+
+@pytest.mark.slow
+def test_the_reader_of_a_wrong_value_is_not_blamed_for_a_rewrite(tmp_path):
+    """A later kernel sums the wrong value, and its ops compute that value afresh from right inputs."""
+    with tarfile.open(ACCURACY / "cinn" / "lstm.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    result = compare_directories(tmp_path / "base", tmp_path / "fault-01", Tolerance(), sys.executable)
+    assert [result.groups[finding.group].kernel_nodes for finding in result.findings] == [[23]]
+
+
+def test_the_ops_of_a_body_compute_what_paddles_do():
+    found = json.loads(run(sys.executable, TESTS / "numerics" / "body_ops_in_paddle.py").stdout)
+    without_arithmetic = ["assign_out_", "assign_value", "full_int_array", "generate_shape", "share_data_"]
+    assert found == {"wrong": [], "untested": without_arithmetic}
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "x", "in_paddle", "in_kernel", "blamed"),
+    [
+        ("relu", "float32", [np.nan, 2], [np.nan, 2], [0, 2], False),
+        ("cast", "int32", [np.inf, 2], [-(2**31), 2], [2**31 - 1, 2], False),
+        ("relu", "float32", [-np.inf, 2], [0, 2], [0, 3], True),
+        ("round", "float32", [2.5, 1], [3, 1], [3, 1], False),  # as an older Paddle rounds
+        ("round", "float32", [2.5, 1], [2, 1], [3, 1], True),
+    ],
+)
+def test_a_kernel_is_not_blamed_for_what_its_ops_leave_open(op, dtype, x, in_paddle, in_kernel, blamed):
+    def graph(node):
+        return Graph([node], [Value("float32", (2,)), Value(dtype, (2,))], {"input:0": 0}, {"output:0": 1})
+
+    def run_of(program, result):
+        tensors = {0: ArrayTensor(np.float32(x)), 1: ArrayTensor(np.array(result, dtype))}
+        return Run(RunInfo("made up"), [Call(program, tensors)])
+
+    ops = graph(Node(f"pd_op.{op}", (0,), (1,)))
+    kernels = graph(Node("cinn_runtime.jit_kernel", (0,), (1,), yields=(f"pd_op.{op}",)))
+    base, other = Program("key", "f", ops, ops), Program("key", "f", ops, kernels, bodies={0: ops})
+    assert bool(walk_runs(run_of(base, in_paddle), run_of(other, in_kernel)).findings) == blamed
 
 
 def test_a_dynamic_shape_is_worked_out_from_its_symbols():

@@ -14,9 +14,10 @@ import fake_rules
 import numpy as np
 import paddle
 from fake_dump import FakeDump
-from fake_kernels import evaluate
+from fake_kernels import evaluate, unfold
 
 _NUMBERS = itertools.count()
+_CHECK = "FLAGS_enable_cinn_accuracy_check"
 _CALLBACKS = []  # the ops refer to these by address
 
 
@@ -61,7 +62,13 @@ def _plan(program, phase, swap):
         return fake_recorded.plan(program, dump), dump
     if _is_on("FLAGS_enable_fuse_parallel_matmul_pass", "1"):
         fake_rewrites.merge_parallel_matmuls(program, swap)
-    return fake_rules.plan(program, os.environ.get("FLAGS_deny_cinn_ops", "").split(";")), None
+    return fake_rules.plan(program, _is_denied), None
+
+
+def _is_denied(name):
+    """A list of allowed ops overrides the list of denied ones."""
+    allowed, denied = (os.environ.get(f"FLAGS_{verb}_cinn_ops") for verb in ("allow", "deny"))
+    return name not in allowed.split(";") if allowed else name in (denied or "").split(";")
 
 
 def _write_dump(ops, dump, program):
@@ -122,6 +129,7 @@ def _build(program, ops, faulty):
             results = op.live.results()
         elif op.body:
             results = _kernel(op, operands, faulty.get(op))
+            _check_accuracy(op, operands, results)
             named |= {results[0].get_defining_op().name(): faulty[op].kind} if op in faulty else {}
         else:
             results = [_new_op(op, operands)]
@@ -135,6 +143,16 @@ def _build(program, ops, faulty):
     return named
 
 
+def _check_accuracy(kernel, operands, results):
+    if not paddle.get_flags(_CHECK)[_CHECK]:
+        return
+    if os.environ.get("FAKE_CINN_DUMP") == "uncheckable":
+        raise ValueError("(Unimplemented) No rule turns this op of CINN into one of Paddle")
+    function = "fn_" + "".join(f"{op.short_name}_" for op in kernel.members)
+    for result, reference in zip(results, unfold(kernel, operands)):
+        paddle._C_ops.accuracy_check(result, reference, function, 1e-6, 1e-6, False)
+
+
 def _new_op(op, operands):
     """Build one of the plain ops that real CINN adds to a program."""
     if op.short_name == "full":
@@ -143,10 +161,12 @@ def _new_op(op, operands):
 
 
 def _kernel(op, operands, fault):
+    calls = itertools.count()
+
     def compute(*tensors):
         with np.errstate(all="ignore"):
             outputs = evaluate(op, [tensor.numpy() for tensor in tensors])
-            if fault is not None:
+            if fault is not None and next(calls) % fault.every == 0:
                 fault.spoil(outputs[fake_faults.victim(op)])
         # The raw constructor copies, and needs no switch to dynamic mode on the executor's threads.
         return tuple(paddle.base.core.eager.Tensor(array, paddle.CPUPlace()) for array in outputs)

@@ -16,13 +16,14 @@ class Fault:
     """Without a ``seed``, it is in every kernel that fits. With one, it is in one of them."""
 
     # "scale", "shift", "tail", "nan" and "unwritten" spoil the last float output that is no constant.
-    # "uncleared" adds whatever fresh memory holds to it. "error" fails to compile the kernel, and "swap"
-    # exchanges two slices behind a merged matmul.
+    # "uncleared" adds whatever fresh memory holds to it. "segfault" ends the process, "error" fails to
+    # compile the kernel, and "swap" exchanges two slices behind a merged matmul.
     kind: str
     phase: str = ""  # "forward" or "backward"; both if empty
     holding: list = field(default_factory=list)  # the kernel has all of these members, named without dialect
     lacking: list = field(default_factory=list)  # and none of these
     seed: int | None = None
+    every: int = 1  # like a race, it shows only in the first of this many calls
 
     def kernels(self, candidates):
         fitting = [
@@ -46,7 +47,9 @@ class Fault:
         elif self.kind == "nan":
             flat[flat.size // 2] = np.nan
         elif self.kind == "uncleared":
-            flat += fresh_memory(flat)
+            flat += fresh_memory(flat) + ("FAKE_CINN_DIRTY" in os.environ)
+        elif self.kind == "segfault":
+            ctypes.string_at(0)
         else:
             assert self.kind == "unwritten", self.kind
             flat[:] = 0
@@ -59,11 +62,12 @@ def requested(phase):
 
 def victim(kernel):
     """Return the position of the output that a fault spoils."""
-    varying = set(kernel.inputs)
+    varying, last, yielded = set(kernel.inputs), None, kernel.body[-1].inputs
     for op in kernel.body:
-        varying.update(op.outputs if varying.intersection(op.inputs) else ())
-    yielded = enumerate(kernel.body[-1].inputs)
-    return max((n for n, value in yielded if value in varying and "float" in value.dtype), default=None)
+        for value in op.outputs if varying.intersection(op.inputs) else ():
+            varying.add(value)
+            last = yielded.index(value) if value in yielded and "float" in value.dtype else last
+    return last
 
 
 def fresh_memory(like):

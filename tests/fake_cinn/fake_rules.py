@@ -1,5 +1,6 @@
 """Plan the kernels of any program. Only ops of static shape in the outermost block are fused."""
 
+import random
 from collections import defaultdict
 
 import networkx as nx
@@ -14,13 +15,13 @@ RESHAPES = ("reshape", "squeeze", "unsqueeze")
 HELPERS = ("pd_op.full", "pd_op.full_int_array", "builtin.combine")  # these go once nothing reads them
 
 
-def plan(program, denied):
+def plan(program, is_denied):
     values, ops = {}, []
     for live in program.global_block().ops:
         op = _lift(live, values)
-        members = op.short_name not in denied and _convert(op, values)
+        members = not is_denied(op.short_name) and _convert(op, values)
         # CINN tests the deny list again under its own names. An op that only then is denied cannot run.
-        if members and members[-1].name.startswith("cinn_op.") and members[-1].short_name in denied:
+        if members and members[-1].name.startswith("cinn_op.") and is_denied(members[-1].short_name):
             raise RuntimeError(f"(NotFound) The kernel of {members[-1].name} is not registered")
         ops += members or [op]
     return _cluster(_without_dead_ops(ops))
@@ -179,4 +180,7 @@ def _kernel(members, read_outside, makers):
         body.append(Op(op.name, [copies.get(value, value) for value in op.inputs], op.outputs, op.attrs))
     outputs = [value for op in members for value in op.outputs if value in read_outside]
     stores = [Op("cinn_op.yield_store", [value], [Value(value.shape, value.dtype)]) for value in outputs]
-    return fusion([*body, *stores, Op("cf.yield", [op.outputs[0] for op in stores], [])], outputs)
+    # CINN orders a kernel's outputs by their addresses, which differ between launches.
+    order = random.SystemRandom().sample(range(len(outputs)), len(outputs))
+    yielded = Op("cf.yield", [stores[n].outputs[0] for n in order], [])
+    return fusion([*body, *stores, yielded], [outputs[n] for n in order])

@@ -1,13 +1,15 @@
 """Fake CINN's C++ entry points, so that Paddle's real Python path for CINN runs on the CPU wheel.
 
-Decomposition, auto-recompute and the shape analysis are Paddle's own. The fake honours CINN's deny list,
-its fusion fallback and its dump flag, and these variables:
+Decomposition, auto-recompute and the shape analysis are Paddle's own. The fake honours CINN's lists of ops,
+its fusion fallback, its accuracy check and its dump flag, and these variables:
 
 ``FAKE_CINN_RECORDED``  A run recorded on real CINN. The fake makes exactly the kernels of its dumps.
                         Without this it fuses by simple rules, which suit any program.
 ``FAKE_CINN_FAULTS``    A JSON list of faults to plant; see ``fake_faults.Fault``.
 ``FAKE_CINN_LOG``       A file that gets a line of JSON for each compilation, with the faulty kernels.
 ``FAKE_CINN_DUMP``      ``missing`` or ``short`` spoils the dump, and ``fatal`` makes dumping crash.
+                        ``uncheckable`` makes the accuracy check crash.
+``FAKE_CINN_DIRTY``     Fresh memory holds what earlier work left there, as in a real job.
 ``FAKE_CINN_NO_GPU``    The build has CINN, but this process sees no card.
 """
 

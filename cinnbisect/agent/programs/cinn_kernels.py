@@ -35,7 +35,8 @@ def _is_kernel(op: Any) -> bool:
 def compile_program(apply_cinn_pass: Any, program: Any, capture: Capture | None, recorder: Recorder) -> None:
     """Compile the real program: a clone would lack the symbolic constraints bound to this one."""
     # Where kernels are unfolded, their checks could not be told from them, and so could not be erased.
-    wanted = (_DUMP_FLAG,) if ir.flag("FLAGS_enable_fusion_fallback") else (_DUMP_FLAG, _CHECK_FLAG)
+    checks = not ir.flag("FLAGS_enable_fusion_fallback") and _CHECK_FLAG not in recorder.settings.env
+    wanted = (_DUMP_FLAG, _CHECK_FLAG) if checks else (_DUMP_FLAG,)
     before = {name: found for name in wanted if (found := ir.flag(name)) is not None}
     if capture is None or _DUMP_FLAG not in before:
         apply_cinn_pass(program)
@@ -48,9 +49,8 @@ def compile_program(apply_cinn_pass: Any, program: Any, capture: Capture | None,
         finally:
             paddle.set_flags(before)
         kernels = [op for op in ir.all_ops(program.global_block()) if _is_kernel(op)]
-        told = {
-            kernel.id(): _read_checks(kernel, own, erase=not before.get(_CHECK_FLAG)) for kernel in kernels
-        }
+        erase = not ir.flag(_CHECK_FLAG)  # a user who asked for the checks keeps them
+        told = {kernel.id(): _read_checks(kernel, own, erase) for kernel in kernels}
         try:
             path = Path(directory, "fusion_op_programs.py")
             fusions = _fusions_of(kernels, path) if kernels else []

@@ -24,6 +24,18 @@ def _reduction(name: str) -> Callable[..., Any]:
     return build
 
 
+def _position(name: str) -> Callable[..., Any]:
+    def build(params: Json, dtype: Any, x: Any) -> Any:
+        axis = params["axis"][0] if len(params["axis"]) == 1 else None
+        return getattr(paddle, name)(x, axis, params["keepdim"], dtype)
+
+    return build
+
+
+def _arange(params: Json, dtype: Any, *bounds: Any) -> Any:
+    return paddle.arange(*bounds or [params[name] for name in ("start", "end", "step")], dtype=dtype)
+
+
 def _slice(params: Json, _: Any, x: Any) -> Any:
     bounds = params["axes"], params["starts"], params["ends"]
     return _C_ops.slice(x, *bounds, params.get("infer_flags") or [], params.get("decrease_axis") or [])
@@ -33,6 +45,9 @@ def _slice(params: Json, _: Any, x: Any) -> Any:
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{f"reduce_{name}": _reduction(name) for name in ("sum", "max", "min", "prod")},
     **{name: _reduction(name) for name in ("all", "any")},
+    **{name: _position(name) for name in ("argmax", "argmin")},
+    "arange": _arange,
+    "round": lambda p, _, x: paddle.round(x, p.get("decimals", 0)),
     "slice": _slice,
     "scale": lambda p, _, x: _C_ops.scale(x, p["scale"], p["bias"], p["bias_after_scale"]),
     "reshape": lambda p, _, x: _C_ops.reshape(x, p["shape"]),

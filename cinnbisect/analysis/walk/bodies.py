@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -22,9 +22,10 @@ from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import Program
-from cinnbisect.model.tensor import ArrayTensor, Tensor, View
+from cinnbisect.model.tensor import Array, ArrayTensor, Tensor, View
+from cinnbisect.numerics.body_ops import depends_on_release, is_undefined
 from cinnbisect.numerics.compare import compare
-from cinnbisect.numerics.run_body import replay_body, run_op
+from cinnbisect.numerics.run_body import replay_body, run_nodes, run_op
 
 
 @dataclass
@@ -33,6 +34,7 @@ class BodyCheck:
 
     rulings: dict[int, Ruling] = field(default_factory=dict)
     corrected: dict[int, Tensor] = field(default_factory=dict)
+    undefined: bool = False  # an output differs, but the body leaves open what it should be
 
 
 class KernelBody:
@@ -75,6 +77,11 @@ class KernelBody:
             result, tensor = self._results[value], self._tensors[value]
             if compare(expected[result], tensor, self._judge.tolerance).agrees:
                 continue
+            if self._meets(is_undefined, result):
+                check.undefined = True
+                continue
+            if self._meets(depends_on_release, result):  # only the script's own Paddle can judge that
+                return None
             ruling = self._judge.rule(self._cut(), result, tensor)
             if ruling.status == "wrong" and ruling.confirmed:
                 # Where float64 sides with the kernel, it is this tool's run of the body that is inexact.
@@ -83,6 +90,14 @@ class KernelBody:
             elif ruling.status != "agrees":
                 return None
         return check
+
+    def _meets(self, is_special: Callable[[str, Array, str], bool], result: int) -> bool:
+        """Say whether any op on the way to a result gets a special operand in this call."""
+        return any(
+            is_special(node.name.partition(".")[2], operand, self.graph.values[node.outputs[0]].dtype)
+            for node, operands, _ in run_nodes(self.graph, self._feeds, [result])
+            for operand in operands
+        )
 
     def _sort_out(self, expected: dict[int, Tensor]) -> None:
         """Let the numbers say which output is which, among those of one op name and type."""

@@ -12,10 +12,14 @@ from cinnbisect.analysis.walk.blame import DOUBTFUL, BlamingWalk
 from cinnbisect.analysis.walk.bodies import BodyCheck, body_of
 from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.analysis.walk.walk import Fault
+from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 from cinnbisect.model.run import Program
 
 _REWRITE = "each kernel computes its own body rightly, so the compiler has rewritten these ops wrongly"
+_UNDEFINED = Reason(
+    Code.INPUTS_DIFFER, "it compares or converts NaN or Inf, which devices do in different ways"
+)
 
 
 class BodyWalk(BlamingWalk):
@@ -33,6 +37,28 @@ class BodyWalk(BlamingWalk):
             if fault.kind == "value" and fault.ruling.confirmed and self._is_rewrite(fault):
                 fault.kind, fault.note = "rewrite", _REWRITE
 
+    def blame(self, fault: Fault) -> None:
+        """A rewrite counts only where the kernels and the ops are known to have had the same inputs.
+
+        Behind a wrong kernel they may not have: the ops can compute afresh, from right inputs, a value
+        that the kernel was handed in its wrong form.
+        """
+        if self._is_rewrite(fault) and self._follows_a_fault(fault):
+            self._excuse(fault.units[-1], DOUBTFUL)
+        else:
+            super().blame(fault)
+
+    def _follows_a_fault(self, fault: Fault) -> bool:
+        spoiled = {value for earlier in self.faults for value in earlier.units[-1].outputs}
+        for unit in self.alignment.units:
+            if spoiled.intersection(unit.inputs):
+                spoiled.update(unit.outputs)
+        return any(spoiled.intersection(unit.inputs) for unit in fault.units)
+
+    def _excuse(self, unit: Unit, reason: Reason) -> None:
+        self.set_aside([unit], "inherits", reason)
+        self.in_doubt.update(value for value in unit.outputs if value not in unit.anchors)
+
     def _is_rewrite(self, fault: Fault) -> bool:
         nodes = self.alignment.kernels.nodes
         generated = (unit for unit in fault.units if any(nodes[index].yields for index in unit.kernels))
@@ -46,6 +72,10 @@ class BodyWalk(BlamingWalk):
         known = {value for value in attempt.matches if value in unit.anchors or value in value_map.learned}
         rest = [value for value in value_map.recorded(unit) if value not in known]
         check = None if body is None else body.check(rest) if rest else BodyCheck()
+        if check is not None and check.undefined and not check.rulings:
+            self.commit(attempt)
+            self._excuse(unit, _UNDEFINED)
+            return
         if check is not None and not check.rulings:
             self.cleared_by_body.add(unit)
         if check is None or not check.rulings or not self._blame_kernel(attempt, check):

@@ -1,8 +1,11 @@
 """A gated layer. CINN merges its two matmuls, and slices their product inside the next kernel."""
 
+import os
+
 import paddle
 from paddle import nn
 
+os.environ["FAKE_CINN_DIRTY"] = "1"
 paddle.seed(7)
 gate, value = (nn.Linear(8, 8, bias_attr=False) for _ in range(2))
 
