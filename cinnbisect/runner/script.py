@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cinnbisect.model.errors import InputError
+from cinnbisect.runner.cases import python_arguments
 
 
 def find_python(python: str | None = None) -> str:
@@ -44,7 +45,7 @@ def command_for(script: Path, args: Sequence[str] = (), python: str | None = Non
         ) from error
     path = os.path.abspath(script)
     if script.suffix == ".py":
-        return [find_python(python), path, *args]
+        return [find_python(python), *python_arguments(script), *args]
     if b"\0" in head:
         if not os.access(script, os.X_OK):
             raise InputError(
