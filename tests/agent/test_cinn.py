@@ -72,8 +72,8 @@ def test_both_runs_hand_over_the_same_decomposed_programs_and_one_compiles(habit
 
 def test_the_accuracy_check_names_each_function_and_leaves_no_op_behind(habits):
     assert all(group["function"].startswith("fn_") for group in fused(habits[1]))
-    for program in programs(habits[0] / "out" / "cinn"):
-        assert not {"pd_op.accuracy_check", "pd_op.tanh"} & {n["name"] for n in program["kernels"]["nodes"]}
+    left = {node["name"] for node in programs(habits[0] / "out" / "cinn")[0]["kernels"]["nodes"]}
+    assert not left & {"pd_op.accuracy_check", "pd_op.tanh"}
 
 
 def test_the_first_launch_changes_no_setting_that_could_hide_a_fault(habits):

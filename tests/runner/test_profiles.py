@@ -27,7 +27,7 @@ def test_the_built_in_profiles_and_their_bases():
     )
     assert (bases["cinn"].compiler, bases["cinn"].cinn_backend) == ("none", True)
     assert bases["cinn"].env == profiles["cinn"].env
-    assert profiles["cinn-unfused"].env["FLAGS_enable_cinn_kernel_cache"] == "0"
+    assert profiles["cinn-unfused"].env["FLAGS_use_cinn"] == "1"
 
 
 def test_a_key_replaces_and_env_merges(tmp_path):
@@ -36,7 +36,7 @@ def test_a_key_replaces_and_env_merges(tmp_path):
         tmp_path, "extends: cinn\ncompiler: my pass.py:go\nenv: {NVIDIA_TF32_OVERRIDE: 1, A: 010, B: true}"
     )
     assert profile.compiler == f"{tmp_path / 'my pass.py'}:go"
-    expected = {"NVIDIA_TF32_OVERRIDE": "1", "FLAGS_cudnn_deterministic": "1", "A": "010", "B": "1"}
+    expected = {"NVIDIA_TF32_OVERRIDE": "1", "FLAGS_use_cinn": "1", "A": "010", "B": "1"}
     assert expected.items() <= profile.env.items()
 
 
