@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-
-import msgspec
+from typing import Any
 
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.watch import CurvePoint, Symptom, Watch
@@ -22,9 +22,10 @@ def merged_watch(watches: Sequence[Watch]) -> Watch | None:
     worst: dict[int, CurvePoint] = {}
     for point in sorted((point for watch in watches for point in watch.curve), key=lambda point: point.error):
         worst[point.step] = point
-    return msgspec.structs.replace(
+    counts: dict[str, Any] = {name: sum(getattr(watch, name) for watch in watches) for name in _COUNTS}
+    return dataclasses.replace(
         shortest,
-        **{name: sum(getattr(watch, name) for watch in watches) for name in _COUNTS},
+        **counts,
         largest_rounding=max(watch.largest_rounding for watch in watches),
         unwatched=dict(sum((Counter(watch.unwatched) for watch in watches), Counter())),
         undecided=next((watch.undecided for watch in watches if watch.undecided), ""),

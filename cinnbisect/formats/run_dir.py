@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from cinnbisect.agent.common.cinn_dump import DumpError
+from cinnbisect.agent.common.eager_format import EAGER_WATCH_FILE
 from cinnbisect.agent.common.settings import CURE_FILE, WATCH_FILE
+from cinnbisect.agent.common.watch import WatchFile
 from cinnbisect.formats import run_files
 from cinnbisect.formats.kernel_bodies import read_bodies
 from cinnbisect.formats.run_files import (
@@ -20,7 +22,6 @@ from cinnbisect.formats.run_files import (
     Marker,
     ProcessFile,
     ProgramFile,
-    WatchFile,
     damaged,
 )
 from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
@@ -95,6 +96,10 @@ def _numbers(name: str, root: Path) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _ledger_of(file: WatchFile) -> Watch:
+    return Watch(**{entry.name: getattr(file, entry.name) for entry in fields(Watch)})
+
+
 class _RunReader:
     def __init__(self, root: Path, run: StoredRun) -> None:
         self._root, self._run = root, run
@@ -128,15 +133,17 @@ class _RunReader:
             self._run.call_names.append(f"{name}/{index}")
         if (directory / WATCH_FILE).exists():
             self._add_watch(directory, rank, first)
+        if (directory / EAGER_WATCH_FILE).exists():
+            found = run_files.read(directory / EAGER_WATCH_FILE, self._root, WatchFile)
+            self._run.eager_watches.append(_ledger_of(found))
+            self._run.eager_symptoms += [replace(symptom, rank=rank) for symptom in found.symptoms]
 
     def _add_watch(self, directory: Path, rank: int, first: int) -> None:
         """``first`` is the position of the process's first call."""
         path, calls = directory / WATCH_FILE, self._run.calls[first:]
         found = run_files.read(path, self._root, WatchFile)
         if found.compares:
-            self._run.watches.append(
-                Watch(**{name: getattr(found, name) for name in Watch.__struct_fields__})
-            )
+            self._run.watches.append(_ledger_of(found))
         for call in calls:
             graph = call.program.kernels
             call.overwrites = [entry for entry in found.overwrites if entry.key == call.program.key]

@@ -13,7 +13,6 @@ from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import RunInfo
-from cinnbisect.model.watch import Overwrite, Symptom, Watch
 
 RUN_FORMAT = 1
 MARKER = "run.json"
@@ -86,12 +85,6 @@ class CallFile(Struct):
     compared: dict[int, ComparedEntry] = {}  # in a large call; most of these values are not in `tensors`
     watched: bool = False
     rerun: bool = False
-
-
-class WatchFile(Watch):
-    compares: bool = True  # otherwise the run had no reference, and the file holds only overwrites
-    symptom: Symptom | None = None  # its `call` counts within the process
-    overwrites: tuple[Overwrite, ...] = ()
 
 
 def damaged(path: Path, cause: str) -> InputError:

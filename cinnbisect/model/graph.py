@@ -8,6 +8,8 @@ from typing import Any, Literal
 import networkx as nx
 from msgspec import Struct
 
+from cinnbisect.agent.common.labels import describe_label as describe_label
+
 Phase = Literal["forward", "backward"]
 
 Kind = Literal[
@@ -127,12 +129,3 @@ class Graph(Struct, dict=True):
             if any(self.producers.get(value, -1) >= index for value in node.inputs):
                 return f"node {index} reads a later node's output, so the graph is cyclic or out of order"
         return None
-
-
-def describe_label(label: str) -> str:
-    """Put a label of ``Graph.inputs`` or ``Graph.outputs`` into words."""
-    kind, _, rest = label.partition(":")
-    if kind in ("input", "param", "output"):
-        return f"{'parameter' if kind == 'param' else kind} {rest}"
-    forms = {"grad": "the gradient of {}", "state": "{} after the call", "earlier": "{} of the call before"}
-    return forms[kind].format(describe_label(rest)) if kind in forms else label

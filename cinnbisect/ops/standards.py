@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
-
-import msgspec
 
 from cinnbisect.agent.common.agreement import HALF_PRECISION, machine_epsilon
 from cinnbisect.model.comparison import Tolerance
@@ -86,7 +85,7 @@ def default(outputs: OutputPair, tolerance: Tolerance) -> Ruling:
     found = compare(Widened(outputs.base), Widened(outputs.other), Tolerance(rtol, tolerance.atol))
     by_default, needed = tolerance == Tolerance(), found.needed_rtol
     if not found.agrees:
-        problem = wording.difference(msgspec.structs.replace(found, dtype=outputs.other.dtype))
+        problem = wording.difference(dataclasses.replace(found, dtype=outputs.other.dtype))
     elif by_default and metrics.clearly_off > max(_CLEARLY_OFF_SHARE * metrics.size, _CLEARLY_OFF_COUNT):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
     elif found.error > max(_WARNING_SHARE * rtol, _WARNING_ROUNDINGS * machine_epsilon(dtype)):

@@ -58,6 +58,8 @@ class Env:
         tolerance: Tolerance | None = None,
         to_static: str = "",
         python: str | None = None,
+        base_python: str | None = None,
+        bounded: bool = True,
         timeout: float | None = None,
         budget: int | None = None,
         base_env: Mapping[str, str] | None = None,
@@ -69,6 +71,8 @@ class Env:
         self.command = command_for(script, args, python)
         self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
         self.watch, self.tolerance = watch, tolerance or Tolerance()
+        self.base_python, self.bounded = base_python, bounded  # the user has said how far to go
+        self.every_stage = profile is None and base is None  # compare with eager mode too
         self.watches = True  # false for a saved model, whose results are checked in the Predictor
         self.judges_in_memory = False  # a large model, of which the base run then keeps next to nothing
         self._given_budget = budget
@@ -112,7 +116,9 @@ class Env:
             launch.whole_bytes = launch.budget if self._given_budget else min(launch.budget, WHOLE_BYTES)
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         launch.watch = watch_reference(profile, base) if base is not None and self.watches else ""
-        launch.watch_limit = self.watch if launch.watch else NO_WATCH
+        launch.eager_watch = base is not None and self.watches and (base.eager or self.every_stage)
+        launch.watch_limit = self.watch if launch.watch or launch.eager_watch else NO_WATCH
+        launch.out, launch.bounded, launch.every_stage = self.out, self.bounded, self.every_stage
         launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
             launch.sibling, launch.base_wait = self.base_path, self.base_recording.info.longest_wait

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -73,6 +74,11 @@ class Launch:
     tolerance: Tolerance = field(default_factory=Tolerance)
     focus: Sequence[tuple[int, int]] = ()
     cure: CureRequest | None = None
+    eager_watch: bool = False
+    eager_from: int = 0
+    bounded: bool = True
+    every_stage: bool = False
+    out: Path | None = None  # the command's directory, where it has one
     to_static: str = ""  # a layer class to compile
     node: str = ""  # names this machine's files, where several record into one directory
     path_first: str | None = None  # a directory to put at the front of PATH
@@ -80,6 +86,9 @@ class Launch:
         ""  # explains steps that hold nothing, where the agent looks for other things than programs
     )
     progress: Progress = field(default=lambda _: None)
+
+    def replace(self, **changes: Any) -> Launch:
+        return dataclasses.replace(self, **changes)
 
     def file(self, stem: str, suffix: str) -> Path:
         return self.directory / (f"{stem}-{self.node}{suffix}" if self.node else stem + suffix)
@@ -107,6 +116,8 @@ def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
     settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
     settings.focus, settings.cure = [list(call) for call in launch.focus], msgspec.to_builtins(launch.cure)
+    settings.eager_watch, settings.eager_from = launch.eager_watch, launch.eager_from
+    settings.bounded, settings.every_stage = launch.bounded, launch.every_stage
     settings.mark_sources, settings.whole_bytes = launch.logs_groups, launch.whole_bytes
     (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
     env = with_huge_pages(environment(profile.env, profile.cinn_backend))

@@ -10,7 +10,7 @@ import pytest
 from support import SAMPLES, run
 
 from cinnbisect.cli.parsers import build_parser, options_of
-from cinnbisect.cli.request import Request
+from cinnbisect.jobs.request import PASSED_ON, Request
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import claim
 
@@ -38,6 +38,9 @@ def test_a_command_gets_only_the_options_that_it_takes():
 @pytest.mark.parametrize("name", ["run", "bisect"])
 def test_no_option_is_lost_on_the_way_to_the_request(name):
     assert options_of(name) - {"handler"} <= set(vars(FULL))
+    assert (
+        options_of(name) - {"handler", "script", "script_args", "out", "force", "budget"} == PASSED_ON[name]
+    )
 
 
 @pytest.mark.parametrize(

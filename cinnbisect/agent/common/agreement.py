@@ -1,4 +1,4 @@
-"""When two elements agree. The command's comparator and the agent's watch both apply this rule."""
+"""When two elements agree, and how each dtype holds its numbers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from . import summary
 
 Array = NDArray[Any]
+Copy = tuple[Array, str]  # a tensor's elements on the host, and its true dtype, which NumPy may lack
 
 DEFAULT_RTOL = {
     # A reordered float32 sum of thousands of terms moves by about 1e-5, and real miscompiles
@@ -64,6 +65,10 @@ def as_numbers(array: Array, dtype: str) -> Array:
     if "float8" in dtype:
         return np.asarray(_float8_values(3 if "m3" in dtype else 2)[array.view(np.uint8)])
     return array.astype(np.float32) if dtype == "float16" else array
+
+
+def numbers(copy: Copy) -> Array:
+    return as_numbers(*copy)
 
 
 def _float8_values(digits: int) -> Array:

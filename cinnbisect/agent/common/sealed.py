@@ -23,7 +23,8 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
 
 
 def write_sealed(path: Path, data: Any) -> None:
-    body = json.dumps(data, separators=(",", ":"), allow_nan=False).encode()
+    """``data`` may hold dataclasses."""
+    body = json.dumps(data, separators=(",", ":"), allow_nan=False, default=vars).encode()
     write_atomically(path, _OPENING % zlib.crc32(body) + body + b"}")
 
 

@@ -43,6 +43,10 @@ class Settings:
     watch: str = ""
     watch_steps: float = 0  # how long to go on after the last recorded step; whichever limit comes first
     watch_seconds: float = float("inf")
+    bounded: bool = True  # the user gave --steps or --watch; otherwise the whole script is wanted
+    every_stage: bool = False  # the user gave no profile, so `to_static` itself is under test too
+    eager_watch: bool = False  # check each call of a `to_static` function against eager mode
+    eager_from: int = 0  # an eager launch runs `to_static` until this step
     rtol: float | None = None
     atol: float | None = None
     focus: list[list[int]] = field(default_factory=list)  # more calls to record, as step and turn

@@ -8,9 +8,9 @@ import shlex
 from pathlib import Path
 
 from cinnbisect.cli import output
-from cinnbisect.cli.request import Request
-from cinnbisect.cli.saved_request import resume_request
 from cinnbisect.formats.report_file import REPORT, read_report
+from cinnbisect.jobs.request import Request
+from cinnbisect.jobs.saved_request import resume_request
 from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import DEFAULT_PARENT, OutDir, claim, new_numbered
@@ -72,7 +72,7 @@ def _from_result(asked: Request) -> int:
 def _search(request: Request, known: Result | None = None, its_path: Path | None = None) -> int:
     subject = _saved_model(request)
     saved = subject is not None
-    source = subject or request.env()
+    source = subject or request.env(output.progress)
     files = [*request.input_files(subject.model.files if subject else ()), *filter(None, [its_path])]
     question = _question(request, its_path)
     resume = not request.force and is_unfinished(request.out)
@@ -138,7 +138,7 @@ def _saved_model(request: Request) -> Subject | None:
 
 def _model_env(request: Request, subject: Subject, out: OutDir) -> Env:
     script, args = driver(subject.write(out))
-    env = request.replace(script=script, script_args=args).env(DEFAULT_STEPS)
+    env = request.replace(script=script, script_args=args).env(output.progress, DEFAULT_STEPS)
     env.watches = False
     return env
 

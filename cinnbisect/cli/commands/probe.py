@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cinnbisect.cli import output
-from cinnbisect.cli.request import Request
+from cinnbisect.jobs.request import Request
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.probe.job import Options, probe
 from cinnbisect.probe.reproducer import has_fault

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cinnbisect.cli import output
-from cinnbisect.cli.request import Request
+from cinnbisect.jobs.request import Request
 from cinnbisect.pipeline.record import record_one
 from cinnbisect.report.terminal import Screen
 
@@ -13,7 +13,12 @@ from cinnbisect.report.terminal import Screen
 def run(args: argparse.Namespace) -> int:
     request = Request.of(args)
     recording, path = record_one(
-        request.env(), request.out, request.force, request.input_files(), args.as_base, args.node
+        request.env(output.progress),
+        request.out,
+        request.force,
+        request.input_files(),
+        args.as_base,
+        args.node,
     )
     output.end_progress()
     info, screen = recording.info, Screen()

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from cinnbisect.agent.common.eager_format import stamp_of
 from cinnbisect.agent.common.sealed import write_atomically
-from cinnbisect.cli.request import Request
 from cinnbisect.formats.run_files import MARKER
+from cinnbisect.jobs.request import Request
 from cinnbisect.pipeline.out_dir import OutDir
 
 _FILE = "request.json"

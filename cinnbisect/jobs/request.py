@@ -1,12 +1,11 @@
 """What the user asked of ``run``, ``record``, ``bisect`` or ``probe``.
 
-To add an option, give it a flag in ``parsers``, a field of the same name here, and its use in ``env``.
-It then reaches every suggested command that takes it.
+To add an option, give it a flag in ``cli/parsers.py``, a field of the same name here, its use in ``env``,
+and a place in ``PASSED_ON``.
 """
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import shlex
 from collections.abc import Sequence
@@ -14,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.cli.output import progress
-from cinnbisect.cli.parsers import options_of
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.result import Result
+from cinnbisect.runner import cases
+from cinnbisect.runner.compilers import compiler_of
 from cinnbisect.runner.env import Env
+from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.options import (
     DEFAULT_STEPS,
     DEFAULT_WATCH,
@@ -31,8 +31,20 @@ from cinnbisect.runner.options import (
 from cinnbisect.runner.profiles import Profile, load_profile, profile_files
 from cinnbisect.runner.script import files_among, find_python
 
-# These say where one command writes and how much. They change no answer, and are not passed on.
-_LOCAL = ("out", "force", "budget")
+_LAUNCHING = {"profile", "steps", "python", "timeout"}
+_SCRIPT, _JUDGING, _MODEL = (
+    {"watch", "to_static", "train"},
+    {"base", "rtol", "atol"},
+    {"inputs", "seed", "shape"},
+)
+# By command, the options that a suggested line repeats. Where a command writes changes no answer.
+PASSED_ON = {
+    "run": _LAUNCHING | _SCRIPT | _JUDGING | {"base_python"},
+    "record": _LAUNCHING | _SCRIPT,
+    "bisect": _LAUNCHING | _SCRIPT | _JUDGING | _MODEL,
+    "probe": _LAUNCHING | _JUDGING | _MODEL,
+}
+_REDUCIBLE = ("value", "rewrite", "overwrite")  # kinds of finding
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,15 @@ class Request:
     budget: str | None = None
     out: Path | None = None
     force: bool = False
+    train: bool = False
+    base_python: str | None = None
+    devices: Sequence[str] = ()  # this and the next two are for `probe`
+    tensors: Sequence[str] = ()
+    no_predictor: bool = False
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> Request:
+    def of(cls, args: object) -> Request:
+        """Take the attributes of parsed arguments."""
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
@@ -81,14 +99,14 @@ class Request:
         profile, base = (load_profile(name) if name else None for name in (self.profile, self.base))
         return profile, base
 
-    def env(self, default_steps: Steps = DEFAULT_STEPS) -> Env:
+    def env(self, progress: Progress, default_steps: Steps = DEFAULT_STEPS) -> Env:
         """Check the script and the profiles before any directory is made. The caller then sets ``out``."""
         profile, base = self.profiles()
         watch = DEFAULT_WATCH if self.steps is None and default_steps == DEFAULT_STEPS else NO_WATCH
         env = Env(
             self.script,
             Path(),
-            self.script_args,
+            cases.arguments(self.script, self.script_args, self.train),
             profile=profile,
             base=base,
             steps=self.steps_or(default_steps),
@@ -96,6 +114,8 @@ class Request:
             tolerance=self.tolerance,
             to_static=self.to_static or "",
             python=self.python,
+            base_python=self.base_python,
+            bounded=self.watch is not None or watch == NO_WATCH,
             timeout=self.timeout or None,
             budget=self.budget_bytes,
             progress=progress,
@@ -112,8 +132,7 @@ class Request:
     def command_line(self, command: str) -> str:
         """Return the line that asks the same of another command, with the options that it takes."""
         words = ["cinnbisect", command, str(self.script)]
-        taken = options_of(command) - {"script", "script_args", *_LOCAL}
-        for name in (field.name for field in dataclasses.fields(self) if field.name in taken):
+        for name in (field.name for field in dataclasses.fields(self) if field.name in PASSED_ON[command]):
             value = getattr(self, name)
             for item in value if isinstance(value, (list, tuple)) else [value]:
                 words += _option(name, item)
@@ -121,7 +140,7 @@ class Request:
 
     def reduce_line(self, result: Result, out: Path) -> str:
         """``reduce`` runs no plugin and no interpreter that only a result names, so the line names them."""
-        plugin = ":" in str(result.other.settings.get("compiler", ""))
+        plugin = compiler_of(result.other).is_users_code
         python, seen = self.python, result.base.python
         if seen and Path(seen).parent != Path(find_python(python)).parent:  # the script chose its own
             python = seen
@@ -138,14 +157,8 @@ class Request:
                 self.replace(profile=self.profile or chosen_profile, steps=steps).command_line("bisect")
             )
         if result.verdict in ("mismatch", "crash") and result.base.settings.get("eager"):
-            lines += (
-                [self.reduce_line(result, out)] if result.other.settings.get("compiler") == "none" else []
-            )
-        elif (
-            result.findings
-            and result.findings[0].confirmed
-            and result.findings[0].kind in ("value", "rewrite")
-        ):
+            lines += [] if compiler_of(result.other).compiles else [self.reduce_line(result, out)]
+        elif any(first.confirmed and first.kind in _REDUCIBLE for first in result.findings[:1]):
             lines.append(self.reduce_line(result, out))
         return lines
 
