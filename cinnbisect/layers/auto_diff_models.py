@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, copy_weights, 
 from cinnbisect.layers.capture.follow_base import BaseFollower
 from cinnbisect.layers.capture.frameworks import is_differentiable
 from cinnbisect.layers.capture.hooks import LayerRecorder
+from cinnbisect.layers.compare import explain
 from cinnbisect.layers.compare.judge_step import StepOutcomes, judge_step, unpairable
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
 from cinnbisect.layers.dumps.padiff import drop_unpaired_statistics
@@ -54,6 +56,8 @@ class ModelRunner:
         self.proxy: ProxyModel = create_model(model)
         self.framework, self.inventory = self.proxy._framework, self.proxy._inventory()
         self._inputs, self._loss_fn, self.optimizer = inputs, loss_fn, optimizer
+        # Whether the latest run may have hidden a fault: by making inputs need a gradient, or by following.
+        self.tracking_mattered = self.removed_an_error = False
 
     def empty_trace(self, step: int = 0) -> ModelTrace:
         return replace(self.proxy._empty_trace(self.inventory), step=step)
@@ -61,11 +65,14 @@ class ModelRunner:
     def run(self, trace: ModelTrace, follower: BaseFollower | None, plan: StepPlan) -> None:
         """Run one step into ``trace``. If the model raises, the trace holds the calls up to that point."""
         recorder = LayerRecorder(self.inventory, follower, plan.api or self.proxy._api)
-        trace.calls, trace.followed = recorder.calls, follower is not None
+        trace.calls, trace.followed, trace.live = recorder.calls, follower is not None, plan.backward
         trace.before = self.inventory.weights(copy=self.optimizer is not None)
-        output = recorder.run(self.proxy.model, *self._arguments(plan.backward))
+        output = recorder.run(self.proxy.model, *self._arguments(plan))
+        self.removed_an_error = follower is not None and follower.removed_an_error
         if not plan.backward:
             return
+        opaque = recorder.ran_opaque_code or self.inventory.asks_about_gradients()
+        self.tracking_mattered = opaque and bool(self.inventory.all_weights())
         self.clear_gradients()
         loss = self._loss(output, plan) if self._loss_fn is None else self._loss_fn(output)
         if self._loss_fn is not None and not self.framework.is_tensor(loss):
@@ -78,12 +85,12 @@ class ModelRunner:
             (loss.sum() if loss.ndim else loss).backward()
         trace.grads = self.inventory.gradients(copy=plan.keep_gradients)
 
-    def _arguments(self, backward: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+    def _arguments(self, plan: StepPlan) -> tuple[Sequence[Any], dict[str, Any]]:
         """Copy the inputs, since a model may write to them, and have their gradients computed too."""
         framework, copies = self.framework, {}
         for _, tensor in nests.leaves(self._inputs, framework.is_tensor):
             leaf = tensor.detach()
-            if backward and is_differentiable(leaf):
+            if plan.backward and (framework.tracked(tensor) if plan.as_given else is_differentiable(leaf)):
                 framework.track(leaf)
             copies[id(tensor)] = leaf.clone()
         inputs = nests.substitute(self._inputs, copies)
@@ -112,27 +119,32 @@ class ModelRunner:
         for weight in self.inventory.all_weights():
             self.framework.clear_gradient(weight)
 
-    def finish(self, trace: ModelTrace) -> None:
+    def finish(self, trace: ModelTrace, optimize: bool) -> None:
         """Step the optimizer and record the new weights. Without one, only running statistics can change."""
-        if self.optimizer is not None:
+        if optimize := optimize and self.optimizer is not None:
             getattr(self.optimizer, "step", self.optimizer)()
-        trace.after = self.inventory.weights(copy=False)
-        if self.optimizer is None:
-            trace.after = {
-                p: {n: w for n, w in own.items() if n in STATISTICS} for p, own in trace.after.items()
-            }
-        else:
+        trace.after = {
+            path: {name: weight for name, weight in own.items() if optimize or name in STATISTICS}
+            for path, own in self.inventory.weights(copy=False).items()
+        }
+        if self.optimizer is not None:
             self.clear_gradients()
 
 
 @dataclass
 class StepPlan:
     rules: LayerRules
-    backward: bool
     api: bool
     keep_gradients: bool  # copy them, since an optimizer or the other model will overwrite them
     uneven_loss: bool  # the default loss may give each element a weight of its own
     pairing: LayerPairing
+    optimize: bool = True
+    follow: bool = True  # each layer of the other model gets the base's tensors
+    as_given: bool = False  # only those inputs get a gradient that need one already
+
+    @property
+    def backward(self) -> bool:
+        return BACKWARD in self.rules.parts
 
 
 def _map_special_layers(base: ProxyModel, other: ProxyModel) -> None:
@@ -230,7 +242,7 @@ def compare_models(
     steps = StepOutcomes()
     for step in range(total):
         if steps.verdict == "match":
-            steps.add(_step(base, other, step, plan, copying and step == 0))
+            steps.add(_look_again(_step(base, other, step, plan, copying and step == 0), base, other, plan))
     return steps.finish()
 
 
@@ -243,21 +255,34 @@ def _plan(base: ModelRunner, other: ModelRunner, rules: LayerRules, api: bool) -
             "Pass a deep copy."
         )
     # If one model's output is [time, batch] and the other's [batch, time], the weights would not line up.
-    time_major = {
-        layouts.time_major(s.framework.name, s.inventory.layers[""].family, s.proxy.model) for s in sides
-    }
+    time_major = {side.inventory.layers[""].time_major for side in sides}
     uneven = rules.mode == "strict" and len(time_major) == 1
     pairing = pair_layers(base.empty_trace(), other.empty_trace())
-    return StepPlan(rules, BACKWARD in rules.parts, api, stepping or bool(shared), uneven, pairing)
+    return StepPlan(rules, api, stepping or bool(shared), uneven, pairing)
 
 
 def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copied: bool) -> Assessment:
     left, right = base.empty_trace(step), other.empty_trace(step)
     random_state = base.framework.random_state()
     base.run(left, None, plan)
-    # Within one framework, both models then draw the same dropout masks.
-    base.framework.set_random_state(random_state)
-    error = _attempt(other, right, BaseFollower(left, right.layers, plan.pairing, plan.rules), plan)
+
+    def attempt(trace: ModelTrace) -> Exception | None:
+        """Run the other model, and return its exception if it raises one.
+
+        A layer whose output has the wrong shape makes a later layer raise. The calls up to there are
+        still compared, so that the report names the first of the two.
+        """
+        base.framework.set_random_state(random_state)  # within one framework, both draw the same masks
+        follower = BaseFollower(left, trace.layers, plan.pairing, plan.rules) if plan.follow else None
+        try:
+            other.run(trace, follower, plan)
+        except InputError:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    error = attempt(right)
     if (as_run := pair_layers(left, right)).weighted != plan.pairing.weighted:
         # Before the run, layers with different names could only be paired in order of definition. They
         # ran in another order, so the first attempt used the wrong weights: set them anew, and rerun.
@@ -266,8 +291,7 @@ def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copi
         else:
             write_paired(right, right.before or {}, other.inventory, pair_layers(right, right))
         right, plan.pairing = other.empty_trace(step), as_run
-        base.framework.set_random_state(random_state)
-        error = _attempt(other, right, BaseFollower(left, right.layers, plan.pairing, plan.rules), plan)
+        error = attempt(right)
     if error is not None:
         outcome = judge_step([(left, right)], replace(plan.rules, parts=(FORWARD, WEIGHTS)))
         if not outcome.findings:
@@ -275,25 +299,37 @@ def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copi
         cause = str(error).strip().partition("\n")[0]
         outcome.notices.append(f"{right.name} then raised {type(error).__name__}: {cause}")
         return outcome
-    if other.optimizer is not None:
+    if other.optimizer is not None and plan.optimize:
         share_gradients(left, right, other.inventory, plan.pairing)
-    base.finish(left)
-    other.finish(right)
+    base.finish(left, plan.optimize)
+    other.finish(right, plan.optimize)
     return judge_step([(left, right)], plan.rules)
 
 
-def _attempt(
-    side: ModelRunner, trace: ModelTrace, follower: BaseFollower, plan: StepPlan
-) -> Exception | None:
-    """Run the other model, and return its exception if it raises one.
+def _look_again(outcome: Assessment, base: ModelRunner, other: ModelRunner, plan: StepPlan) -> Assessment:
+    """Repeat a step in another way, to narrow a finding down or to be sure that we have hidden no fault."""
 
-    A layer whose output has the wrong shape makes a later layer raise. The calls up to there are
-    still compared, so that the report names the first of the two.
-    """
-    try:
-        side.run(trace, follower, plan)
-    except InputError:
-        raise
-    except Exception as error:
-        return error
-    return None
+    def again(**changes: Any) -> Assessment:
+        with base.inventory.keeping_statistics(), other.inventory.keeping_statistics():
+            return _step(base, other, outcome.steps[0], replace(plan, optimize=False, **changes), False)
+
+    if outcome.findings and not (plan.api or other.proxy._api) and explain.is_in_own_code(outcome):
+        with contextlib.suppress(Exception):  # the findings stand, even if a model cannot run twice
+            explain.add_api_calls(outcome, again(api=True))
+    if conclude(outcome).verdict != "match":
+        return outcome
+    removed_an_error = other.removed_an_error and FORWARD in plan.rules.parts and not plan.rules.single_step
+    # We make the inputs need a gradient, so as to compare it. That changes what some code does: Paddle's
+    # `recompute` gives its weights no gradient unless an input needs one, and data never does.
+    as_given = again(as_given=True) if base.tracking_mattered or other.tracking_mattered else outcome
+    if as_given.findings:
+        as_given.notices.append("the models agree if their inputs need a gradient, but these need none")
+        return as_given
+    if removed_an_error:
+        alone = again(follow=False, rules=replace(plan.rules, parts=(FORWARD,)))
+        if off := [group for group in alone.groups if group.status != "agrees"]:
+            outcome.rule_out_match(
+                "each layer agrees on the base's inputs, but small differences add up: when the models run "
+                f"apart, they differ from {off[0].layer or other.proxy.name} on. Lower rtol to find the cause"
+            )
+    return outcome

@@ -5,6 +5,7 @@ Both models are recorded under Paddle's names and in Paddle's layouts, here call
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ def _attention(name: str, array: Array) -> dict[str, Array]:
 
 
 def time_major(framework: str, family: str, layer: Any) -> bool:
-    """Say whether a layer's sequences are [time, batch, feature]. They are recorded batch first."""
+    """Say whether a layer's sequences are [time, batch, feature]."""
     if not counts_as_one_layer(framework, family):
         return False
     return not layer.batch_first if framework == "torch" else bool(getattr(layer, "time_major", False))
@@ -89,6 +90,9 @@ def settings_of(framework: str, family: str, layer: Any) -> dict[str, str]:
             )
         if isinstance(value, (int, float, str, list)):
             found[name] = str(value)
+    if re.search(r"Conv|Pool|(Batch|Group|Instance)Norm", family):
+        layout = own.get("_data_format", own.get("data_format"))  # torch has no such setting
+        found["data_format"] = "channels last" if layout in ("NLC", "NHWC", "NDHWC") else "channels first"
     if "BatchNorm" in family or "Dropout" in family:
         found["mode"] = "train" if layer.training else "eval"
     return found

@@ -26,11 +26,13 @@ class Layer(Struct, omit_defaults=True):
     settings: dict[str, str] = {}
     place: tuple[int, int] = (0, 1)  # its position among its siblings, and their number
     source: Source | None = None  # its `forward`, if the user wrote it
+    built: Source | None = None  # the user's line that assigns it to its parent
     hidden: bool = False  # left out by a black or white list
     assigned: bool = True  # whether `assign_weight` touches it
     mapped: int | None = None  # its index in the layer map, or that of a layer above it
     compiled: bool = False
     identity: tuple[str, ...] = ()  # for a norm: its scale if all ones, and its shift if all zeros
+    time_major: bool = False  # it takes sequences as [time, batch, feature]
 
     @property
     def name(self) -> str:
@@ -39,6 +41,11 @@ class Layer(Struct, omit_defaults=True):
     @property
     def title(self) -> str:
         return f"{self.path} ({self.kind})" if self.path else self.kind
+
+    @property
+    def swaps_axes(self) -> bool:
+        """Say whether its sequences are recorded batch first, although it takes them time first."""
+        return self.time_major and self.source is None
 
 
 @dataclass(eq=False)
@@ -82,6 +89,7 @@ class ModelTrace:
     grads: Weights | None = None
     after: Weights | None = None  # the weights at its end
     followed: bool = False  # each layer ran on the base's tensors; see `capture/follow_base.py`
+    live: bool = False  # `auto_diff` ran its backward pass, so having no gradient at all is a result too
     from_padiff: bool = False  # so it has no inputs, and no gradients of outputs
 
     def slots(self) -> Iterator[Slot]:

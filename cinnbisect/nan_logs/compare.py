@@ -154,5 +154,6 @@ def _add_finding(seen: Assessment, worker: WorkerComparison, case: WrongRow) -> 
     if worker.origin:
         finding.note += f"\nthe log gives no ranks; rank {worker.rank} stands for {worker.origin}"
     finding.groups, finding.steps, finding.ranks = [number], [case.step], [worker.rank]
+    finding.table = case.table()
     seen.groups.append(group)
     seen.findings.append(finding)

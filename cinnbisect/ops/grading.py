@@ -79,10 +79,11 @@ def _unequal_counts(counts: list[int]) -> Ruling | None:
 def _output(
     n: int, tensors: Sequence[Tensor], calls: list[ReplayedCall], phase: Phase, apex: bool, limit: Tolerance
 ) -> GradedOutput:
-    graded = GradedOutput(n, PASS, *(type_name(tensor.dtype, tensor.shape) for tensor in tensors[:2]))
+    base_type, other_type = (type_name(tensor.dtype, tensor.shape) for tensor in tensors[:2])
+    graded = GradedOutput(n, PASS, base_type, other_type)
     kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
     if kinds[0] != kinds[1]:
-        graded.ruling = Ruling("error", f"{graded.base_type} became {graded.other_type}", None)
+        graded.ruling = Ruling("error", f"{base_type} became {other_type}", None)
     elif kinds[0] != kinds[-1]:
         graded.ruling = Ruling("unchecked", "the reference has another type")
     elif tensors[0].size:

@@ -122,10 +122,57 @@ def test_tolerated_errors_add_up_unless_stepping_singly():
     assert compared(base, other, rtol=0.01, single_step=True).verdict == "match"
 
 
+def test_errors_below_the_tolerance_do_not_add_up_unseen():
+    for count, verdict in ((5, "match"), (60, "inconclusive")):
+        base = tn.Sequential(*(TorchFunction(lambda x: x * 1.0) for _ in range(count)))
+        other = pn.Sequential(*(PaddleFunction(lambda x: x * 1.00008) for _ in range(count)))
+        result = compared(base, other)
+        assert (result.verdict, "add up" in result.reason) == (verdict, count == 60)
+    assert blamed(compared(base, other, rtol=1e-5))[0] == ("0", "forward")
+
+
+def test_models_that_return_only_nan_are_no_match():
+    assert "only NaN" in compared(TorchNet(), PaddleNet(), data(3, 4) * np.nan).reason
+
+
+class Tanh(BadTanh):
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * (1 - ctx.saved_tensor()[0] ** 2)
+
+
+class Careless(PaddleNet):
+    def forward(self, x):
+        with paddle.set_grad_enabled(not x.stop_gradient):
+            return super().forward(x)
+
+
+def test_making_the_inputs_need_a_gradient_cures_nothing():
+    for models in ((TorchNet(), Careless()), (Careless(), TorchNet())):
+        assert ("first", "backward") in blamed(compared(*models))
+
+
+def test_a_second_look_leaves_the_running_statistics_alone():
+    base, other = TorchNet(tn.BatchNorm1d(4)), PaddleNet(pn.BatchNorm1D(4), glue=Tanh.apply)
+    base.glue = torch.tanh
+    assert compared(base, other, steps=2).verdict == "match"
+    mean = base.first(torch.tensor(data(3, 4))).mean(0).detach().numpy()
+    np.testing.assert_allclose(other.middle._mean.numpy(), mean * (1 - 0.9**2), atol=1e-6)
+
+
+def test_channels_last_is_named():
+    base, other = tn.Conv2d(4, 4, 1), pn.Conv2D(4, 4, 1, data_format="NHWC")
+    note = compared(base, other, data(2, 4, 4, 4)).findings[0].note
+    assert "data_format is channels first in the base, and channels last in the other" in note
+
+
 def test_code_between_layers_is_blamed_and_not_the_next_layer():
     result = compared(TorchNet(), PaddleNet(glue=lambda x: x + 1))
     assert (blamed(result), role(result)) == ([("PaddleNet", "forward")], "code")
-    assert result.findings[0].sources[-1].text == "return self.last(self.glue(hidden))"
+    assert (result.findings[0].kernels, "lambda x: x + 1" in result.findings[0].source.text) == (
+        ["add"],
+        True,
+    )
 
 
 def test_a_write_that_autograd_cannot_see():

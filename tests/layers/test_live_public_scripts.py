@@ -1,8 +1,10 @@
 """PaDiff as public scripts call it, and the ports that its users report."""
 
+import functools
 import json
 import runpy
 import sys
+from pathlib import Path
 
 import paddle
 import pytest
@@ -21,8 +23,9 @@ from layers.small_models import (
     tn,
 )
 from paddle.nn.functional import silu
-from support import TESTS
+from support import TESTS, report
 
+from cinnbisect import layers
 from cinnbisect.layers import InputError, LayerMap, assign_weight, auto_diff, create_model
 
 IMAGE = data(2, 4, 5, 5)
@@ -47,6 +50,30 @@ def test_reported_scripts(command, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["model.py", *arguments])
     runpy.run_path(str(directory / "model.py"))
     assert capsys.readouterr().out.endswith("ANSWER True\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "layer", "texts"),
+    [
+        ("port_recompute", "blocks.1.0", ["the other gives its weight and bias no gradient"]),
+        ("port_recompute optimizers", "blocks.1.0", ["the other gives its weight and bias no gradient"]),
+        ("port_lstm_layout 3", "rnn", ["(batch_first=False)", "(time_major=False)"]),
+        ("port_lstm_layout 7", "rnn", ["(batch_first=False)", "(time_major=False)"]),
+        ("port_resize_one", "PaddleNet", ["model.py:17,30   h = paddle.nn.functional.interpolate(h,"]),
+    ],
+)
+def test_reported_faults(command, layer, texts, monkeypatch, capsys):
+    name, *arguments = command.split()
+    directory = TESTS / "data/faults" / name
+    truth = json.loads((directory / "truth.json").read_text())
+    monkeypatch.setattr(sys, "argv", ["model.py", *arguments])
+    monkeypatch.setattr(layers, "auto_diff", functools.partial(auto_diff, out="out"))
+    runpy.run_path(str(directory / "model.py"))
+    shown, finding = capsys.readouterr().out, report(Path("out"))["findings"][0]
+    assert shown.endswith("ANSWER False\n") and all(text in shown for text in texts), shown
+    assert ("Also wrong" in shown) == (name == "port_recompute")  # which has two such blocks
+    assert (finding["layer"], finding["phase"], finding["step"]) == (layer, truth["phase"], 0)
+    assert set(truth["lines"]) <= {source["line"] for source in finding["sources"]}
 
 
 def test_older_arguments_take_effect():

@@ -35,7 +35,10 @@ def test_the_fault_at_the_second_step():
         1,
         12,
     )
-    assert "its weights differ too: bias" in done.stdout
+    assert "its weights differ too: bias" in done.stdout and "its inputs agree" not in done.stdout
+    _, second = (group for group in report(Path("out"))["groups"] if group["status"] == "wrong")
+    assert (second["note"], second["cause"]) == ("the models hold different weights: bias", finding["group"])
+    assert "bias" in second["value_names"].values()
 
 
 @pytest.mark.parametrize(("step", "agree"), [("step_0", True), ("step_1", False), ("step_1/rank_0", False)])

@@ -129,6 +129,9 @@ def test_a_wrong_row_is_found_among_identical_steps(tmp_path):
     other[11] = line("relu", 3.3)
     result = compared(tmp_path, step * 4, other)
     assert (found(result), result.findings[0].step) == ([("relu", 12, "departs")], 2)
+    _, *around = result.findings[0].table
+    assert " ".join(row[0] + row[1] for row in around) == "sum sum_grad sgd_ matmul >relu sum sum_grad"
+    assert around[4][3:] == ["line 12: float32, min -1.5, max 3", "line 12: float32, min -1.65, max 3.3"]
 
 
 @given(st.integers(0, 10**6), st.none() | st.integers(0, 119))

@@ -59,13 +59,6 @@ def watching_apis(framework: Framework, layers: Sequence[Any], record: Record) -
     with contextlib.ExitStack() as stack:
         for owner, name in _third_party():
             stack.enter_context(patched(owner, name, wrapped(name, getattr(owner, name))))
-        custom = lib.autograd.PyLayer if framework.name == "paddle" else lib.autograd.Function
-        apply = inspect.getattr_static(custom, "apply")
-
-        def applied(kind: type, *args: Any, **kwargs: Any) -> Any:
-            return record(kind.__name__, apply.__get__(None, kind), args, kwargs)
-
-        stack.enter_context(patched(custom, "apply", classmethod(applied)))
         if framework.name == "torch":
             stack.enter_context(_torch_mode(lib, record))
         else:

@@ -17,8 +17,12 @@ from cinnbisect.layers.match_layers import CallMatcher, LayerPairing
 from cinnbisect.layers.options import LayerRules
 from cinnbisect.layers.trace import Layer, ModelTrace, descend
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
-from cinnbisect.numerics.compare import compare
+from cinnbisect.numerics.compare import compare, limits
 from cinnbisect.numerics.identical import identical
+
+# Rounding leaves the elements far closer than the tolerance, on average. An error above this share of it
+# passes, but a few of them may add up, or a later layer may magnify one.
+SUSPECT_SHARE = 0.1
 
 
 def _term_sizes(base: ModelTrace) -> dict[Tensor, float]:
@@ -45,6 +49,7 @@ class BaseFollower:
         # Where terms cancel, the result is all rounding error, and no two such tensors are close. The
         # strict mode takes them for wrong and replaces them anyway. The mean modes must be told.
         self._terms = {} if rules.mode == "strict" else _term_sizes(base)
+        self.removed_an_error = False  # it took for rounding what may be more than that
 
     def reconcile(self, base: Tensor, array: Array, judged: bool) -> tuple[Tensor, bool]:
         """Return what to record, and whether the model's tensor must be replaced by the base's.
@@ -57,7 +62,9 @@ class BaseFollower:
             return base, False
         fits = (base.dtype, base.shape) == (mine.dtype, mine.shape)
         scaled = term_sizes.at_least(base, self._terms.get(base, 0.0))
-        rounding = fits and compare(scaled, mine, self._rounding).agrees
+        found = compare(scaled, mine, self._rounding)
+        if rounding := found.agrees:
+            self.removed_an_error |= found.mean_abs > SUSPECT_SHARE * limits(scaled, self._rounding)[1]
         strict = rules.mode == "strict"
         agrees = rounding if strict and rules.tolerance == self._rounding else rules.agree(scaled, mine)
         if rounding and agrees:

@@ -173,7 +173,7 @@ class Paddle(Framework):
             tensor.get_tensor()._share_data_with(self.like(tensor, array).get_tensor())
 
     def own_weights(self, layer: Any) -> dict[str, Any]:
-        buffers = {name: found for name, found in layer._buffers.items() if name in _RUNNING}
+        buffers = {name: found for name, found in layer._buffers.items() if name in RUNNING}
         return {name: found for name, found in (layer._parameters | buffers).items() if found is not None}
 
     def gradient(self, weight: Any) -> Array | None:
@@ -240,7 +240,7 @@ class Torch(Framework):
             tensor.data.copy_(self.like(tensor, array))
 
     def own_weights(self, layer: Any) -> dict[str, Any]:
-        buffers = {name: found for name, found in layer.named_buffers(recurse=False) if name in _RUNNING}
+        buffers = {name: found for name, found in layer.named_buffers(recurse=False) if name in RUNNING}
         return dict(layer.named_parameters(recurse=False)) | buffers
 
     def gradient(self, weight: Any) -> Array | None:
@@ -262,7 +262,7 @@ class Torch(Framework):
 
 
 # Other buffers, such as a table of positions, are computed by the model. Copying them would hide a fault.
-_RUNNING = ("running_mean", "running_var", "_mean", "_variance")
+RUNNING = ("running_mean", "running_var", "_mean", "_variance")
 
 
 def dtype_name(tensor: Any) -> str:

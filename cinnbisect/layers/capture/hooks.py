@@ -82,6 +82,7 @@ class LayerRecorder:
         self._seen: dict[int, _LiveTensor] = {}
         self._watched: list[_LiveTensor] = []
         self._last_gradient: Tensor | None = None
+        self.ran_opaque_code = False  # a compiled function, or one with a backward pass of its own
         self._busy = False  # API calls are not recorded now: they are ours, or inside a recorded one
 
     def run(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -101,10 +102,11 @@ class LayerRecorder:
             enter(patched(live, "forward", self._watching(path, live.forward)))
         for kind, name in self._framework.compiled_entries():
             enter(patched(kind, name, self._unwatched(getattr(kind, name))))
+        autograd = self._framework.lib.autograd
+        custom = autograd.PyLayer if self._framework.name == "paddle" else autograd.Function
+        enter(patched(custom, "apply", self._applying(inspect.getattr_static(custom, "apply"))))
         if self._apis:
-            own = [
-                live for path, live in self.inventory.objects.items() if self.inventory.layers[path].source
-            ]
+            own = [self.inventory.objects[path] for path, x in self.inventory.layers.items() if x.source]
             enter(watching_apis(self._framework, own, self._api_call))
 
     def _watching(self, path: str, forward: Function) -> Function:
@@ -113,10 +115,18 @@ class LayerRecorder:
 
         return watched if self.inventory.layers[path].compiled else functools.wraps(forward)(watched)
 
+    def _applying(self, apply: Any) -> Any:
+        def applied(kind: type, *args: Any, **kwargs: Any) -> Any:
+            self.ran_opaque_code = True
+            return self._api_call(kind.__name__, apply.__get__(None, kind), args, kwargs)
+
+        return classmethod(applied)
+
     def _unwatched(self, function: Function) -> Function:
         """Take our hooks out while a compiled function runs, or its compiler would trace them too."""
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
+            self.ran_opaque_code = True
             self._patches.close()
             try:
                 return function(*args, **kwargs)
@@ -142,9 +152,12 @@ class LayerRecorder:
             scope = CallScope(self.follower.matcher, counterpart)
         attention = plain_kind(layer.family) == layouts.ATTENTION and layer.source is None
         traits = _CallTraits(getattr(live, "inplace", False) is True, 0, attention)
-        if layer.source is None and layouts.time_major(self._framework.name, layer.family, live):
+        self.ran_opaque_code |= layer.compiled
+        if layer.swaps_axes:
             traits.swapped_inputs = 3 if attention else 1
-        self._stack.append(_Frame(call, scope, layer.source is not None and not layer.compiled))
+        self._stack.append(
+            _Frame(call, scope, self._apis and layer.source is not None and not layer.compiled)
+        )
         try:
             with self._busy_set_to(True):
                 args, kwargs, aliases = self._enter(call, counterpart, live.forward, args, kwargs, traits)
@@ -168,10 +181,8 @@ class LayerRecorder:
     def _api_call(self, name: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._busy or not self._stack or not self._stack[-1].shows_apis:
             return function(*args, **kwargs)
-        call, traits = (
-            LayerCall(name, caller()),
-            _CallTraits(name.endswith("_") or bool(kwargs.get("inplace"))),
-        )
+        call = LayerCall(name, caller())
+        traits = _CallTraits(in_place=name.endswith("_") or bool(kwargs.get("inplace")))
         with self._busy_set_to(True):
             args, kwargs, _ = self._enter(call, None, function, args, kwargs, traits)
             output = self._leave(call, None, function(*args, **kwargs), traits)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from cinnbisect.layers import identity_weights, layouts
-from cinnbisect.layers.capture.frameworks import Framework
+from cinnbisect.layers.capture.frameworks import RUNNING, Framework
 from cinnbisect.layers.capture.patches import patched
 from cinnbisect.layers.trace import STATISTICS, Layer, Weights
 from cinnbisect.model.graph import Source
@@ -83,6 +84,17 @@ def definition(function: Any) -> Source | None:
     return _source(code.co_filename, code.co_firstlineno)
 
 
+@functools.cache
+def _assignments(kind: Any) -> dict[str, Source]:
+    """Return the line of a class's constructor that assigns each attribute, if the user wrote it."""
+    with contextlib.suppress(OSError):
+        if start := definition(kind.__init__):
+            lines = enumerate(*inspect.getsourcelines(kind.__init__))
+            found = ((re.match(r"\s*self\.(\w+) *=", line), number) for number, line in lines)
+            return {name[1]: _source(start.file, number) for name, number in found if name}
+    return {}
+
+
 class Inventory:
     def __init__(self, framework: Framework, model: Any, selection: Selection) -> None:
         self.framework, self._selection = framework, selection
@@ -111,6 +123,8 @@ class Inventory:
         layer = Layer(path, type(live).__name__, family, place=place, compiled=framework.is_compiled(live))
         layer.settings = layouts.settings_of(framework.name, family, live)
         layer.source = definition(getattr(type(live), "forward", None))
+        layer.built = _assignments(above[-1].__class__).get(layer.name) if above else None
+        layer.time_major = layouts.time_major(framework.name, family, live)
         layer.hidden = selection.hides(live, above)
         layer.assigned = not selection.unassigned.covers(live, above)
         layer.mapped = entry if mapped is None else mapped
@@ -155,6 +169,24 @@ class Inventory:
             if layer.shapes and identity_weights.norm_kind(layer):
                 arrays = {name: self.framework.host(tensor) for name, tensor in self.tensors[path].items()}
                 layer.identity = identity_weights.identity_names(self.in_common_layout(path, arrays))
+
+    def asks_about_gradients(self) -> bool:
+        """Say whether one of the user's ``forward`` methods looks at whether a tensor needs a gradient."""
+        forwards = (inspect.unwrap(type(self.objects[p]).forward) for p, x in self.layers.items() if x.source)
+        codes = (getattr(forward, "__code__", None) for forward in forwards)
+        return any({"stop_gradient", "requires_grad"} & set(code.co_names) for code in codes if code)
+
+    @contextlib.contextmanager
+    def keeping_statistics(self) -> Iterator[None]:
+        """Undo what a forward pass does to the running statistics."""
+        running = [t for own in self.tensors.values() for name, t in own.items() if name in RUNNING]
+        arrays, excess = [self.framework.host(tensor).copy() for tensor in running], dict(_EXCESS)
+        try:
+            yield
+        finally:
+            _EXCESS.update(excess)
+            for tensor, array in zip(running, arrays):
+                self.framework.overwrite(tensor, array)
 
     def all_weights(self) -> list[Any]:
         return [tensor for own in self.tensors.values() for tensor in own.values()]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+
+from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.layers.compare.api_calls import differing_calls
 from cinnbisect.layers.compare.step_graph import NodeOrigin, StepGraph
 from cinnbisect.layers.trace import Layer, LayerCall, ModelTrace, descend
@@ -28,7 +31,7 @@ def describe(finding: Finding, step: StepGraph, origin: NodeOrigin) -> dict[str,
     """Fill in a finding, and return the facts that go into the result's details."""
     layers, backward = layers_of(step, origin), finding.phase == "backward"
     tensor = step.assembly.labels[finding.value.value] if finding.value else ""
-    sources, notes = _sources(step, origin), [_opening(origin, tensor, backward)]
+    sources, notes = _sources(step, origin), [opening(origin, tensor, backward)]
     finding.layer = origin.path or step.other.name
     finding.ops = [name.replace(layers[1].kind, layers[0].kind) for name in finding.kernels]
     calls = differing_calls(step.rules, origin.call, backward) if origin.call else (None, None)
@@ -37,16 +40,36 @@ def describe(finding: Finding, step: StepGraph, origin: NodeOrigin) -> dict[str,
         notes.append(_functions_note(left, right, backward))
         sources = calls[0].source if calls[0] else sources[0], calls[1].source if calls[1] else sources[1]
         finding.ops, finding.kernels = [left] if left else finding.ops, [right] if right else finding.kernels
-    finding.sources = list(dict.fromkeys(source for source in sources if source))
-    notes += setting_differences(*layers)
-    notes += _hints(step, origin)
+    settings = setting_differences(*layers) + _layout_differences(step, origin)
+    built = [layer.built for layer in layers if settings and not origin.neighbour]  # where they are set
+    lines = list(filter(None, (*sources, *built)))
+    finding.sources, finding.source = list(dict.fromkeys(lines)), lines[-1] if lines else None
+    notes += settings + _hints(step, origin)
     for side, layer, source in zip(("base ", "other"), layers, sources):
         if origin.role not in ("inputs", "loss"):
             place = f" at {wording.places([source])}   {source.text}" if source else ""
             notes.append(f"{side} {layer.title}{place}")
-    finding.note, finding.evidence = "\n".join(notes), _evidence(finding, origin)
+    finding.note, finding.evidence = "\n".join(notes), _evidence(finding, step, origin)
     facts = {"role": origin.role, "tensor": tensor, "base": layers[0].path, "other": layers[1].path}
-    return {**facts, "base_source": sources[0], "other_source": sources[1]}
+    own_code = origin.role in ("code", "layer") and any(layer.source for layer in layers)
+    return {**facts, "own_code": own_code, "base_source": sources[0], "other_source": sources[1]}
+
+
+def is_in_own_code(seen: Assessment) -> bool:
+    """Say whether a finding is in code that the user wrote, where an API call may be to blame."""
+    return any(facts["own_code"] for facts in seen.details["layers"]["findings"])
+
+
+def add_api_calls(seen: Assessment, closer: Assessment) -> None:
+    """Narrow the findings down, given the same step with its API calls recorded."""
+    ours, theirs = (list(zip(x.findings, x.details["layers"]["findings"])) for x in (seen, closer))
+    for (finding, facts), (narrow, found) in itertools.product(ours, theirs):
+        if finding.phase == narrow.phase and all(facts[k] == found[k] for k in ("role", "tensor", "other")):
+            finding.note, group = narrow.note, seen.groups[finding.group]
+            if facts["role"] == "code" or not facts["other"]:  # a whole layer keeps the line that calls it
+                finding.ops, finding.kernels, finding.source = narrow.ops, narrow.kernels, narrow.source
+                finding.sources = group.sources = narrow.sources
+                facts.update(found)
 
 
 def _function_name(trace: ModelTrace, call: LayerCall | None) -> str:
@@ -62,19 +85,21 @@ def _functions_note(base: str, other: str, backward: bool) -> str:
     if backward:
         return f"the base's {base} and the other's {other} give the same result, but different gradients"
     if base == other:
-        return f"both call {base} on the same tensor, and get different results; compare its arguments"
+        return f"both call {base} on the same tensor, so its arguments differ, or what it does with them"
     return f"the base calls {base} where the other calls {other}"
 
 
-def _evidence(finding: Finding, origin: NodeOrigin) -> str:
+def _evidence(finding: Finding, step: StepGraph, origin: NodeOrigin) -> str:
     if origin.role in ("inputs", "weights"):
         return "the two were compared directly"
     if finding.confirmed:
         return "on the very same inputs, the base gives another result"
+    if step.base.from_padiff or step.other.from_padiff:
+        return "no earlier layer's error explains it. PaDiff saves no inputs, so check the code before it too"
     return "its inputs agree with the base's, and its result does not"
 
 
-def _opening(origin: NodeOrigin, tensor: str, backward: bool) -> str:
+def opening(origin: NodeOrigin, tensor: str, backward: bool) -> str:
     if origin.role != "code":
         return _OPENINGS[origin.role].format(tensor)
     if origin.neighbour is None:
@@ -103,22 +128,36 @@ def setting_differences(base: Layer, other: Layer) -> list[str]:
     ]
 
 
+def _layout_differences(step: StepGraph, origin: NodeOrigin) -> list[str]:
+    """Name a layout that differs, in the blamed layer or in the one that the blamed code feeds."""
+    if (pair := origin.neighbour or origin.call) is None:
+        return []
+    base, other = step.base.layers[pair.base.path], step.other.layers[pair.other.path]
+    if not step.misreads(pair):
+        found = setting_differences(base, other) if origin.neighbour else []
+        return [f"in {other.title}, {text}" for text in found if text.startswith("data_format")]
+
+    def layout(trace: ModelTrace, major: bool) -> str:
+        setting = f"batch_first={not major}" if trace.framework == "torch" else f"time_major={major}"
+        return f"[{'time, batch' if major else 'batch, time'}, feature] ({setting})"
+
+    left, right = layout(step.base, base.time_major), layout(step.other, other.time_major)
+    return [f"both get the same tensor, but the base reads it as {left}, and the other as {right}"]
+
+
 def _hints(step: StepGraph, origin: NodeOrigin) -> list[str]:
     if origin.call is None:
         return []
     hints, base, other = [], *layers_of(step, origin)
     for side, (name, trace) in enumerate((("base", step.base), ("other", step.other))):
-        if unpaired := dict.fromkeys(
-            trace.layers[call.path].title for call in origin.call.own_calls(side)[1:]
-        ):
+        if unpaired := {trace.layers[call.path].title: None for call in origin.call.own_calls(side)[1:]}:
             hints.append(f"no counterpart was found for the {name}'s {wording.listed(list(unpaired))}")
+        gradients = step.weights_of(origin.path, lambda trace: trace.grads)
+        if lacking := [weight for weight, *both in gradients if both[1 - side] and not both[side]]:
+            hints.append(f"the {name} gives its {wording.listed(lacking, ' and ')} no gradient")
     weights = step.weights_of(origin.path, lambda trace: trace.before or trace.after)
     if apart := [name for name, a, b in weights if a and b and not step.rules.agree(a, b)]:
         hints.append(f"its weights differ too: {wording.listed(apart)}")
     if base.compiled or other.compiled:
-        hints.append(
-            "it is compiled, so it is one layer here; `cinnbisect run --profile static` looks inside"
-        )
-    if step.base.from_padiff or step.other.from_padiff:
-        hints.append("PaDiff saves no inputs, so the error may lie in the code just before this layer")
+        hints.append("it is compiled, and so counts as one layer; `cinnbisect run` looks inside")
     return hints

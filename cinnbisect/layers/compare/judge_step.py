@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import msgspec
+import numpy as np
 
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.verdict import (
@@ -90,7 +91,15 @@ def _review(result: Assessment, steps: list[StepGraph]) -> None:
         if fault not in kept:
             kept[fault] = finding
             details.append(explain.describe(finding, step, origin))
+            group.sources = finding.sources
+        else:
+            label = step.assembly.labels[finding.value.value] if finding.value else ""
+            group.cause = kept[fault].group
+            group.note = explain.opening(origin, label, finding.phase == "backward")
         kept[fault].ranks = sorted({*kept[fault].ranks, finding.rank})
+    for group in result.groups:
+        labels = steps[group.checks[0].call].assembly.labels
+        group.value_names = {pair.value: labels[pair.value] for pair in (*group.inputs, *group.outputs)}
     result.findings = list(kept.values())
     result.details["layers"] = {"findings": msgspec.to_builtins(details)}
 
@@ -139,24 +148,28 @@ def _problems(step: StepGraph) -> list[str]:
         found.append(unpaired_weights(("the base", "the other"), *unpaired))
         found += _trained_extra_weights(step)
     if parts & {FORWARD, BACKWARD}:
-        if len(base.calls) != len(other.calls):
-            found.append(f"the base was called {len(base.calls)} times, and the other {len(other.calls)}")
-        for root in step.roots:
-            counts = len(root.base.outputs), len(root.other.outputs)
-            if not root.other.finished or not root.base.finished:
-                found.append("a model's call ended in an error")
-            elif counts[0] != counts[1] or not counts[0]:
-                found.append(
-                    f"the base returns {wording.plural(counts[0], 'tensor')}, and the other {counts[1]}"
-                )
-        paired = {pair.other for pair in step.pairs}
-        for call in (call for call in descend(other.calls) if call not in paired):
-            if any(slot.passed or slot.grad_passed for slot in (*call.inputs, *call.outputs)):
-                found.append(f"{call.path} was given the tensors of a layer that is not its counterpart")
+        found += _call_problems(step)
     lacks_gradients = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
     if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not lacks_gradients:
         found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass")
     return [problem for problem in found if problem]
+
+
+def _call_problems(step: StepGraph) -> Iterator[str]:
+    if len(step.base.calls) != len(step.other.calls):
+        yield f"the base was called {len(step.base.calls)} times, and the other {len(step.other.calls)}"
+    for root in step.roots:
+        counts = len(root.base.outputs), len(root.other.outputs)
+        if not root.other.finished or not root.base.finished:
+            yield "a model's call ended in an error"
+        elif counts[0] != counts[1] or not counts[0]:
+            yield f"the base returns {wording.plural(counts[0], 'tensor')}, and the other {counts[1]}"
+        elif all(slot.value.size and np.isnan(slot.value.array()).all() for slot in root.base.outputs):
+            yield "the base returns only NaN, which shows nothing. Try other inputs or weights"
+    paired = {pair.other for pair in step.pairs}
+    for call in (call for call in descend(step.other.calls) if call not in paired):
+        if any(slot.passed or slot.grad_passed for slot in (*call.inputs, *call.outputs)):
+            yield f"{call.path} was given the tensors of a layer that is not its counterpart"
 
 
 def _trained_extra_weights(step: StepGraph) -> Iterator[str]:

@@ -133,7 +133,7 @@ class StepGraph:
             )
             self._emit(loss_origin, results, losses, FORWARD in parts)
             results.append(number)
-        if self.base.has_backward and self.other.has_backward and {BACKWARD, GRADS} & set(parts):
+        if all(t.live or t.has_backward for t in (self.base, self.other)) and {BACKWARD, GRADS} & set(parts):
             for root in reversed(self.roots):
                 self._backward(root, loss_origin, results, [])
             for path in reversed(self._owned[""] if not self.roots else []):
@@ -193,7 +193,19 @@ class StepGraph:
             (a, b) for a, b in zip(counterparts, pair.other.inputs) if a and a.value.dtype == b.value.dtype
         ]
         alike = [(a, b) for a, b in found if self.rules.agree(a.value, b.value)]
-        return alike if len(alike) < len(found) and self._outputs_agree(pair) else found
+        excused = len(alike) < len(found) and (self._outputs_agree(pair) or self.misreads(pair))
+        return alike if excused else found
+
+    def misreads(self, pair: LayerCallPair) -> bool:
+        """Say whether two layers get the same sequence, and only one takes its first axis for time."""
+        layers = self.base.layers[pair.base.path], self.other.layers[pair.other.path]
+        if layers[0].time_major == layers[1].time_major or not (pair.base.inputs and pair.other.inputs):
+            return False
+        arrays = [call.inputs[0].value.array() for call in (pair.base, pair.other)]
+        if any(array.ndim != 3 for array in arrays):
+            return False
+        given = (array.swapaxes(0, 1) if layer.swaps_axes else array for array, layer in zip(arrays, layers))
+        return self.rules.agree(*map(ArrayTensor, given))
 
     def _outputs_agree(self, pair: LayerCallPair) -> bool:
         """Say whether a call's outputs agree, and those of its first sublayer.
@@ -221,14 +233,18 @@ class StepGraph:
         latest: list[int] = []
         for child in pair.children:
             latest = [*latest, *self._forward(child, read + latest)][-RECENT_TENSORS:]
-        new, outputs = [], outputs_of(pair)
-        for a, b in outputs:
+        new = []
+        for a, b in outputs_of(pair):
             scale = partial(term_sizes.of_output, self.base.layers[pair.base.path], pair.base.inputs)
             self._value(a.value, b.value, f"output {b.label}".strip(), new, scale)
         self._emit(NodeOrigin("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
-        results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
-        self._read[pair] = read + latest + results
-        return results
+        self._read[pair] = read + latest + self._results(pair)
+        return self._results(pair)
+
+    def _results(self, pair: LayerCallPair) -> list[int]:
+        """A layer that misreads its input hands on even the base's output in the wrong layout."""
+        mended = not self.misreads(pair)
+        return [self._handed_on(a.value, b.value, b.passed if mended else None) for a, b in outputs_of(pair)]
 
     def _starting_weights(self, path: str) -> list[int]:
         if path not in self._weights and WEIGHTS in self.rules.parts and len(self.rules.parts) > 1:
@@ -255,10 +271,9 @@ class StepGraph:
         self, pair: LayerCallPair, reader: NodeOrigin, around: list[int], later: Sequence[Slot]
     ) -> list[int]:
         """``reader`` is the code that used the call's outputs, and ``later`` what that code computed."""
-        path, new, outputs = pair.other.path, list[int](), outputs_of(pair)
-        given = self._gradients(outputs, "output", new, pair.base.outputs, later)
-        results = [self._handed_on(a.value, b.value, b.passed) for a, b in outputs]
-        self._emit(reader, around + results, new, True, "backward")
+        path, new = pair.other.path, list[int]()
+        given = self._gradients(outputs_of(pair), "output", new, pair.base.outputs, later)
+        self._emit(reader, around + self._results(pair), new, True, "backward")
         given = given or around[-RECENT_TENSORS:]
         latest, later = list[int](), pair.base.outputs
         for child in reversed(pair.children):
