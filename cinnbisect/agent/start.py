@@ -1,4 +1,4 @@
-"""The agent's entry point. A process that never imports Paddle pays for nothing but a seed."""
+"""The agent's entry point. A process that never imports Paddle gets only a seed and the file hooks."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .common import variables
-from .common.settings import API_TRACE, SOURCE_FLAG, Settings, current_rank
+from .common import file_journal, variables
+from .common.settings import API_TRACE, SOURCE_FLAG, VARIABLE, Settings, current_rank
 from .common.status import Status, report_errors
+from .files import outside_python
+from .files.hooks import Hooks
+from .files.keeper import Keeper
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -66,7 +69,31 @@ def _is_launcher() -> bool:
     return any(word.endswith(("paddle.distributed.launch", "fleetrun")) for word in words[:4])
 
 
+def _after_import(name: str, action: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+def _keep_files(journal: str) -> None:
+    try:
+        hooks = Hooks(Keeper(journal))
+    except OSError as error:  # the launch is over, or this process runs as another user
+        print(f"cinnbisect: cannot keep the files that this process changes: {error}", file=sys.stderr)
+        os._exit(2)
+    hooks.install()
+    outside_python.install(hooks, _after_import)
+
+
 def start() -> None:
+    if os.environ.get(file_journal.VARIABLE):
+        _keep_files(os.environ[file_journal.VARIABLE])
+    if os.environ.get(VARIABLE):
+        _record()
+
+
+def _record() -> None:
     try:
         settings = Settings.load()
     except FileNotFoundError:  # the variable outlived its recording

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from cinnbisect.formats.text_file import decode
 from cinnbisect.model.errors import InputError
 
 MAX_BYTES = 256 << 10
@@ -21,15 +22,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, 1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("gb18030")  # what Chinese Windows saves by default
 
 
 def _check_size(text: str) -> None:
@@ -82,13 +74,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 10} KB")
-        text = _decode(content)
+        text = decode(content, path)
         _check_size(text)
         data = yaml.load(text, _Loader)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not text. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, and write `key: value` with a space after the colon."

@@ -16,6 +16,8 @@ import filelock
 from cinnbisect.formats.run_dir import is_run
 from cinnbisect.model.errors import InputError
 from cinnbisect.pipeline.ownership import checksums_of, users_files
+from cinnbisect.runner.put_back import WRITTEN
+from cinnbisect.runner.script_files import recover
 
 DEFAULT_PARENT = Path("cinnbisect-runs")
 OWNED = ".cinnbisect"  # lists, one a line, the entries of this directory that cinnbisect made
@@ -36,7 +38,9 @@ class OutDir:
 
     def owned(self) -> set[str]:
         listing = self.path / OWNED
-        return set(listing.read_text("utf-8", "surrogateescape").splitlines()) if listing.is_file() else set()
+        if not listing.is_file():
+            return set()
+        return {WRITTEN, *listing.read_text("utf-8", "surrogateescape").splitlines()}
 
     def entries(self) -> list[Path]:
         return sorted(path for path in self.path.iterdir() if path.name not in (OWNED, _CHECKSUMS, _LOCK))
@@ -57,18 +61,27 @@ class OutDir:
 
     def check_replaceable(self, name: str, part: str = "") -> None:
         """Refuse if the entry, or its ``part``, holds at any depth a file that the user added or edited."""
-        entry = self.path / name
-        if not os.path.lexists(entry):
-            return
-        found: Path | None = entry
-        if name in self.owned():
-            sums = {file: s for file, s in self._checksums().items() if Path(file).parts[0] == name}
-            found = next(users_files(entry, sums, (self.path / OWNED).stat().st_mtime, part), None)
+        found = next(self._users_files(name, part), None)
         if found is not None:
             raise InputError(
                 f"{self.path} holds files that cinnbisect did not write, or that were edited since, such as "
                 f"{found.relative_to(self.path)}. Move them away, or write to a new directory."
             )
+
+    def _users_files(self, name: str, part: str = "") -> Iterator[Path]:
+        entry = self.path / name
+        if not os.path.lexists(entry):
+            return
+        if name not in self.owned():
+            yield entry
+            return
+        # A sweep's result holds other results, and each of those says itself what is ours.
+        inner = [] if part or entry.is_symlink() else list(_results_in(entry))
+        for result in inner:
+            for path in result.entries():
+                yield from result._users_files(path.name)
+        sums = {file: s for file, s in self._checksums().items() if Path(file).parts[0] == name}
+        yield from users_files(entry, sums, part, {result.path for result in inner})
 
     def renew(self, name: str) -> Path:
         """Remove what an earlier command wrote under a name, and declare it again."""
@@ -89,6 +102,13 @@ class OutDir:
             self.remove(path)
         for name in (OWNED, _CHECKSUMS):
             (self.path / name).unlink(missing_ok=True)
+
+
+def _results_in(top: Path) -> Iterator[OutDir]:
+    for directory, below, files in os.walk(top):
+        if OWNED in files or _LOCK in files:
+            below.clear()
+            yield OutDir(Path(directory))
 
 
 def new_numbered(parent: Path = DEFAULT_PARENT) -> Path:
@@ -156,6 +176,8 @@ def claim(
         directory.path.mkdir(parents=True, exist_ok=True)
         try:
             with locked(directory.path):
+                recover([directory.path], wait=True)
+                recover(list(DEFAULT_PARENT.glob("*")))
                 if not keep:
                     directory.clear(force)
                 yield directory

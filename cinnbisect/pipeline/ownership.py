@@ -6,11 +6,15 @@ by checksums, which are noted as they are written.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
+
+from cinnbisect.runner.put_back import WRITTEN, WRITTEN_LIST
 
 _PROCESS = r"processes/rank-\d+\.\d+/"
 # By the path inside a run, a replay or a model's directory. A new kind of file needs a line here, or
@@ -29,15 +33,14 @@ _NAMES = re.compile(
         )
     )
 )
-_REPRODUCER = re.compile(r"repro\.py|report\.md|inputs-\d+\.npz|(inputs|program)\.json|compiler/.*\.py")
 _BYTECODE = re.compile(r"(.*/)?__pycache__/[^/]*\.pyc")  # Python makes it again
 
 
-def files_in(entry: Path) -> Iterator[Path]:
+def files_in(entry: Path, skip: Container[Path] = ()) -> Iterator[Path]:
     """Yield the files and links at any depth, or the entry itself if it is one. Links are not followed."""
     if entry.is_dir() and not entry.is_symlink():
-        for child in sorted(entry.iterdir()):
-            yield from files_in(child)
+        for child in () if entry in skip else sorted(entry.iterdir()):
+            yield from files_in(child, skip)
     elif os.path.lexists(entry):
         yield entry
 
@@ -55,37 +58,34 @@ def _checksum(file: Path) -> str:
 
 
 def users_files(
-    entry: Path, checksums: Mapping[str, str], listed_at: float, part: str = ""
+    entry: Path, checksums: Mapping[str, str], part: str = "", skip: Container[Path] = ()
 ) -> Iterator[Path]:
     """Yield what the user added or edited in an entry that cinnbisect made, or in a ``part`` of it.
 
-    ``checksums`` is empty if none were noted. ``listed_at`` is when the result's last entry was declared.
+    ``checksums`` is empty if none were noted. The directories in ``skip`` are not entered.
     """
-    files = [file for file in files_in(entry / part) if not _BYTECODE.fullmatch(str(file))]
-    yield from (file for file in files if file.is_symlink() or not file.is_file())
-    files = [file for file in files if file.is_file() and not file.is_symlink()]
-    if checksums:
-        yield from (f for f in files if checksums.get(str(f.relative_to(entry.parent))) != _checksum(f))
-    elif entry.name == "repro" and not _is_run(entry):
-        yield from _edits_without_checksums(entry, files, listed_at)
-    else:
-        # `record` and `ops trace` write straight into --out, so the entry may be a part of a run itself.
-        top = (
-            entry.parent
-            if entry.name in ("processes", "tensors", "predictors") and not _is_run(entry)
-            else entry
-        )
-        yield from (f for f in files if f != entry and not _NAMES.fullmatch(str(f.relative_to(top))))
+    # `record` and `ops trace` write straight into --out, so the entry may be a part of a run itself.
+    is_part = entry.name in ("processes", "tensors", "predictors", WRITTEN) and not _is_run(entry)
+    top = entry.parent if is_part else entry
+    written = _written_by_the_script(top / WRITTEN)
+    for file in files_in(entry / part, skip):
+        if file.is_symlink() or not file.is_file():
+            is_ours = False
+        elif checksums:
+            is_ours = checksums.get(str(file.relative_to(entry.parent))) == _checksum(file)
+        else:
+            is_ours = file == entry or file in written or bool(_NAMES.fullmatch(str(file.relative_to(top))))
+        if not is_ours and not _BYTECODE.fullmatch(str(file)):
+            yield file
 
 
 def _is_run(entry: Path) -> bool:
     return (entry / "run.json").exists()
 
 
-def _edits_without_checksums(entry: Path, files: list[Path], listed_at: float) -> Iterator[Path]:
-    """Release 0.1.0 noted none. It declared a reproducer once that was whole, so a later file is an edit."""
-    # A copy of the result has new times in any order, but they lie close together.
-    written = max(listed_at, min((file.stat().st_mtime + 1 for file in files), default=0))
-    for file in files:
-        if file.stat().st_mtime > written or not _REPRODUCER.fullmatch(str(file.relative_to(entry))):
-            yield file
+def _written_by_the_script(directory: Path) -> set[Path]:
+    files = {directory / WRITTEN_LIST}
+    with contextlib.suppress(OSError, ValueError):  # what the list does not name then counts as the user's
+        for line in (directory / WRITTEN_LIST).read_bytes().splitlines():
+            files.add(directory / str(json.loads(line)).lstrip("/"))
+    return files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from cinnbisect.agent.common import file_journal
 from cinnbisect.agent.common.settings import VARIABLE
 from cinnbisect.agent.common.variables import CINN_OFF
 
@@ -34,6 +35,7 @@ def environment(settings: Mapping[str, str] | None = None, cinn_backend: bool = 
     if not cinn_backend:  # a CINN build would otherwise compile under every profile
         env.update(CINN_OFF)
     env.pop(VARIABLE, None)
+    env.pop(file_journal.VARIABLE, None)
     return env | dict(settings or {})
 
 

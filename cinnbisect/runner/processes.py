@@ -15,18 +15,16 @@ from typing import Any
 import psutil
 
 from cinnbisect.model.errors import InputError
+from cinnbisect.runner.guard import Guard, uninterrupted
 
 _MARK = "CINNBISECT_TREE"  # inherited, so it finds the descendants that left the process group
 GRACE_SECONDS = 2  # between SIGTERM and SIGKILL: enough to flush a log, and little for the user to wait
 _POLLS_PER_SECOND = 50
 
-# This shell script waits on a pipe from cinnbisect. A line there means that cinnbisect has cleaned up itself.
-# If the pipe closes without one, cinnbisect was killed, and the guard kills the script's process group ($0)
-# and all that carries the mark ($1), and removes the scratch directory ($2).
-_GUARD = """
-trap "" INT TERM HUP
-read -r line && exit
-kill -s KILL -- "-$0"
+# Kills the script's process group (the line that was read) and all that carries the mark ($1), and removes
+# the scratch directory ($2).
+_KILL_TREE = """
+[ -z "$told" ] || kill -s KILL -- "-$told"
 for file in $(grep -lsxzF "$1" /proc/[0-9]*/environ); do
     file=${file#/proc/}
     kill -s KILL "${file%/environ}"
@@ -35,27 +33,38 @@ done
 """
 
 
+def kill_marked(variable: str, value: str) -> bool:
+    """Kill the processes that inherited a variable, and wait for them. Return whether there were any."""
+    for attempt in range(GRACE_SECONDS * _POLLS_PER_SECOND):
+        killed = False
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get(variable) == value:
+                    process.kill()
+                    killed = True
+        if not killed:
+            return attempt > 0
+        time.sleep(1 / _POLLS_PER_SECOND)
+    return True
+
+
 class ProcessTree:
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], scratch: str = "", **options: Any
     ) -> None:
         self._mark = uuid.uuid4().hex
+        self._guard = Guard(_KILL_TREE, [f"{_MARK}={self._mark}", scratch])
         options.setdefault("stdin", subprocess.DEVNULL)
         try:
             self.root = subprocess.Popen(
                 command, env={**env, _MARK: self._mark}, start_new_session=True, **options
             )
         except OSError as error:
+            self._guard.dismiss()
             raise InputError(
                 f"cannot start {command[0]}: {error.strerror}. Check the script's first line."
             ) from error
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(self.root.pid), f"{_MARK}={self._mark}", scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._guard.tell(str(self.root.pid))
 
     def __enter__(self) -> ProcessTree:
         return self
@@ -82,9 +91,8 @@ class ProcessTree:
         return os.getsid(process.pid) == self.root.pid or process.environ().get(_MARK) == self._mark
 
     def stop(self) -> None:
-        """Ask politely, then kill. A second Ctrl-C must not cut this short."""
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
+        """Ask politely, then kill."""
+        with uninterrupted():
             # The second SIGKILL is for a child that was forked while the first was being sent.
             for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
                 members = self.members()
@@ -95,10 +103,7 @@ class ProcessTree:
                         process.send_signal(number)
                 self._wait(members)
             self.root.wait()
-            if self._guard.poll() is None:
-                self._guard.communicate(b"\n")
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            self._guard.dismiss()
 
     def _wait(self, members: list[psutil.Process]) -> None:
         for _ in range(GRACE_SECONDS * _POLLS_PER_SECOND):

@@ -1,9 +1,7 @@
 """``--force`` replaces what cinnbisect wrote, and never what the user added or edited."""
 
 import errno
-import os
 import shutil
-import time
 from unittest import mock
 
 import filelock
@@ -22,22 +20,18 @@ def write(path, text="text"):
     return path
 
 
-def age(out):
-    an_hour_ago = time.time() - 3600
-    for path in out.rglob("*"):
-        os.utime(path, (an_hour_ago, an_hour_ago))
-
-
-@pytest.fixture(params=["with checksums", "of release 0.1.0"])
-def out(tmp_path, request):
+@pytest.fixture
+def out(tmp_path):
     with claim(tmp_path / "out") as directory:
         shutil.copytree(RUN, directory.own("base"))
         write(directory.own("model") / "inputs.npz")
         for name in ("repro.py", "report.md", "inputs-0.npz", "compiler/mine.py"):
             write(directory.own("repro") / name)
-        if request.param == "with checksums":
-            directory.note_checksums("repro")
-    age(directory.path)
+        directory.note_checksums("repro")
+        write(directory.path / "base/written/job/best.pdparams")
+        write(directory.path / "base/written/.list", '"/job/best.pdparams"\n')
+        with claim(directory.own("cases") / "1") as inner:
+            shutil.copytree(RUN, inner.own("base"))
     return directory.path
 
 
@@ -68,6 +62,11 @@ def test_a_copy_of_a_result_is_replaced(out, tmp_path):
         "repro/compiler/deep/helper.py",
         "model/better.npz",
         "base/notes.txt",
+        "base/written/job/notes.txt",
+        "originals",
+        "cases/notes.txt",
+        "cases/1/notes.txt",
+        "cases/1/base/notes.txt",
         "base/tensors/notes.txt",
         "base/processes/rank-0.0/notes.json",
     ],
@@ -78,6 +77,12 @@ def test_a_file_that_was_added_or_edited_stops_it(out, name):
     with pytest.raises(InputError, match=name):
         replace(out)
     assert sorted(out.rglob("*")) == before
+
+
+def test_a_reproducer_without_checksums_may_have_been_edited(out):
+    (out / ".cinnbisect.sums").unlink()
+    with pytest.raises(InputError, match="repro/"):
+        replace(out)
 
 
 def test_a_link_is_the_users(out):

@@ -37,7 +37,7 @@ def _chain(here):  # type: (str) -> None
 _kept = []  # type: list[object]
 _here = os.path.dirname(os.path.abspath(__file__))
 try:
-    if os.environ.get("CINNBISECT_AGENT") and sys.version_info >= (3, 9):
+    if {"CINNBISECT_AGENT", "CINNBISECT_FILES"} & set(os.environ) and sys.version_info >= (3, 9):
         _load_agent(_here)
 finally:
     _chain(_here)
