@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.analysis.verdict import (
-    Assessment,
-    conclude,
-)
+from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.copy_weights import SPECIAL_INITS, copy_weights, share_gradients, write_paired
@@ -22,7 +19,7 @@ from cinnbisect.layers.capture.follow_base import BaseFollower
 from cinnbisect.layers.capture.frameworks import is_differentiable
 from cinnbisect.layers.capture.hooks import LayerRecorder
 from cinnbisect.layers.compare import explain
-from cinnbisect.layers.compare.judge_step import StepOutcomes, judge_step, unpairable
+from cinnbisect.layers.compare.judge_step import is_match, judge_step, merge_steps, unpairable
 from cinnbisect.layers.dumps.locate import read_trace, require_dumps
 from cinnbisect.layers.dumps.padiff import drop_unpaired_statistics
 from cinnbisect.layers.match_layers import LayerPairing, pair_layers
@@ -75,11 +72,9 @@ class ModelRunner:
         self.tracking_mattered = opaque and bool(self.inventory.all_weights())
         self.clear_gradients()
         loss = self._loss(output, plan) if self._loss_fn is None else self._loss_fn(output)
-        if self._loss_fn is not None and not self.framework.is_tensor(loss):
-            raise InputError(
-                f"the loss function of {trace.name} returned a {type(loss).__name__}, not a tensor."
-            )
         if self._loss_fn is not None:
+            if not self.framework.is_tensor(loss):
+                raise InputError(f"the loss function of {trace.name} returned {loss!r:.60}, not a tensor.")
             trace.loss = ArrayTensor(self.framework.host(loss).reshape(-1).copy())
         if loss is not None and self.framework.tracked(loss):
             (loss.sum() if loss.ndim else loss).backward()
@@ -204,13 +199,12 @@ def auto_diff(
     options = current_options(loss_fns, optimizers, options)
     loss_fns, optimizers = options.pop("loss_fns", None), options.pop("optimizers", None)
     rules_of(options, _OPTIONS)
-    if (out := options.pop("out", None)) is None:
+    out = options.pop("out", None)
+    with contextlib.nullcontext() if out is None else claim(Path(out), force=True) as directory:
         outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
-    else:
-        with claim(Path(out), force=True) as directory:
-            outcome = compare_models(base_model, raw_model, inputs, loss_fns, optimizers, **options)
-            publish(conclude(outcome), directory, outcome.runs)
-    result = conclude(outcome)
+        result = conclude(outcome)
+        if directory is not None:
+            publish(result, directory, outcome.runs)
     print_result(result)
     return result.verdict == "match"
 
@@ -218,19 +212,14 @@ def auto_diff(
 def compare_models(
     base_model: Any, raw_model: Any, inputs: Any, loss_fns: Any = None, optimizers: Any = None, **options: Any
 ) -> Assessment:
-    rules, phase = (
-        rules_of(options, _OPTIONS),
-        choice("diff_phase", options.get("diff_phase", "both"), PHASES),
-    )
+    phase = choice("diff_phase", options.get("diff_phase", "both"), PHASES)
     parts = (*PHASES[phase], *([] if phase == FORWARD else [GRADS]), WEIGHTS)
-    rules = replace(rules, parts=parts, single_step=bool(options.get("single_step")))
+    rules = replace(rules_of(options, _OPTIONS), parts=parts, single_step=bool(options.get("single_step")))
     total, copying = count("steps", options.get("steps", 1)), bool(options.get("auto_init", True))
     losses = (None, None) if loss_fns is None else _two("loss_fns", loss_fns)
     steppers = (None, None) if optimizers is None else _two("optimizers", optimizers)
     if not all(x is None or callable(getattr(x, "step", x)) for x in (*losses, *steppers)):
-        raise InputError(
-            "each loss function must be callable, and each optimizer an optimizer or a callable."
-        )
+        raise InputError("each loss function must be callable, and each optimizer callable or an optimizer.")
     proxies = create_model(base_model), create_model(raw_model)
     apply_layer_map(options.get("layer_map"), proxies)
     _map_special_layers(*proxies)
@@ -239,21 +228,18 @@ def compare_models(
     plan = _plan(base, other, rules, bool(options.get("api")))
     if copying and (problem := _copy(base, other)):
         return unpairable(base.empty_trace(), other.empty_trace(), problem)
-    steps = StepOutcomes()
-    for step in range(total):
-        if steps.verdict == "match":
-            steps.add(_look_again(_step(base, other, step, plan, copying and step == 0), base, other, plan))
-    return steps.finish()
+    steps: list[Assessment] = []
+    while len(steps) < total and all(map(is_match, steps[-1:])):
+        outcome = _step(base, other, len(steps), plan, copying and not steps)
+        steps.append(_look_again(outcome, base, other, plan))
+    return merge_steps(steps)
 
 
 def _plan(base: ModelRunner, other: ModelRunner, rules: LayerRules, api: bool) -> StepPlan:
     sides, stepping = (base, other), base.optimizer is not None or other.optimizer is not None
     shared = set(map(id, base.inventory.all_weights())) & set(map(id, other.inventory.all_weights()))
     if base.proxy.model is other.proxy.model or (shared and stepping):
-        raise InputError(
-            "both arguments are the same model, or share weights that would be trained twice. "
-            "Pass a deep copy."
-        )
+        raise InputError("the models are one, or share weights that both would train. Pass a deep copy.")
     # If one model's output is [time, batch] and the other's [batch, time], the weights would not line up.
     time_major = {side.inventory.layers[""].time_major for side in sides}
     uneven = rules.mode == "strict" and len(time_major) == 1
@@ -263,7 +249,7 @@ def _plan(base: ModelRunner, other: ModelRunner, rules: LayerRules, api: bool) -
 
 def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copied: bool) -> Assessment:
     left, right = base.empty_trace(step), other.empty_trace(step)
-    random_state = base.framework.random_state()
+    random_state = base.framework.lib.get_rng_state()
     base.run(left, None, plan)
 
     def attempt(trace: ModelTrace) -> Exception | None:
@@ -272,7 +258,7 @@ def _step(base: ModelRunner, other: ModelRunner, step: int, plan: StepPlan, copi
         A layer whose output has the wrong shape makes a later layer raise. The calls up to there are
         still compared, so that the report names the first of the two.
         """
-        base.framework.set_random_state(random_state)  # within one framework, both draw the same masks
+        base.framework.lib.set_rng_state(random_state)  # within one framework, both draw the same masks
         follower = BaseFollower(left, trace.layers, plan.pairing, plan.rules) if plan.follow else None
         try:
             other.run(trace, follower, plan)
@@ -316,7 +302,7 @@ def _look_again(outcome: Assessment, base: ModelRunner, other: ModelRunner, plan
     if outcome.findings and not (plan.api or other.proxy._api) and explain.is_in_own_code(outcome):
         with contextlib.suppress(Exception):  # the findings stand, even if a model cannot run twice
             explain.add_api_calls(outcome, again(api=True))
-    if conclude(outcome).verdict != "match":
+    if not is_match(outcome):
         return outcome
     removed_an_error = other.removed_an_error and FORWARD in plan.rules.parts and not plan.rules.single_step
     # We make the inputs need a gradient, so as to compare it. That changes what some code does: Paddle's

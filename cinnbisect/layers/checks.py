@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,18 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.analysis.verdict import (
-    conclude,
-)
+from cinnbisect.analysis.verdict import conclude
 from cinnbisect.layers.capture import frameworks, nests
 from cinnbisect.layers.dumps.locate import compare_dumps
 from cinnbisect.layers.options import GRADS, PHASES, WEIGHTS, LayerRules, choice, rules_of
+from cinnbisect.layers.proxy import PathLike
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.report import wording
 from cinnbisect.report.terminal import Screen, print_result
 
-PathLike = str | os.PathLike[str]
 Config = Mapping[str, Any] | None
 
 _ENDED = object()
@@ -60,9 +57,8 @@ def check_dataloader(first_loader: Iterable[Any], second_loader: Iterable[Any], 
     rules, number, problem = rules_of(cfg), 0, "the loaders are empty"
     for number, batches in enumerate(itertools.zip_longest(first_loader, second_loader, fillvalue=_ENDED), 1):
         if any(batch is _ENDED for batch in batches):
-            problem = (
-                f"the {'first' if batches[0] is _ENDED else 'second'} loader ends before batch {number - 1}"
-            )
+            which = "first" if batches[0] is _ENDED else "second"
+            problem = f"the {which} loader ends before batch {number - 1}"
         elif problem := _batch_difference(batches[0], batches[1], rules):
             problem = f"batch {number - 1}{problem}"
         if problem:
@@ -84,9 +80,7 @@ def _items(batch: Any) -> dict[str, Any]:
         array = np.asarray(item) if host is None else host(item)
         return ArrayTensor(array) if array.dtype.name in DTYPES else array.tolist()
 
-    return {
-        label: converted(item) for label, item in nests.leaves(batch, lambda item: not nests.is_nest(item))
-    }
+    return {key: converted(item) for key, item in nests.leaves(batch, lambda item: not nests.is_nest(item))}
 
 
 def _batch_difference(first: Any, second: Any, rules: LayerRules) -> str:

@@ -85,10 +85,8 @@ def settings_of(framework: str, family: str, layer: Any) -> dict[str, str]:
             value = value[0] if value and all(item == value[0] for item in value) else list(value)
         if name == "momentum" and isinstance(value, (int, float)):
             # In torch it is the new batch's weight in the running statistics, and in Paddle 1 minus that.
-            value = (
-                None if "BatchNorm" not in family else round(1 - value, 9) if framework == "torch" else value
-            )
-        if isinstance(value, (int, float, str, list)):
+            value = round(1 - value, 9) if framework == "torch" else value
+        if isinstance(value, (int, float, str, list)) and (name != "momentum" or "BatchNorm" in family):
             found[name] = str(value)
     if re.search(r"Conv|Pool|(Batch|Group|Instance)Norm", family):
         layout = own.get("_data_format", own.get("data_format"))  # torch has no such setting

@@ -73,9 +73,7 @@ def map_entries(trace: ModelTrace) -> dict[int, str]:
 
 def _in_running_order(trace: ModelTrace) -> list[Layer]:
     """Return the norms and the layers with weights. Those that did not run stay where they were defined."""
-    wanted = {
-        p: layer for p, layer in trace.layers.items() if layer.shapes or identity_weights.norm_kind(layer)
-    }
+    wanted = {path: x for path, x in trace.layers.items() if x.shapes or identity_weights.norm_kind(x)}
     ran = dict.fromkeys(call.path for call in descend(trace.calls) if call.path in wanted)
     queue = iter(ran)
     return [wanted[next(queue)] if path in ran else layer for path, layer in wanted.items()]
@@ -151,7 +149,7 @@ def pair_weights(base: Layer, other: Layer) -> dict[str, str]:
     return pairs
 
 
-def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequence[Layer]) -> str:
+def unpaired_weights(base: Sequence[Layer], other: Sequence[Layer]) -> str:
     """Explain the layers that are left over, if any are."""
 
     def described(layer: Layer) -> str:
@@ -160,7 +158,7 @@ def unpaired_weights(names: Sequence[str], base: Sequence[Layer], other: Sequenc
 
     sides = [
         f"only {name} has {wording.listed([described(layer) for layer in layers], '; ')}"
-        for name, layers in zip(names, (base, other))
+        for name, layers in (("the base", base), ("the other", other))
         if layers
     ]
     advice = "Fix the model, or pair such layers with set_layer_map and add_special_init"

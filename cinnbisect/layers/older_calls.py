@@ -32,9 +32,7 @@ def current_options(loss_fns: Any, optimizers: Any, keywords: Mapping[str, Any])
         if name == "options" or (value is None and name in ("loss_fns", "optimizers", "layer_map")):
             continue
         if found.setdefault(name, value) != value:
-            raise InputError(
-                f"{name} was given twice, as {found[name]!r} and as {spelling}={value!r}. Remove one."
-            )
+            raise InputError(f"{name} was given twice, once as {spelling}={value!r}. Remove one.")
     return found
 
 
@@ -83,9 +81,7 @@ def apply_layer_map(layer_map: Any, proxies: Sequence[ProxyModel]) -> None:
         return
     if not isinstance(layer_map, (LayerMap, Mapping)):
         raise InputError(f"layer_map must be a LayerMap or a dictionary of layers, not {layer_map!r}.")
-    pairs, ignored = (
-        (layer_map.map, layer_map._ignored) if isinstance(layer_map, LayerMap) else (layer_map, [])
-    )
+    pairs = layer_map.map if isinstance(layer_map, LayerMap) else layer_map
     owners = {id(layer): proxy for proxy in proxies for layer in sublayers(proxy.model)}
 
     def owner(layer: Any) -> ProxyModel:
@@ -97,5 +93,5 @@ def apply_layer_map(layer_map: Any, proxies: Sequence[ProxyModel]) -> None:
         raise InputError("layer_map pairs two layers of the same model. Pair a layer of each.")
     for proxy in proxies if pairs else ():
         proxy.set_layer_map([key if owner(key) is proxy else value for key, value in pairs.items()])
-    for layer, mode in ignored:
+    for layer, mode in layer_map._ignored if isinstance(layer_map, LayerMap) else ():
         owner(layer).update_black_list(layer, mode)

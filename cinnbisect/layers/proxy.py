@@ -85,10 +85,19 @@ class ProxyModel:
         return f"Model({self.framework}::{type(self.model).__name__})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self.model, args, kwargs)
+        if self.step % self.dump_freq:
+            with tracking_variances(self._inventory()):
+                return self.model(*args, **kwargs)
+        if self._recording is None:
+            inventory = self._inventory()
+            trace = self._empty_trace(inventory)
+            recorder = LayerRecorder(inventory, self._follower(trace), self._api)
+            trace.before, trace.calls = inventory.weights(copy=True), recorder.calls
+            trace.followed, self._recording = recorder.follower is not None, (recorder, trace)
+        return self._recording[0].run(self.model, args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self.model, args, kwargs)
+        return self(*args, **kwargs)
 
     def backward(self, loss: Any) -> None:
         """Run the backward pass, and keep the gradients before an optimizer can clear them."""
@@ -106,9 +115,8 @@ class ProxyModel:
         """Switch dropout on or off, and leave the mode of every other layer alone."""
         inventory = self._inventory()
         for path, live in inventory.objects.items():
-            if "Dropout" in inventory.layers[path].family or isinstance(
-                getattr(live, "dropout", None), float
-            ):
+            has_a_rate = isinstance(getattr(live, "dropout", None), float)
+            if has_a_rate or "Dropout" in inventory.layers[path].family:
                 live.training = enable
 
     def update_black_list(self, layers: Any, mode: str = "all") -> None:
@@ -175,7 +183,7 @@ class ProxyModel:
         self._dump(dump_path, ["grads"])
 
     def _own(self, layers: Any) -> list[Any]:
-        single = self._framework.is_layer(layers) or not isinstance(layers, Iterable)
+        single = isinstance(layers, self._framework.layer_class) or not isinstance(layers, Iterable)
         given, ours = [layers] if single else list(layers), set(map(id, sublayers(self.model)))
         for layer in given:
             if id(layer) not in ours:
@@ -201,35 +209,15 @@ class ProxyModel:
         facts = str(self._framework.lib.__version__), self.step, self._framework.rank()
         return ModelTrace(self.name, self.framework, inventory.layers, *facts)
 
-    def _run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.step % self.dump_freq:
-            with tracking_variances(self._inventory()):
-                return function(*args, **kwargs)
-        if self._recording is None:
-            inventory = self._inventory()
-            trace = self._empty_trace(inventory)
-            recorder = LayerRecorder(inventory, self._follower(trace), self._api)
-            trace.before, trace.calls = inventory.weights(copy=True), recorder.calls
-            trace.followed, self._recording = recorder.follower is not None, (recorder, trace)
-        return self._recording[0].run(function, args, kwargs)
-
     def _follower(self, trace: ModelTrace) -> BaseFollower | None:
         if self._followed is None:
             return None
         path, places = self._followed
-        fitting = [
-            found for (s, r), found in places.items() if s in (-1, trace.step) and r in (-1, trace.rank)
-        ]
+        fitting = [at for (s, r), at in places.items() if s in (-1, trace.step) and r in (-1, trace.rank)]
         if not fitting:
-            raise InputError(
-                f"{path} has no step {trace.step} to follow. Record the base for at least as many steps."
-            )
-        base = read_trace(fitting[-1])
-        if base.from_padiff:
-            raise InputError(
-                f"{path} was written by PaDiff, which does not save layers' inputs, so it cannot be "
-                "followed. Record the base again with cinnbisect."
-            )
+            raise InputError(f"{path} has no step {trace.step} to follow. Record the base for more steps.")
+        if (base := read_trace(fitting[-1])).from_padiff:
+            raise InputError(f"{path} is PaDiff's, and has no inputs to follow. Record it with cinnbisect.")
         return BaseFollower(base, trace.layers, pair_layers(replace(base, calls=[]), trace), LayerRules())
 
     def _dump(self, path: PathLike | None, parts: Collection[str], step: str = "") -> None:

@@ -58,9 +58,8 @@ def of_weight_gradient(name: str, size: int, inputs: Sequence[Slot], outputs: Se
 
 def of_siblings(gradients: Iterable[Tensor | None]) -> float:
     """Without the output's gradient, a bias is measured by the gradients of the layer's other weights."""
-    return ROUGH_ESTIMATE_SHARE * max(
-        (rms_of(found) for found in gradients if found and is_inexact(found.dtype)), default=0.0
-    )
+    sizes = (rms_of(found) for found in gradients if found and is_inexact(found.dtype))
+    return ROUGH_ESTIMATE_SHARE * max(sizes, default=0.0)
 
 
 def of_running_mean(variance: Tensor | None) -> float:

@@ -48,8 +48,7 @@ class Layer(Struct, omit_defaults=True):
         return self.time_major and self.source is None
 
 
-@dataclass(eq=False)
-class Slot:
+class Slot(Struct, eq=False, omit_defaults=True):
     """A tensor that enters or leaves a call."""
 
     label: str
@@ -61,16 +60,15 @@ class Slot:
     grad_passed: Tensor | None = None
 
 
-@dataclass(eq=False)
-class LayerCall:
+class LayerCall(Struct, eq=False, omit_defaults=True):
     """One call of a layer, or of an API between layers."""
 
     path: str  # for an API, its name
     source: Source | None = None
-    inputs: list[Slot] = field(default_factory=list)
-    outputs: list[Slot] = field(default_factory=list)
-    children: list[LayerCall] = field(default_factory=list)
-    apis: list[LayerCall] = field(default_factory=list)
+    inputs: list[Slot] = []
+    outputs: list[Slot] = []
+    children: list[LayerCall] = []
+    apis: list[LayerCall] = []
     random: bool = False  # it draws random numbers
     finished: bool = True  # false if it raised
 

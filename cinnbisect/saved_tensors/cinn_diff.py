@@ -11,9 +11,7 @@ import networkx as nx
 
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.analysis.verdict import (
-    Assessment,
-)
+from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.formats.foreign.padiff_cinn import (
     Cluster,
     Computation,

@@ -6,10 +6,7 @@ from pathlib import Path
 
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
-from cinnbisect.analysis.verdict import (
-    Assessment,
-    conclude,
-)
+from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
 from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
 from cinnbisect.model.comparison import Tolerance

@@ -235,6 +235,18 @@ def test_gradients_that_cancel_raise_no_alarm_even_under_adam():
         assert result.verdict == "match", (result.reason, result.findings)
 
 
+def test_the_running_mean_of_centred_data_is_only_rounding():
+    base = tn.Sequential(tn.BatchNorm1d(4), tn.BatchNorm1d(4))
+    assert compared(base, pn.Sequential(pn.BatchNorm1D(4), pn.BatchNorm1D(4)), data(64, 4)).verdict == "match"
+
+
+def test_a_weights_gradient_may_round_more_than_an_output():
+    for error, verdict in ((5e-4, "match"), (5e-3, "mismatch")):
+        other = PaddleNet()
+        other.last.weight.register_hook(lambda grad, error=error: grad * (1 + error))
+        assert compared(TorchNet(), other).verdict == verdict
+
+
 def test_a_wrong_momentum_shows_in_the_running_statistics():
     result = compared(TorchNet(tn.BatchNorm1d(4)), PaddleNet(pn.BatchNorm1D(4, momentum=0.1)))
     assert (blamed(result), role(result)) == ([("middle", "backward")], "statistics")

@@ -7,7 +7,7 @@ import paddle
 import pytest
 import torch
 from layers import small_models
-from layers.small_models import BadTanh, PaddleFunction, PaddleNet, TorchNet, data, sgd, tensor_for, tn
+from layers.small_models import BadTanh, PaddleFunction, PaddleNet, TorchNet, data, pn, sgd, tensor_for, tn
 from support import ROOT, cinnbisect, report, run
 
 from cinnbisect import layers
@@ -150,6 +150,24 @@ def test_a_flipped_relu_is_doubted_and_following_settles_it():
     assert (result.verdict, "ReLU's threshold" in result.reason) == ("inconclusive", True)
     assert check_report(base, record("following", -1e-9, follow=base))
     assert findings(base, record("wrong", 0.5, follow=base)) == [("0", 0, "forward")]
+
+
+def test_an_optimizer_is_not_blamed_for_magnifying_noise():
+    """A bias before a batch norm has a gradient of zero, and Adam turns its rounding into a whole step."""
+    base, other = create_model(TorchNet(tn.BatchNorm1d(4))), create_model(PaddleNet(pn.BatchNorm1D(4)))
+    assert assign_weight(base, other)
+    adams = (
+        torch.optim.Adam(base.parameters(), 0.1),
+        paddle.optimizer.Adam(0.1, parameters=other.parameters()),
+    )
+    for proxy, adam in zip((base, other), adams):
+        proxy.backward(proxy(tensor_for(proxy, data(8, 4))).square().mean())
+        adam.step()
+        proxy.try_dump()
+    result = conclude(compare_dumps(Path(base.dump_path), Path(other.dump_path), LayerRules()))
+    assert (result.verdict, "magnifies" in result.reason) == ("inconclusive", True)
+    base.dump_grads("a"), other.dump_grads("b")  # with no calls, only the other weights give it a scale
+    assert check_grads("a", "b")
 
 
 def test_an_error_that_following_removed_is_never_lost():

@@ -10,8 +10,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cinnbisect.layers.capture.frameworks import Framework
-from cinnbisect.layers.capture.patches import patched
+from cinnbisect.layers.capture.frameworks import Framework, patched
 from cinnbisect.model.errors import InputError
 
 Record = Callable[[str, Callable[..., Any], Sequence[Any], dict[str, Any]], Any]

@@ -14,7 +14,7 @@ from cinnbisect.layers.match_layers import (
     unpaired_weights,
 )
 from cinnbisect.layers.options import LayerRules, choice
-from cinnbisect.layers.trace import Layer, ModelTrace, Weights
+from cinnbisect.layers.trace import ModelTrace, Weights
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor
 
@@ -84,18 +84,13 @@ def copy_weights(base: ModelTrace, layers: dict[str, Any], other: ModelTrace, ta
         if key in SPECIAL_INITS and layers:
             special[entry] = SPECIAL_INITS[key], layers[theirs[entry]], target.objects[path]
 
-    def needed(unpaired: list[Layer]) -> list[Layer]:
-        return [
-            layer for layer in unpaired if layer.assigned and not layer.hidden and layer.mapped not in special
-        ]
-
-    if problem := unpaired_weights(
-        ("the base", "the other"), needed(pairing.unpaired_base), needed(pairing.unpaired_other)
-    ):
+    left, right = (
+        [layer for layer in side if layer.assigned and not layer.hidden and layer.mapped not in special]
+        for side in (pairing.unpaired_base, pairing.unpaired_other)
+    )
+    if problem := unpaired_weights(left, right):
         return problem
-    pairing.weighted = {
-        p: counterpart for p, counterpart in pairing.weighted.items() if other.layers[p].mapped not in special
-    }
+    pairing.weighted = {p: q for p, q in pairing.weighted.items() if other.layers[p].mapped not in special}
     write_paired(base, base.before or {}, target, pairing)
     for function, source, destination in special.values():
         function(source, destination)

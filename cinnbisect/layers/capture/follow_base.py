@@ -28,12 +28,9 @@ SUSPECT_SHARE = 0.1
 def _term_sizes(base: ModelTrace) -> dict[Tensor, float]:
     found: dict[Tensor, float] = {}
     for call in descend(base.calls):
-        sizes = [
-            (slot.value, term_sizes.of_output(base.layers[call.path], call.inputs)) for slot in call.outputs
-        ]
-        sizes += [
-            (s.grad, term_sizes.of_gradient(s, call.inputs, call.outputs)) for s in call.inputs if s.grad
-        ]
+        layer, inputs, outputs = base.layers[call.path], call.inputs, call.outputs
+        sizes = [(slot.value, term_sizes.of_output(layer, inputs)) for slot in outputs]
+        sizes += [(slot.grad, term_sizes.of_gradient(slot, inputs, outputs)) for slot in inputs if slot.grad]
         for tensor, size in sizes:
             found[tensor] = max(size, found.get(tensor, 0.0))
     return found

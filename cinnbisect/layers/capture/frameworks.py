@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import DTYPES, Array
 
 
-class Framework(ABC):
-    name: str
-
-    def __init__(self) -> None:
-        self.lib: Any = sys.modules[self.name]
-
+class _HostAccess(ABC):
     def host(self, tensor: Any) -> Array:
         """Return a tensor's elements. This shares the memory of a contiguous tensor on the CPU."""
         dense = self._on_host(tensor)
@@ -35,21 +32,7 @@ class Framework(ABC):
         """Return a new tensor with an array's elements, and another tensor's dtype and device."""
         made = self._empty_on_host(list(array.shape), tensor.dtype)
         self.host(made)[...] = array
-        return made if self.on_cpu(tensor) else self._moved(made, tensor)
-
-    def is_layer(self, thing: Any) -> bool:
-        return isinstance(thing, self.layer_class)
-
-    @property
-    @abstractmethod
-    def layer_class(self) -> Any: ...
-
-    @abstractmethod
-    def is_tensor(self, thing: Any) -> bool:
-        """Say whether something is a dense tensor that holds numbers now."""
-
-    @abstractmethod
-    def on_cpu(self, tensor: Any) -> bool: ...
+        return self._moved(made, tensor)
 
     @abstractmethod
     def _on_host(self, tensor: Any) -> Any: ...
@@ -60,70 +43,15 @@ class Framework(ABC):
     @abstractmethod
     def _moved(self, tensor: Any, like: Any) -> Any: ...
 
-    @abstractmethod
-    def tracked(self, tensor: Any) -> bool:
-        """Say whether a gradient can reach a tensor."""
 
-    @abstractmethod
-    def track(self, tensor: Any) -> None: ...
-
-    @abstractmethod
-    def alias(self, tensor: Any) -> Any:
-        """Return a view with its own node in the backward graph.
-
-        A tensor's gradient is the sum over all its readers. The view's is that of its one reader.
-        """
-
-    @abstractmethod
-    def version(self, tensor: Any) -> int:
-        """Return a number that each write in place changes."""
-
-    @abstractmethod
-    def overwrite(self, tensor: Any, array: Array) -> None:
-        """Change a tensor's elements without autograd noticing."""
-
-    @abstractmethod
-    def own_weights(self, layer: Any) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def gradient(self, weight: Any) -> Array | None: ...
-
-    @abstractmethod
-    def clear_gradient(self, weight: Any) -> None: ...
-
-    @abstractmethod
-    def is_compiled(self, layer: Any) -> bool:
-        """Say whether a layer is compiled. Hooks inside it would change what is compiled."""
-
-    @abstractmethod
-    def rank(self) -> int: ...
-
-    @abstractmethod
-    def widened(self, tensor: Any) -> Any:
-        """Return a tensor in at least float32, for which every device has every kernel."""
-
-    def compiled_entries(self) -> list[tuple[Any, str]]:
-        """Return the methods through which compiled code is entered, each as its class and name."""
-        return []
-
-    def adopt(self, tensor: Any, alias: Any) -> None:  # noqa: B027 (torch does this by itself)
-        """A layer wrote in place to our alias: repeat that write on the tensor that its caller holds."""
-
-    def random_state(self) -> Any:
-        return self.lib.get_rng_state()
-
-    def set_random_state(self, state: Any) -> None:
-        self.lib.set_rng_state(state)
-
-
-class Paddle(Framework):
-    name = "paddle"
-
-    @property
-    def layer_class(self) -> Any:
-        return self.lib.nn.Layer
+class Paddle(_HostAccess):
+    def __init__(self, lib: Any) -> None:
+        self.name, self.lib = "paddle", lib
+        self.layer_class, self.custom_function = lib.nn.Layer, lib.autograd.PyLayer
+        self.compiled_function = lib.jit.dy2static.program_translator.StaticFunction
 
     def is_tensor(self, thing: Any) -> bool:
+        """Say whether something is a dense tensor that holds numbers now."""
         return isinstance(thing, self.lib.base.core.eager.Tensor) and bool(
             thing.is_dense() and (thing._is_initialized() or 0 in thing.shape)
         )
@@ -139,22 +67,26 @@ class Paddle(Framework):
         return self.lib._C_ops.empty(shape, dtype, self.lib.CPUPlace())
 
     def _moved(self, tensor: Any, like: Any) -> Any:
-        return tensor._copy_to(like.place, True)
+        return tensor if self.on_cpu(like) else tensor._copy_to(like.place, True)
 
     def tracked(self, tensor: Any) -> bool:
+        """Say whether a gradient can reach a tensor."""
         return not tensor.stop_gradient and is_differentiable(tensor) and self.lib.is_grad_enabled()
 
     def track(self, tensor: Any) -> None:
         tensor.stop_gradient = False
 
     def alias(self, tensor: Any) -> Any:
+        """Return a view with a backward node of its own, whose gradient is that of its one reader."""
         viewable = tensor.ndim and 0 not in tensor.shape and tensor.is_contiguous()
         return tensor.view(tensor.shape) if viewable else tensor.clone()
 
     def version(self, tensor: Any) -> int:
+        """Return a number that each write in place changes."""
         return int(tensor.inplace_version)
 
     def adopt(self, tensor: Any, alias: Any) -> None:
+        """A layer wrote in place to our alias: repeat that write on the tensor that its caller holds."""
         # The two share memory and a version counter. Give the tensor its own first, or this write would
         # make Paddle reject the values that the in-place op saved for its backward pass.
         before = self.version(tensor)
@@ -163,10 +95,8 @@ class Paddle(Framework):
         while self.version(tensor) <= before:
             tensor._bump_inplace_version()
 
-    def compiled_entries(self) -> list[tuple[Any, str]]:
-        return [(self.lib.jit.dy2static.program_translator.StaticFunction, "__call__")]
-
     def overwrite(self, tensor: Any, array: Array) -> None:
+        """Change a tensor's elements without autograd noticing."""
         if self.on_cpu(tensor) and tensor.is_contiguous():
             self.host(tensor)[...] = array
         else:
@@ -188,23 +118,25 @@ class Paddle(Framework):
         weight.clear_gradient(False)
 
     def is_compiled(self, layer: Any) -> bool:
-        static = self.lib.jit.dy2static.program_translator.StaticFunction
+        """Say whether a layer is compiled. Hooks inside it would change what is compiled."""
         members = (member for holder in (layer, *type(layer).__mro__) for member in vars(holder).values())
-        return isinstance(layer, self.lib.jit.TranslatedLayer) or any(isinstance(m, static) for m in members)
+        static = any(isinstance(member, self.compiled_function) for member in members)
+        return static or isinstance(layer, self.lib.jit.TranslatedLayer)
 
     def rank(self) -> int:
         return int(self.lib.distributed.get_rank())
 
     def widened(self, tensor: Any) -> Any:
+        """Return a tensor in at least float32, for which every device has every kernel."""
         return tensor if tensor.element_size() >= 4 else tensor.astype("float32")
 
 
-class Torch(Framework):
-    name = "torch"
+class Torch(_HostAccess):
+    """Its methods do what those of ``Paddle`` say."""
 
-    @property
-    def layer_class(self) -> Any:
-        return self.lib.nn.Module
+    def __init__(self, lib: Any) -> None:
+        self.name, self.lib = "torch", lib
+        self.layer_class, self.custom_function = lib.nn.Module, lib.autograd.Function
 
     def is_tensor(self, thing: Any) -> bool:
         return isinstance(thing, self.lib.Tensor) and thing.layout == self.lib.strided and not thing.is_nested
@@ -261,6 +193,8 @@ class Torch(Framework):
         return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
+Framework = Paddle | Torch
+
 # Other buffers, such as a table of positions, are computed by the model. Copying them would hide a fault.
 RUNNING = ("running_mean", "running_var", "_mean", "_variance")
 
@@ -277,11 +211,24 @@ def is_differentiable(tensor: Any) -> bool:
 
 
 def loaded() -> list[Framework]:
-    return [kind() for kind in (Paddle, Torch) if sys.modules.get(kind.name)]
+    return [kind(lib) for kind in (Paddle, Torch) if (lib := sys.modules.get(kind.__name__.lower()))]
 
 
 def framework_of(model: Any) -> Framework:
     for framework in loaded():
-        if framework.is_layer(model):
+        if isinstance(model, framework.layer_class):
             return framework
     raise InputError(f"expected a paddle.nn.Layer or a torch.nn.Module, and got a {type(model).__name__}.")
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute for a while. One that was inherited is inherited again afterwards."""
+    # A layer's own `__setattr__` registers sublayers and parameters, so it is bypassed.
+    kind: Any = type if isinstance(owner, type) else object
+    was_own, before = name in vars(owner), vars(owner).get(name)
+    kind.__setattr__(owner, name, replacement)
+    try:
+        yield
+    finally:
+        kind.__setattr__(owner, name, before) if was_own else kind.__delattr__(owner, name)

@@ -15,8 +15,8 @@ from cinnbisect.layers import layouts
 from cinnbisect.layers.capture import nests
 from cinnbisect.layers.capture.api_hooks import watching_apis
 from cinnbisect.layers.capture.follow_base import BaseFollower
+from cinnbisect.layers.capture.frameworks import Paddle, patched
 from cinnbisect.layers.capture.inventory import Inventory, caller, tracking_variances
-from cinnbisect.layers.capture.patches import patched
 from cinnbisect.layers.match_layers import CallScope
 from cinnbisect.layers.trace import LayerCall, Slot, counterparts_of, input_counterparts, plain_kind
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
@@ -72,9 +72,7 @@ def _in_declared_order(function: Function, args: Sequence[Any], kwargs: dict[str
 class LayerRecorder:
     """Records one step. The model is changed only while it is being called."""
 
-    def __init__(
-        self, inventory: Inventory, follower: BaseFollower | None = None, apis: bool = False
-    ) -> None:
+    def __init__(self, inventory: Inventory, follower: BaseFollower | None, apis: bool) -> None:
         self.inventory, self.follower, self.calls = inventory, follower, list[LayerCall]()
         self._framework, self._apis = inventory.framework, apis
         self._patches = contextlib.ExitStack()
@@ -100,10 +98,10 @@ class LayerRecorder:
         for path in self.inventory.watched:
             live = self.inventory.objects[path]
             enter(patched(live, "forward", self._watching(path, live.forward)))
-        for kind, name in self._framework.compiled_entries():
-            enter(patched(kind, name, self._unwatched(getattr(kind, name))))
-        autograd = self._framework.lib.autograd
-        custom = autograd.PyLayer if self._framework.name == "paddle" else autograd.Function
+        if isinstance(self._framework, Paddle):
+            compiled = self._framework.compiled_function
+            enter(patched(compiled, "__call__", self._unwatched(compiled.__call__)))
+        custom = self._framework.custom_function
         enter(patched(custom, "apply", self._applying(inspect.getattr_static(custom, "apply"))))
         if self._apis:
             own = [self.inventory.objects[path] for path, x in self.inventory.layers.items() if x.source]
@@ -155,9 +153,8 @@ class LayerRecorder:
         self.ran_opaque_code |= layer.compiled
         if layer.swaps_axes:
             traits.swapped_inputs = 3 if attention else 1
-        self._stack.append(
-            _Frame(call, scope, self._apis and layer.source is not None and not layer.compiled)
-        )
+        shows_apis = self._apis and layer.source is not None and not layer.compiled
+        self._stack.append(_Frame(call, scope, shows_apis))
         try:
             with self._busy_set_to(True):
                 args, kwargs, aliases = self._enter(call, counterpart, live.forward, args, kwargs, traits)
@@ -165,7 +162,8 @@ class LayerRecorder:
                     output = function(*args, **kwargs)
                 for tensor, seen in aliases:
                     if self._framework.version(seen.tensor) != seen.version:  # it was written in place
-                        self._framework.adopt(tensor, seen.tensor)
+                        if isinstance(self._framework, Paddle):  # torch does this by itself
+                            self._framework.adopt(tensor, seen.tensor)
                         output = nests.substitute(output, {id(seen.tensor): tensor})
                 return self._leave(call, counterpart, output, traits)
         finally:
@@ -203,9 +201,8 @@ class LayerRecorder:
         framework, call.finished, swaps = self._framework, False, []
         found = nests.leaves(_in_declared_order(function, args, kwargs), framework.is_tensor)
         distinct = list({id(tensor): (label, tensor) for label, tensor in found}.values())
-        counterparts = input_counterparts(
-            [label for label, _ in distinct], counterpart.inputs if counterpart else []
-        )
+        labels = [label for label, _ in distinct]
+        counterparts = input_counterparts(labels, counterpart.inputs if counterpart else [])
         # One model may pass the same tensor as query, key and value, and the other three equal ones.
         # Their input gradients then differ with good reason, so they are not made to follow the base's.
         comparable = counterpart is not None and len(counterpart.inputs) == len(distinct)
@@ -228,9 +225,7 @@ class LayerRecorder:
         is_model = len(self._stack) == 1 and self._stack[0].call is call
         found = list(nests.leaves(output, self._is_result if is_model else framework.is_tensor))
         found = found[:1] if traits.first_output_only else found
-        counterparts = counterparts_of(
-            [label for label, _ in found], counterpart.outputs if counterpart else []
-        )
+        counterparts = counterparts_of([key for key, _ in found], counterpart.outputs if counterpart else [])
         for number, ((label, tensor), base) in enumerate(zip(found, counterparts)):
             if not framework.is_tensor(tensor):
                 call.outputs.append(Slot(label, ArrayTensor(np.array(tensor))))
@@ -282,9 +277,8 @@ class LayerRecorder:
 
     def _aliased(self, seen: _LiveTensor) -> _LiveTensor:
         alias = self._framework.alias(seen.tensor)
-        self._seen[id(alias)] = _LiveTensor(
-            alias, self._framework.version(alias), seen.value, seen.swapped, True
-        )
+        version = self._framework.version(alias)
+        self._seen[id(alias)] = _LiveTensor(alias, version, seen.value, seen.swapped, is_alias=True)
         return self._seen[id(alias)]
 
     def _watch(self, seen: _LiveTensor, slot: Slot, counterpart: Slot | None) -> None:
@@ -298,9 +292,7 @@ class LayerRecorder:
         if not slots or grad is None or not self._framework.is_tensor(grad):
             return None
         array = _swap_time_and_batch(self._framework.host(grad), swapped)
-        base = next(
-            (counterpart.grad for _, counterpart in reversed(slots) if counterpart and counterpart.grad), None
-        )
+        base = next((theirs.grad for _, theirs in reversed(slots) if theirs and theirs.grad), None)
         replaced, last = False, self._last_gradient
         if earlier := slots[0][0].grad:  # a second backward pass through a graph that was kept
             value: Tensor = ArrayTensor(earlier.array() + array)
@@ -311,11 +303,9 @@ class LayerRecorder:
         self._last_gradient = value
         for slot, _ in slots:
             slot.grad, slot.grad_passed = value, base if replaced and value is not base else None
-        return (
-            self._framework.like(grad, _swap_time_and_batch(base.array(), swapped))
-            if base and replaced
-            else None
-        )
+        if base is None or not replaced:
+            return None
+        return self._framework.like(grad, _swap_time_and_batch(base.array(), swapped))
 
     def _forget_tensors(self) -> None:
         """Let go of the step's tensors, and give up on the gradients of views that were written in place.

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from cinnbisect.layers import identity_weights, layouts
-from cinnbisect.layers.capture.frameworks import RUNNING, Framework
-from cinnbisect.layers.capture.patches import patched
-from cinnbisect.layers.trace import STATISTICS, Layer, Weights
+from cinnbisect.layers.capture.frameworks import RUNNING, Framework, patched
+from cinnbisect.layers.trace import STATISTICS, Layer, Weights, ancestors
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import Array, ArrayTensor, Tensor
 
@@ -104,17 +103,10 @@ class Inventory:
         self.watched: list[str] = []  # those of them whose calls are recorded
         self.tensors: dict[str, dict[str, Any]] = {}  # each layer's weights, under the framework's names
         self._seen: set[int] = set()
-        self._visit("", model, (0, 1), [], None, False)
+        self._visit("", model, (0, 1), [])
 
-    def _visit(
-        self,
-        path: str,
-        live: Any,
-        place: tuple[int, int],
-        above: list[Any],
-        mapped: int | None,
-        inside_compiled: bool,
-    ) -> None:
+    def _visit(self, path: str, live: Any, place: tuple[int, int], above: list[Any]) -> None:
+        outer = [self.layers[holder] for holder in list(ancestors(path))[1:] if holder in self.layers]
         self._seen.add(id(live))
         framework, selection = self.framework, self._selection
         family = self._family(live)
@@ -127,21 +119,18 @@ class Inventory:
         layer.time_major = layouts.time_major(framework.name, family, live)
         layer.hidden = selection.hides(live, above)
         layer.assigned = not selection.unassigned.covers(live, above)
+        mapped = outer[0].mapped if outer else None
         layer.mapped = entry if mapped is None else mapped
         self.layers[path], self.objects[path], self.tensors[path] = layer, live, self._weights(live, whole)
         blanks = {name: np.broadcast_to(False, list(t.shape)) for name, t in self.tensors[path].items()}
         layer.shapes = {name: view.shape for name, view in self.in_common_layout(path, blanks).items()}
-        if not inside_compiled:
+        if not any(holder.compiled for holder in outer):
             self.reachable.append(path)
             self.watched += [path] if path and not layer.hidden and mapped is None else []
         children = [] if whole else list(live.named_children())
-        inside_compiled = inside_compiled or layer.compiled
         for number, (name, child) in enumerate(children):
             if id(child) not in self._seen:
-                inner = f"{path}.{name}" if path else name
-                self._visit(
-                    inner, child, (number, len(children)), [*above, live], layer.mapped, inside_compiled
-                )
+                self._visit(f"{path}.{name}".lstrip("."), child, (number, len(children)), [*above, live])
 
     def _family(self, live: Any) -> str:
         if original := getattr(live, "original_name", ""):  # what a TorchScript layer was
@@ -239,13 +228,13 @@ _EXCESS: weakref.WeakKeyDictionary[Any, tuple[Array, Array]] = weakref.WeakKeyDi
 
 
 def _excess(layer: Any, variance: Array) -> Array:
-    last, excess = _EXCESS.get(layer, (None, None))
-    valid = last is not None and excess is not None and np.array_equal(last, variance)
-    return excess if valid and excess is not None else np.zeros_like(variance)
+    known = _EXCESS.get(layer)
+    return known[1] if known and np.array_equal(known[0], variance) else np.zeros_like(variance)
 
 
-def _tracking(framework: Framework, layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _tracking(framework: Framework, layer: Any) -> Callable[..., Any]:
     """Wrap a torch batch norm, so that its running variance can be stated in Paddle's terms."""
+    forward = layer.forward
 
     @functools.wraps(forward)
     def tracked(*args: Any, **kwargs: Any) -> Any:
@@ -269,7 +258,5 @@ def tracking_variances(inventory: Inventory) -> Iterator[None]:
         for path in inventory.reachable if inventory.framework.name == "torch" else ():
             live, layer = inventory.objects[path], inventory.layers[path]
             if "BatchNorm" in layer.family and not layer.compiled:
-                stack.enter_context(
-                    patched(live, "forward", _tracking(inventory.framework, live, live.forward))
-                )
+                stack.enter_context(patched(live, "forward", _tracking(inventory.framework, live)))
         yield

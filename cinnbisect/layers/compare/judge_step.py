@@ -8,11 +8,7 @@ import msgspec
 import numpy as np
 
 from cinnbisect.analysis.diff import walk_runs
-from cinnbisect.analysis.verdict import (
-    Assessment,
-    conclude,
-    not_compared,
-)
+from cinnbisect.analysis.verdict import Assessment, conclude, not_compared
 from cinnbisect.layers import identity_weights
 from cinnbisect.layers.compare import explain
 from cinnbisect.layers.compare.step_graph import NodeOrigin, StepGraph
@@ -29,16 +25,12 @@ from cinnbisect.report import wording
 # Rounding moves about one activation in a million across a threshold such as ReLU's, which changes the
 # few gradient elements that depend on it. A wrong formula changes far more than this share.
 THRESHOLD_CROSSED_SHARE = 0.005
-THRESHOLD_CROSSED = (
-    "a few elements of its gradient differ, as when rounding moves an input across a ReLU's threshold"
-)
+THRESHOLD_CROSSED = "a few gradient elements differ, as when rounding moves an input over a ReLU's threshold"
 # Two gradients that differ by this much of their own size are taken for rounding error around zero,
 # since they have agreed at the scale of their terms.
 NOISY_GRADIENT_RTOL = 1e-3
 MAGNIFIED = "the optimizer magnifies gradients that are only rounding noise"
-_FOLLOW = (
-    "To judge each layer on the same inputs, record the second model with create_model(..., follow=DUMP)"
-)
+_FOLLOW = "To judge each layer on the same inputs, record the second with create_model(..., follow=DUMP)"
 
 
 def _info(trace: ModelTrace) -> RunInfo:
@@ -141,11 +133,8 @@ def _problems(step: StepGraph) -> list[str]:
     """Return the reasons why a step is no match even if everything that was compared agrees."""
     base, other, parts, found = step.base, step.other, set(step.rules.parts), [step.pairing.map_problem]
     if parts & {GRADS, WEIGHTS}:
-        unpaired = (
-            [x for x in side if not _is_left_out(x)]
-            for side in (step.pairing.unpaired_base, step.pairing.unpaired_other)
-        )
-        found.append(unpaired_weights(("the base", "the other"), *unpaired))
+        sides = step.pairing.unpaired_base, step.pairing.unpaired_other
+        found.append(unpaired_weights(*([x for x in side if not _is_left_out(x)] for side in sides)))
         found += _trained_extra_weights(step)
     if parts & {FORWARD, BACKWARD}:
         found += _call_problems(step)
@@ -186,13 +175,9 @@ def _trained_extra_weights(step: StepGraph) -> Iterator[str]:
 
 def _notices(step: StepGraph, result: Assessment) -> list[str]:
     base, other, pairing, parts, found = step.base, step.other, step.pairing, set(step.rules.parts), []
-    left_out = [
-        layer.path for layer in (*pairing.unpaired_base, *pairing.unpaired_other) if _is_left_out(layer)
-    ]
-    if (left_out := [*step.skipped, *left_out]) and parts & {GRADS, WEIGHTS}:
-        found.append(
-            f"the weights of these mapped or listed layers were not compared: {wording.listed(left_out)}"
-        )
+    left_out = [x.path for x in (*pairing.unpaired_base, *pairing.unpaired_other) if _is_left_out(x)]
+    if (names := wording.listed([*step.skipped, *left_out])) and parts & {GRADS, WEIGHTS}:
+        found.append(f"the weights of these mapped or listed layers were not compared: {names}")
     for name, set_aside in zip(("base", "other"), pairing.set_aside):
         if set_aside:
             found.append(
@@ -214,25 +199,13 @@ def _notices(step: StepGraph, result: Assessment) -> list[str]:
     return found[: wording.MAX_NAMES] + [f"and {rest} more such notes"] * (rest > 0)
 
 
-class StepOutcomes:
-    """Gathers steps in order. The first with a finding ends the comparison, since the rest inherit it."""
+def is_match(seen: Assessment) -> bool:
+    return conclude(seen).verdict == "match"
 
-    def __init__(self) -> None:
-        self._compared, self._notices = list[int](), list[str]()
-        self._shown: Assessment | None = None
 
-    @property
-    def verdict(self) -> str:
-        return conclude(self._shown).verdict if self._shown else "match"
-
-    def add(self, outcome: Assessment) -> None:
-        self._compared += outcome.steps
-        self._notices += outcome.notices
-        if self.verdict == "match" or outcome.findings:
-            self._shown = outcome
-
-    def finish(self) -> Assessment:
-        assert self._shown is not None
-        result = self._shown
-        result.steps, result.notices = self._compared, list(dict.fromkeys(self._notices))
-        return self._shown
+def merge_steps(steps: list[Assessment]) -> Assessment:
+    """Return the step that decides the verdict, with the numbers and notes of all."""
+    shown = steps[-1] if steps[-1].findings else next((x for x in steps if not is_match(x)), steps[-1])
+    shown.steps = [number for step in steps for number in step.steps]
+    shown.notices = [notice for step in steps for notice in step.notices]
+    return shown

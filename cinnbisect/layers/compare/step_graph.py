@@ -94,6 +94,7 @@ class StepGraph:
         self._read: dict[LayerCallPair, list[int]] = {}  # the values that each call's backward pass may read
         self._weights: dict[str, list[int]] = defaultdict(list)
         self._grads: dict[str, list[int]] = defaultdict(list)
+        self._phase: Phase = "forward"  # of the nodes that are added now
         self._build()
 
     def _is_compared(self, path: str) -> bool:
@@ -116,10 +117,7 @@ class StepGraph:
         if counterpart is None or left is None or right is None:
             return []
         names = pair_weights(self.base.layers[counterpart], self.other.layers[path])
-        return [
-            (name, left.get(counterpart, {}).get(names[name]), right.get(path, {}).get(name))
-            for name in names
-        ]
+        return [(n, left.get(counterpart, {}).get(names[n]), right.get(path, {}).get(n)) for n in names]
 
     def _build(self) -> None:
         parts, results = self.rules.parts, list[int]()
@@ -128,18 +126,16 @@ class StepGraph:
         losses, loss_origin = list[int](), NodeOrigin("loss", "")
         if self.base.loss and self.other.loss:
             outputs = [slot for call in self.base.calls for slot in call.outputs]
-            number = self._value(
-                self.base.loss, self.other.loss, "loss", losses, lambda: term_sizes.of_loss(outputs)
-            )
-            self._emit(loss_origin, results, losses, FORWARD in parts)
+            scale = partial(term_sizes.of_loss, outputs)
+            number = self._value(self.base.loss, self.other.loss, "loss", losses, scale)
+            self._emit(loss_origin, results, losses)
             results.append(number)
+        self._phase = "backward"
         if all(t.live or t.has_backward for t in (self.base, self.other)) and {BACKWARD, GRADS} & set(parts):
             for root in reversed(self.roots):
                 self._backward(root, loss_origin, results, [])
             for path in reversed(self._owned[""] if not self.roots else []):
-                self._emit(
-                    NodeOrigin("layer", path), [], self._weight_gradients(path, [], []), True, "backward"
-                )
+                self._emit(NodeOrigin("layer", path), [], self._weight_gradients(path, [], []))
         for paths in self._owned.values() if WEIGHTS in parts else ():
             for path in paths:
                 self._update(path)
@@ -151,10 +147,9 @@ class StepGraph:
         if (base, other) not in self._numbers:
             same = base is other
             left = self.rules.reduced(base if same else term_sizes.at_least(base, scale()))
-            self._numbers[base, other] = self.assembly.value(
-                left, left if same else self.rules.reduced(other), label
-            )
-            # A base's tensor that comes again, now on both sides, has replaced a wrong one. No code made it.
+            right = left if same else self.rules.reduced(other)
+            self._numbers[base, other] = self.assembly.value(left, right, label)
+            # If both sides hold a tensor that only the base held before, we put it in place of a wrong one.
             if not (same and base in self._known_base):
                 new.append(self._numbers[base, other])
             self._known_base.add(base)
@@ -164,21 +159,15 @@ class StepGraph:
         """Return the value that later code read: the base's tensor, if that replaced a wrong one."""
         return self._value(base, passed or other, "the base's tensor", [])
 
-    def _emit(
-        self,
-        origin: NodeOrigin,
-        inputs: Iterable[int],
-        outputs: list[int],
-        wanted: bool,
-        phase: Phase = "forward",
-    ) -> None:
-        if not (outputs and wanted):
+    def _emit(self, origin: NodeOrigin, inputs: Iterable[int], outputs: list[int]) -> None:
+        is_wanted = self._phase == "backward" or origin.role == "weights" or FORWARD in self.rules.parts
+        if not (outputs and is_wanted):
             return
         pair, layer = origin.call, self.other.layers[origin.path]
         name = {"layer": layer.kind, "code": f"{layer.kind}.forward"}.get(origin.role, origin.role)
         kind = "random" if pair and pair.draws else "compute"
         source = (origin.neighbour or pair).other.source if pair else layer.source
-        self.assembly.node(name, inputs, outputs, phase, kind=kind, source=source, layer=origin.path)
+        self.assembly.node(name, inputs, outputs, self._phase, kind=kind, source=source, layer=origin.path)
         self.origins.append(origin)
 
     def _paired_inputs(self, pair: LayerCallPair) -> Slots:
@@ -189,9 +178,8 @@ class StepGraph:
         if self._lacks_inputs:
             return []
         counterparts = input_counterparts([slot.label for slot in pair.other.inputs], pair.base.inputs)
-        found = [
-            (a, b) for a, b in zip(counterparts, pair.other.inputs) if a and a.value.dtype == b.value.dtype
-        ]
+        slots = zip(counterparts, pair.other.inputs)
+        found = [(a, b) for a, b in slots if a and a.value.dtype == b.value.dtype]
         alike = [(a, b) for a, b in found if self.rules.agree(a.value, b.value)]
         excused = len(alike) < len(found) and (self._outputs_agree(pair) or self.misreads(pair))
         return alike if excused else found
@@ -213,19 +201,16 @@ class StepGraph:
         A wrong input shows in the first sublayer. That layer's output is then replaced by the base's,
         so the call's own outputs would agree in any case.
         """
-        if not pair.other.finished or not all(
-            self.rules.agree(a.value, b.value) for a, b in outputs_of(pair)
-        ):
-            return False
-        return not pair.children or self._outputs_agree(pair.children[0])
+        agree = pair.other.finished and all(self.rules.agree(a.value, b.value) for a, b in outputs_of(pair))
+        return agree and all(map(self._outputs_agree, pair.children[:1]))
 
     def _forward(self, pair: LayerCallPair, around: list[int]) -> list[int]:
         """``around`` is what the enclosing layer's code can read. Return the call's output values."""
-        path, wanted, new = pair.other.path, FORWARD in self.rules.parts, list[int]()
+        path, new = pair.other.path, list[int]()
         self._inputs[pair] = self._paired_inputs(pair)
         read = [self._value(a.value, b.value, f"input {b.label}", new) for a, b in self._inputs[pair]]
         feeder = NodeOrigin("code", pair.parent.other.path, pair.parent, pair) if pair.parent else None
-        self._emit(feeder or NodeOrigin("inputs", ""), around, new, wanted)
+        self._emit(feeder or NodeOrigin("inputs", ""), around, new)
         if self._lacks_inputs:
             read = around[-RECENT_TENSORS:]
         for owned in self._owned[path]:
@@ -237,7 +222,7 @@ class StepGraph:
         for a, b in outputs_of(pair):
             scale = partial(term_sizes.of_output, self.base.layers[pair.base.path], pair.base.inputs)
             self._value(a.value, b.value, f"output {b.label}".strip(), new, scale)
-        self._emit(NodeOrigin("code" if pair.children else "layer", path, pair), read + latest, new, wanted)
+        self._emit(NodeOrigin("code" if pair.children else "layer", path, pair), read + latest, new)
         self._read[pair] = read + latest + self._results(pair)
         return self._results(pair)
 
@@ -252,7 +237,7 @@ class StepGraph:
             for name, base, other in self.weights_of(path, lambda trace: trace.before):
                 if base and other:
                     self._weights[path].append(self._value(base, _base_if_identical(base, other), name, new))
-            self._emit(NodeOrigin("weights", path), [], new, not self._drifted)
+            self._emit(NodeOrigin("weights", path), [], [] if self._drifted else new)
         return self._weights.get(path, [])
 
     def _gradients(
@@ -273,29 +258,23 @@ class StepGraph:
         """``reader`` is the code that used the call's outputs, and ``later`` what that code computed."""
         path, new = pair.other.path, list[int]()
         given = self._gradients(outputs_of(pair), "output", new, pair.base.outputs, later)
-        self._emit(reader, around + self._results(pair), new, True, "backward")
+        self._emit(reader, around + self._results(pair), new)
         given = given or around[-RECENT_TENSORS:]
         latest, later = list[int](), pair.base.outputs
         for child in reversed(pair.children):
-            reads = self._read[pair] + given + latest
-            latest = [*latest, *self._backward(child, NodeOrigin("code", path, pair, child), reads, later)][
-                -RECENT_TENSORS:
-            ]
+            code, reads = NodeOrigin("code", path, pair, child), self._read[pair] + given + latest
+            latest = [*latest, *self._backward(child, code, reads, later)][-RECENT_TENSORS:]
             later = child.base.inputs
-        new = []
-        handed = self._gradients(
-            self._inputs_with_gradients(pair), "input", new, pair.base.inputs, pair.base.outputs
-        )
+        new, inputs = [], pair.base.inputs
+        handed = self._gradients(self._inputs_with_gradients(pair), "input", new, inputs, pair.base.outputs)
         self._read[pair] += given + latest
         origin, calls = NodeOrigin("code" if pair.children else "layer", path, pair), self._calls[path]
         read = self._read[pair]
         if pair is calls[0]:  # a weight's gradient sums over all calls, and backward ends with the first
             read = [value for call in calls for value in self._read[call]]
-            inputs, sums = pair.base.inputs, [slot for call in calls for slot in call.base.outputs]
-            new += [
-                value for owned in self._owned[path] for value in self._weight_gradients(owned, inputs, sums)
-            ]
-        self._emit(origin, read, new, True, "backward")
+            sums = [slot for call in calls for slot in call.base.outputs]
+            new += [n for owned in self._owned[path] for n in self._weight_gradients(owned, inputs, sums)]
+        self._emit(origin, read, new)
         return handed or given + latest
 
     def _inputs_with_gradients(self, pair: LayerCallPair) -> Slots:
@@ -322,24 +301,18 @@ class StepGraph:
 
     def _update(self, path: str) -> None:
         moved: dict[bool, list[int]] = {True: [], False: []}
-        for name, base, other in self.weights_of(path, lambda trace: trace.after):
+        weights = self.weights_of(path, lambda trace: trace.after)
+        variance = next((base for name, base, _ in weights if name == "_variance"), None)
+        for name, base, other in weights:
             if base and other:
-                scale = partial(self._running_mean_scale, path) if name == "_mean" else float
+                scale = partial(term_sizes.of_running_mean, variance) if name == "_mean" else float
                 self._value(base, _base_if_identical(base, other), name, moved[name in STATISTICS], scale)
         owner = next((self._calls[p] for p in ancestors(path) if p in self._calls), [])
         read = [value for call in owner for value in self._read[call]] if len(self.rules.parts) > 1 else []
-        self._emit(NodeOrigin("statistics", path), read, moved[True], True, "backward")
+        self._emit(NodeOrigin("statistics", path), read, moved[True])
         stepped = path in self._weights and path in self._grads
         read = self._weights.get(path, []) + self._grads.get(path, [])
-        self._emit(
-            NodeOrigin("optimizer" if stepped else "weights", path), read, moved[False], True, "backward"
-        )
-
-    def _running_mean_scale(self, path: str) -> float:
-        found = self.weights_of(path, lambda trace: trace.after)
-        return term_sizes.of_running_mean(
-            next((base for name, base, _ in found if name == "_variance"), None)
-        )
+        self._emit(NodeOrigin("optimizer" if stepped else "weights", path), read, moved[False])
 
 
 def _base_if_identical(base: Tensor, other: Tensor) -> Tensor:

@@ -6,11 +6,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from cinnbisect.analysis.verdict import (
-    Assessment,
-)
+from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.formats.foreign import padiff
-from cinnbisect.layers.compare.judge_step import StepOutcomes, judge_step
+from cinnbisect.layers.compare.judge_step import is_match, judge_step, merge_steps
 from cinnbisect.layers.dumps import native
 from cinnbisect.layers.dumps.padiff import drop_unpaired_statistics, read_padiff
 from cinnbisect.layers.options import BACKWARD, FORWARD, GRADS, PARTS, WEIGHTS, LayerRules
@@ -35,11 +33,8 @@ def find_dumps(path: Path, step: int = _ANY, rank: int = _ANY, depth: int = 3) -
         raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
     for child in children:
         if (level := _LEVEL.fullmatch(child.name)) and not child.is_symlink():
-            place = (
-                int(level[2]) if level[1] == "step" else step,
-                int(level[2]) if level[1] == "rank" else rank,
-            )
-            found.update(find_dumps(child, *place, depth - 1))
+            place = {"step": step, "rank": rank} | {level[1]: int(level[2] or 0)}
+            found.update(find_dumps(child, place["step"], place["rank"], depth - 1))
     return found
 
 
@@ -63,16 +58,17 @@ def compare_dumps(base: Path, other: Path, rules: LayerRules) -> Assessment:
         by_step[place[0]].append(place)
     if not by_step:
         raise InputError(f"{base} and {other} have no step and rank in common. Give paths of the same depth.")
-    steps = StepOutcomes()
+    steps, drifted = [], False
     for places in by_step.values():
-        if steps.verdict != "mismatch":
-            steps.add(_judge([(left[p], right[p]) for p in places], rules, steps.verdict != "match"))
-    seen = steps.finish()
+        steps.append(_judge([(left[place], right[place]) for place in places], rules, drifted))
+        drifted = drifted or not is_match(steps[-1])
+        if steps[-1].findings:  # the later steps only inherit them
+            break
+    seen = merge_steps(steps)
     seen.base.path, seen.other.path = str(base), str(other)
     if unpaired := sorted(left.keys() ^ right.keys()):
-        seen.rule_out_match(
-            f"{(left | right)[unpaired[0]]} has no counterpart in the other dump", Code.PARTLY_COMPARED
-        )
+        alone = (left | right)[unpaired[0]]
+        seen.rule_out_match(f"{alone} has no counterpart in the other dump", Code.PARTLY_COMPARED)
     return seen
 
 
@@ -97,9 +93,6 @@ def _judge(directories: list[tuple[Path, Path]], rules: LayerRules, drifted: boo
 
 
 def _held(trace: ModelTrace) -> set[str]:
-    present = {FORWARD: trace.calls or None, BACKWARD: trace.calls or None}
-    return {
-        part
-        for part, found in (present | {GRADS: trace.grads, WEIGHTS: trace.after}).items()
-        if found is not None
-    }
+    calls = trace.calls or None
+    parts = {FORWARD: calls, BACKWARD: calls, GRADS: trace.grads, WEIGHTS: trace.after}
+    return {part for part, found in parts.items() if found is not None}

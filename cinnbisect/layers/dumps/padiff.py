@@ -52,11 +52,8 @@ def _weights(trace: ModelTrace, directory: Path, root: padiff.LayerNode, part: s
     found: Weights = {}
 
     def arrays(node: padiff.LayerNode, whole: bool, prefix: str = "") -> dict[str, Array]:
-        own = {
-            prefix + name: padiff.read_array(directory, file)
-            for name, file in getattr(node, part).items()
-            if file
-        }
+        files = getattr(node, part).items()
+        own = {prefix + name: padiff.read_array(directory, file) for name, file in files if file}
         # Attention keeps its weights in sublayers. A recurrent layer's sublayers only repeat its weights.
         for child in node.children if whole and plain_kind(node.name) == layouts.ATTENTION else ():
             own.update(arrays(child, False, f"{child.route.rpartition('.')[2]}."))
@@ -88,9 +85,8 @@ def _call(trace: ModelTrace, directory: Path, node: padiff.CallNode, path: str) 
             call.outputs.append(Slot(label, ArrayTensor(padiff.read_array(directory, entry))))
     for number, entry in enumerate(node.bwd_grads):
         if entry:
-            call.inputs.append(
-                Slot(str(number), _UNSAVED, ArrayTensor(padiff.read_array(directory, entry)), True)
-            )
+            gradient = ArrayTensor(padiff.read_array(directory, entry))
+            call.inputs.append(Slot(str(number), _UNSAVED, gradient, tracked=True))
     whole = layouts.counts_as_one_layer(trace.framework, node.name)
     for child in [] if whole else node.children:
         # PaDiff gives an API call no path. Make one up, so that it is paired like a layer without weights.
