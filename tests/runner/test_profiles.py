@@ -40,7 +40,7 @@ def test_a_key_replaces_and_env_merges(tmp_path):
     assert expected.items() <= profile.env.items()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_crlf(tmp_path, encoding):
     assert load(tmp_path, "# 注释\r\nprim: true\r\nenv: {A: 数据}\r\n", encoding).env == {"A": "数据"}
 

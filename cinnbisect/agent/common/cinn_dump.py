@@ -7,7 +7,6 @@ the agent, which needs it while the program is still in memory.
 from __future__ import annotations
 
 import ast
-import codecs
 import contextlib
 import itertools
 import re
@@ -15,6 +14,8 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from .text import encoding_of
 
 SUFFIX = ".cinn.txt"  # in a run, as in program-0.forward.cinn.txt; not .py, because it is data
 MAX_BYTES = 256 << 20
@@ -113,9 +114,8 @@ def read(path: Path) -> list[DumpedProgram]:
         content = path.read_bytes()
     except OSError as error:
         raise DumpError(f"it cannot be read: {error.strerror}") from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only names and string attributes can be outside ASCII, and they are merely shown.
-    return parse(content.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    return parse(content.decode(encoding_of(content), "replace"))
 
 
 def parse(text: str) -> list[DumpedProgram]:
