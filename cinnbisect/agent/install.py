@@ -12,7 +12,7 @@ from .pir.versions import NEWEST, check_supported, release
 def install(settings: Settings, status: Status, rank: int | None) -> None:
     check_supported()
     from .pir import origins
-    from .programs import cinn, sot
+    from .programs import cinn, decomposition, sot
     from .programs.executor import StaticExecutor
     from .programs.handover import Handover
     from .programs.named_layer import NamedLayer
@@ -36,6 +36,7 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
         handover, watcher = Handover(recorder), Watcher(recorder)
         origins.install()
         sot.install()
+        decomposition.install(status)
         handover.install()
         Dy2Static(recorder, handover, watcher).install()
         StaticExecutor(recorder, handover, watcher, switches).install()

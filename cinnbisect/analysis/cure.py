@@ -76,13 +76,13 @@ def note_cure(findings: Sequence[Finding], groups: Sequence[Group], call: int, t
 
 def _outcome(kernels: set[int], trials: CureTrials) -> tuple[bool | None, str]:
     if not trials.repeats:
-        return None, "could not be tried: the symptom did not come back when the call was run again"
+        return None, "not tried: the result was right when the call ran again"
     alone = [trial.cures for trial in trials.trials if kernels.issuperset(trial.kernels)]
     if any(alone):
-        return True, "the symptom goes when its ops take its place"
+        return True, "with its unfused ops in place of this kernel, the call's results are right"
     if trials.minimal and kernels.intersection(trials.minimal):
         others = len(set(trials.minimal) - kernels)
-        return True, f"the symptom goes only when this and {others} more are replaced by their ops"
+        return True, f"the results are right only with this and {others} more kernels unfused"
     if alone:
-        return False, "the symptom stays when its ops take its place"
-    return None, "could not be tried: its ops cannot be put into the compiled program"
+        return False, "with its unfused ops in place of this kernel, the results are still wrong"
+    return None, "not tried: its ops cannot be put into the compiled program"

@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from cinnbisect.agent.common.error_source import DECOMPOSING
 from cinnbisect.analysis.source_names import name_sources
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.reasons import Code, Reason
@@ -70,6 +71,7 @@ def conclude(seen: Assessment) -> Result:
         symptom=seen.symptom,
         watch=seen.watch,
         findings=seen.findings,
+        stage="prim" if verdict == "crash" and seen.other.activity.startswith(DECOMPOSING) else None,
         base=seen.base,
         other=seen.other,
         tolerance=seen.tolerance,

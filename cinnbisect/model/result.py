@@ -21,6 +21,7 @@ FindingKind = Literal[
     "cure",  # its recorded output shows nothing, but replacing it removes the symptom
     "rewrite",  # each kernel computes its own body rightly, but the bodies do not compute what the ops do
     "distribution",  # its random numbers are drawn wrongly
+    "raises",  # it raises an exception, and its ops do not
 ]
 
 EXIT_CODES: dict[Verdict, int] = {"match": 0, "mismatch": 1, "crash": 1, "inconclusive": 125}
@@ -162,7 +163,8 @@ class Result(Struct, kw_only=True):
     def sources_of_fault(self) -> list[Source]:
         """The user's lines of the crash, or else of the first finding."""
         if self.verdict == "crash":
-            return [self.other.error_source] if self.other.error_source else []
+            call = [self.other.error_source] if self.other.error_source else []
+            return self.other.failed_group_sources or call
         return self.findings[0].sources if self.findings else []
 
     @property

@@ -44,9 +44,11 @@ class RunInfo(Struct):
     error_source: Source | None = None  # the user's line at which it failed
     advice: str = ""  # what its error says after that line
     failed_in_cinn: bool = False  # it failed while CINN was compiling
-    failed_group: list[str] = []  # the ops of the group that CINN was compiling then
+    activity: str = ""  # what it was doing then, such as "decomposing pd_op.stack"
+    failed_kernel: str = ""  # the kernel that was running then
+    failed_group: list[str] = []  # the ops of that kernel, or those that were being compiled or decomposed
     failed_group_sources: list[Source] = []
-    longest_wait: float = 0.0  # the most seconds in a row for which none of its processes used the processor
+    longest_wait: float = 0.0  # the most seconds in a row for which it was idle, or in one compiled call
     excuse: str = ""  # why a failure or a timeout says nothing about the compiler
     ended_early: bool = False  # a base run was stopped at its first call of a program too large to keep
     late_step: int | None = None  # the step of a failure that came after the recorded steps

@@ -15,6 +15,7 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.cinn_crash import explain_cinn_crash
+from cinnbisect.pipeline.crash_site import locate_crash
 from cinnbisect.pipeline.diff import assess_runs
 from cinnbisect.pipeline.follow import record_symptom, settle_late_failure, try_cure
 from cinnbisect.pipeline.lower_base import base_notices, record_base
@@ -52,6 +53,7 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
             )
             out.renew(env.other_path.name)
             env.run_other()
+        locate_crash(env.other_path, env.other_launch(), out)
         result = _assess_and_follow(env, out, tolerance, base.python)
     result.remark = env.remark
     result.notices[:0] = base_notices(env, result.other)

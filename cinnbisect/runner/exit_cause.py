@@ -17,7 +17,16 @@ _SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the number of the signa
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
-_NO_MEMORY = re.compile(r"\bMemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b")
+_NO_MEMORY = re.compile(
+    r"MemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b|std::bad_alloc"
+    r"|[Cc]annot allocate memory|Memory allocation still failed|failed to map segment"
+)
+# From Python, the C++ library, OpenMP and OpenBLAS. The tool adds threads, so it may be what reaches a limit.
+_NO_THREADS = re.compile(
+    r"can't start new thread|Resource temporarily unavailable|Thread creation failed|pthread_create failed"
+    r"|unable to allocate necessary resources for OMP thread"
+)
+_LAST_WORDS = 8 << 10  # characters of the log; Paddle's report of a signal follows them
 # No machine has a terabyte for one tensor, so such a request comes from a wrong shape.
 _ABSURD_SIZE = re.compile(r"Cannot allocate [\d.]+ ?[TPE]i?B|alloc memory of \d{13}")
 _CINN_HIDES_ITS_ERROR = "Parallel compile"
@@ -28,8 +37,12 @@ _SHELL_LINE = re.compile(rf"^(?:.*: line \d+: +\d+ )?({'|'.join(_SHELL_WORDS)})(
 TOO_EARLY = "that was before it reached the compiler. Can the script run twice in a row?"
 _STILL_COMPILING = "CINN was still at work. Give --timeout the time after which that counts as a hang"
 _NEEDS_LESS_MEMORY = (
-    "Ops that are decomposed and not fused need more memory than the job usually does. "
+    "it ran out of memory, and checking a job takes more than the job alone. "
     "Try a smaller batch, on a card that nothing else uses"
+)
+_NEEDS_THREADS = (
+    "it could start no more threads. Raise the limit (ulimit -u, or the container's pids limit), "
+    "or lower OMP_NUM_THREADS"
 )
 
 
@@ -48,7 +61,6 @@ class End:
     detail: str = ""
     excuse: str = ""  # see `RunInfo`
     late_step: int | None = None
-    advice: str = ""
     culprit: ProcessStatus | None = None  # the process that failed or hung
 
 
@@ -110,11 +122,18 @@ def _excuse(seen: Exit, culprit: ProcessStatus | None) -> str:
     return "its data loader failed, which is not compiled" if _LOADER_ERROR in error else ""
 
 
+def _shortage(text: str) -> str:
+    """Say what the machine lacked, if an error is about that."""
+    if _NO_THREADS.search(text):
+        return _NEEDS_THREADS
+    return _NEEDS_LESS_MEMORY if _NO_MEMORY.search(text) and not _ABSURD_SIZE.search(text) else ""
+
+
 def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
     for status in statuses:
         if status.fault:
-            detail = f"the recorder failed with {status.fault}. Please report this, with the log"
-            return End("incomplete", detail)
+            advice = _shortage(status.fault) or "please report this, with the log"
+            return End("incomplete", f"cinnbisect's recorder failed with {status.fault}; {advice}")
     recorders, culprit = [status for status in statuses if status.directory], _culprit(seen.code, statuses)
     if (recorders and all(status.done for status in recorders) and not (culprit and culprit.done)) or not (
         culprit or seen.code
@@ -141,8 +160,9 @@ def _failure(seen: Exit, statuses: list[ProcessStatus], culprit: ProcessStatus |
     # Someone ended it, or the system did because memory ran out.
     if killer in _FROM_OUTSIDE or (culprit and culprit.error_type == "KeyboardInterrupt"):
         return End("incomplete", detail)
-    if _NO_MEMORY.search(error) and not _ABSURD_SIZE.search(error):
-        return End("failed", detail, "it ran out of memory", advice=_NEEDS_LESS_MEMORY)
+    # A library that lacks memory or threads may only say so in the log, and then abort or exit.
+    if shortage := _shortage(error or ("" if killer == signal.SIGSEGV else seen.log[-_LAST_WORDS:])):
+        return End("failed", detail, shortage)
     excuse = "" if killer else _excuse(seen, culprit)
     if culprit and culprit.done and not excuse:
         return _late("failed", detail, culprit)
@@ -156,18 +176,14 @@ def _late(ending: Ending, detail: str, status: ProcessStatus) -> End:
 
 def timeout_after(seconds: float, statuses: list[ProcessStatus], users_limit: bool = True) -> End:
     busy = max((status for status in statuses if status.paddle), key=lambda s: bool(s.activity), default=None)
-    end = _hang(f"still running after {seconds:g} s", statuses, busy)
+    end = hang(f"still running after {seconds:g} s", statuses, busy)
     # The limit that is derived from the base run knows nothing of how long a model takes to compile.
     if busy and busy.activity == COMPILING_WITH_CINN and not users_limit:
         end.excuse, end.late_step = _STILL_COMPILING, None
     return end
 
 
-def deadlock(seconds: float, statuses: list[ProcessStatus], blocked: ProcessStatus) -> End:
-    return _hang(f"blocked, using no processor for {seconds:.0f} s", statuses, blocked)
-
-
-def _hang(what: str, statuses: list[ProcessStatus], culprit: ProcessStatus | None) -> End:
+def hang(what: str, statuses: list[ProcessStatus], culprit: ProcessStatus | None) -> End:
     detail = what + whereabouts(culprit)
     if culprit and culprit.done:
         end = _late("timeout", detail, culprit)
@@ -189,16 +205,19 @@ def why_nothing_recorded(statuses: list[ProcessStatus], first_step: int, if_empt
     with_paddle = [status for status in statuses if status.paddle]
     if not statuses:
         return (
-            "the agent never loaded. The script may start no Python 3.9 or later, use python -I, -E or -S, "
-            "run in a container, or replace PYTHONPATH for a Python that it names by path"
+            "cinnbisect saw no Python process. Make the script start Python 3.9 or later on this machine, "
+            "outside any container and without -I, -E or -S, and keep PYTHONPATH if it names Python by path"
         )
     if not with_paddle:
-        return "no Python that had the agent imported Paddle; does the script reset PYTHONPATH?"
+        return (
+            "the script never imported Paddle. Give the script that runs the model. "
+            "If this one starts it, make it keep the PYTHONPATH that it was given"
+        )
     steps = max(status.step for status in with_paddle)
     if notices := [status.unrecorded for status in with_paddle if status.unrecorded]:
         return f"nothing was compiled: {notices[0]}"
     if first_step and steps <= first_step:
-        return f"nothing was recorded: the script ended after {steps} steps, before step {first_step}"
+        return f"the script ended after {steps} steps, before step {first_step}. Give lower --steps"
     if if_empty:
         return if_empty
     if any(status.counts.get("function_calls") for status in with_paddle):

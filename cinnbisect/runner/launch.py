@@ -28,7 +28,7 @@ from cinnbisect.model.watch import CureRequest
 from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, stacks
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
-from cinnbisect.runner.hangs import Hang, HangFinder, processor_seconds
+from cinnbisect.runner.hangs import SPIN_SECONDS, Hang, HangFinder, processor_seconds
 from cinnbisect.runner.injection import inject
 from cinnbisect.runner.log import Log
 from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
@@ -65,6 +65,8 @@ class Launch:
     users_timeout: bool = False  # otherwise the limit is derived from an earlier launch
     base_wait: float | None = None  # the base run's `longest_wait`, once there is a base run
     logs_groups: bool = False  # have CINN say which group it is compiling, to explain a crash
+    reader: Callable[[bytes], None] | None = None  # gets the log as it is written
+    spin_seconds: float = SPIN_SECONDS  # for one compiled call, unless the user gave the time limit
     budget: float = float("inf")
     whole_bytes: float = float("inf")  # see `Settings`
     sibling: Path | None = None
@@ -195,9 +197,10 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         ) as tree:
             assert tree.root.stdout is not None
             launch.file("log", ".txt").touch()
-            log = Log(tree.root.stdout, launch.file("log", ".txt"))
+            log = Log(tree.root.stdout, launch.file("log", ".txt"), launch.reader)
+            spin = float("inf") if launch.users_timeout else launch.spin_seconds
             finder = HangFinder(
-                scratch, lambda: processor_seconds(tree.members()), launch.base_wait, launch.progress
+                scratch, lambda: processor_seconds(tree.members()), launch.base_wait, launch.progress, spin
             )
             code, seen, hang = _watch(launch, tree, scratch, finder)
     finally:
@@ -210,8 +213,7 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     info.ending, info.detail, info.excuse, info.late_step = end.ending, end.detail, end.excuse, end.late_step
     if info.ending not in ("finished", "stopped"):
         info.log_tail = tail
-        script_errors.explain_failure(info, seen)
-        info.advice = end.advice or info.advice
+        script_errors.explain_failure(info, seen, end.culprit)
         if end.culprit is not None:
             _note_culprit(launch, info, end.culprit, log, scratch)
         if hang is not None:
@@ -241,8 +243,8 @@ def _ending(
         return exit_cause.ending_of(exit, seen)
     if hang.signal is not None:  # it would have died of that signal, had its handler finished
         return exit_cause.ending_of(dataclasses.replace(exit, code=-hang.signal), seen)
-    if hang.idle_seconds and hang.status is not None:
-        return exit_cause.deadlock(hang.idle_seconds, seen, hang.status)
+    if hang.state:
+        return exit_cause.hang(hang.state, seen, hang.status)
     return exit_cause.timeout_after(launch.timeout or 0, seen, launch.users_timeout)
 
 

@@ -4,23 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
+
+from cinnbisect.agent.common.frames import AGENT
 
 KEPT_BYTES = 4 << 20  # of the start, and as much of the end
 TAIL_LINES = 15  # of a failed run's log are printed, which leaves the answer on one screen
 _LINE_CHARACTERS = 300  # of each of those; a C++ frame can take thousands
 _TAIL_BYTES = 16 << 10  # holds that many lines, and is kept in memory in case the disk is full
 _DRAIN_SECONDS = 5  # a process that escaped the tree may hold the pipe open for ever
+# The frames of cinnbisect and of Paddle, each with its quoted line, and a warning that Paddle always gives.
+_NOISE = re.compile(
+    rf'^( *)File "(?:{re.escape(AGENT)}|[^"\n]*-packages/paddle/).*\n(?:(?:\1 |\t).*\n)*'
+    r"|^.*UserWarning: No ccache found.*\n.*\n",
+    re.M,
+)
+
+
+def tail_of(text: str) -> str:
+    """Return the last lines that tell the user something. A long one is cut between two words."""
+    lines = [line for line in _NOISE.sub("", f"{text}\n").splitlines() if line.strip()][-TAIL_LINES:]
+    return "\n".join(
+        line if len(line) <= _LINE_CHARACTERS else line[:_LINE_CHARACTERS].rpartition(" ")[0] + " …"
+        for line in lines
+    )
 
 
 class Log:
     """Copies a pipe to a file on a thread of its own, and leaves out the middle of a flood."""
 
-    def __init__(self, pipe: IO[bytes], path: Path) -> None:
-        self._pipe, self._path = pipe, path
+    def __init__(self, pipe: IO[bytes], path: Path, reader: Callable[[bytes], None] | None = None) -> None:
+        """``reader`` gets every piece, those that are left out too."""
+        self._pipe, self._path, self._reader = pipe, path, reader
         self._last = b""
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self._thread.start()
@@ -29,6 +49,8 @@ class Log:
         total, held = 0, 0
         ending: deque[bytes] = deque()
         while piece := os.read(self._pipe.fileno(), 1 << 16):
+            if self._reader:
+                self._reader(piece)
             self._last = (self._last + piece)[-_TAIL_BYTES:]
             if total < KEPT_BYTES:
                 self._append(piece)
@@ -56,12 +78,7 @@ class Log:
         self._thread.join(timeout=_DRAIN_SECONDS)
         if not self._thread.is_alive():
             self._pipe.close()
-        lines = [
-            line[:_LINE_CHARACTERS]
-            for line in self._last.decode(errors="replace").splitlines()
-            if line.strip()
-        ]
-        return "\n".join(lines[-TAIL_LINES:])
+        return tail_of(self._last.decode(errors="replace"))
 
     def text(self) -> str:
         """Return what was kept, and the end again, which a full disk or the script may have lost."""

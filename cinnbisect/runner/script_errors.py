@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cinnbisect.agent.common.error_source import DECOMPOSING
 from cinnbisect.agent.common.error_text import error_line, lines_after_error
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.status import ProcessStatus
@@ -26,8 +27,8 @@ def why_no_paddle(statuses: list[ProcessStatus]) -> str:
     )
 
 
-def explain_failure(info: RunInfo, statuses: list[ProcessStatus]) -> None:
-    """Add the user's line and the rest of the error's text to a run that failed."""
+def explain_failure(info: RunInfo, statuses: list[ProcessStatus], culprit: ProcessStatus | None) -> None:
+    """Add what a run was doing when it failed, the user's line, and the rest of the error's text."""
     raised = [status for status in _trainers(statuses) if status.error]
     if raised and not raised[0].paddle:  # `exit_cause` looks only at processes that have Paddle
         info.detail = why_no_paddle(raised) or error_line(raised[0].error)
@@ -35,3 +36,7 @@ def explain_failure(info: RunInfo, statuses: list[ProcessStatus]) -> None:
         if info.detail.startswith(error_line(status.error)):  # of several ranks, the one that is reported
             info.error, info.advice = error_line(status.error), lines_after_error(status.error)
             info.error_source = status.error_source
+    info.activity = culprit.activity if culprit else ""
+    if info.activity.startswith(f"{DECOMPOSING} "):
+        info.failed_group = info.activity.split()[-1:]
+        info.failed_group_sources = [info.error_source] if info.error_source else []

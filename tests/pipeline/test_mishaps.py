@@ -75,7 +75,7 @@ def test_an_unknown_pass_is_refused_and_the_same_out_can_be_used_again(tmp_path)
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("python -I -c 'print(1)'", "never loaded"),
+        ("python -I -c 'print(1)'", "saw no Python"),
         ("python -c 'import paddle'", "calls no paddle.jit.to_static"),
         ("echo the data is missing; exit 3", "the data is missing"),
         ("python -c 'import paddle; input()'", "EOFError"),

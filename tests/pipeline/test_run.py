@@ -107,7 +107,7 @@ def test_the_python_api_of_padiff(tmp_path, monkeypatch):
 
     (tmp_path / "idle.sh").write_text("true\n")
     idle = cinn_diff.Env("idle.sh")
-    with pytest.raises(cinn_diff.InconclusiveError, match="never loaded"):
+    with pytest.raises(cinn_diff.InconclusiveError, match="saw no Python"):
         idle.run_base_model()
     with pytest.raises(cinn_diff.InconclusiveError):
         cinn_diff.auto_diff(env.base_path, idle.base_path)

@@ -169,7 +169,7 @@ def test_the_symptom_comes_first_with_its_step(visit, mismatch):
     )
     expect(page.locator("#first-wrong-step")).to_be_in_viewport()
     assert page.text_content("#first-wrong-step") == "first wrong: step 0"
-    assert page.inner_text('dt:text-is("cure") + dd') == "the symptom goes when its ops take its place"
+    assert page.inner_text('dt:text-is("cure") + dd').endswith("the call's results are right")
 
 
 def test_a_late_symptom_without_a_finding(visit, tmp_path):

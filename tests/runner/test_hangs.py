@@ -18,8 +18,8 @@ IN_BACKWARD = [("/lib/paddle/tensor.py", "backward"), ("/a.py", "f")]
 IN_A_LOADER = [("/lib/paddle/io.py", "__next__"), ("/a.py", "f")]
 
 
-def seconds_until_ended(monkeypatch, frames, activity="", busy=0.0, base_wait=0.0, rank=None):
-    """Play ten minutes on a fake clock. Return when the process was called blocked, and what was said."""
+def seconds_until_ended(monkeypatch, frames, activity="", busy=0.0, base_wait=0.0, rank=None, seconds=600):
+    """Play some minutes on a fake clock. Return when the process was called blocked, and what was said."""
     text = "Current thread 0x1 (most recent call first):\n"
     text += "".join(f'  File "{file}", line 7 in {function}\n' for file, function in frames)
     monkeypatch.setattr(stacks, "stacks_now", lambda *_: text)
@@ -29,7 +29,7 @@ def seconds_until_ended(monkeypatch, frames, activity="", busy=0.0, base_wait=0.
     )
     said, now = [], 0
     finder = hangs.HangFinder(Path("nowhere"), lambda: busy * now, base_wait, said.append)
-    for now in range(600):
+    for now in range(seconds):
         if finder.check(now, [status]):
             return now, said
     return None, said
@@ -58,6 +58,13 @@ def test_a_deadlock_in_the_compiler_or_in_compiled_code_is_seen_within_a_minute(
 )
 def test_a_process_that_may_be_waiting_is_only_mentioned(monkeypatch, seen):
     assert seconds_until_ended(monkeypatch, **seen) == (None, ["idle for 46 s at /a.py:7; still waiting\n"])
+
+
+@pytest.mark.parametrize(("base_wait", "ended"), [(0.0, 600), (70.0, 700), (200.0, None), (None, None)])
+def test_a_call_that_spins_far_longer_than_the_bases_is_ended(monkeypatch, base_wait, ended):
+    seen = {"activity": "running a.py:7", "busy": 1.0, "base_wait": base_wait, "seconds": 1000}
+    assert seconds_until_ended(monkeypatch, IN_A_CALL, **seen) == (ended, [])
+    assert seconds_until_ended(monkeypatch, IN_A_LOADER, **seen) == (None, [])
 
 
 @pytest.mark.parametrize("seen", [{"busy": 0.5}, {"base_wait": 400}])

@@ -16,6 +16,8 @@ from typing import Any
 
 from .frames import is_the_users, source_at
 
+DECOMPOSING = "decomposing"  # starts an activity, which ends in the op's name if Paddle raised on one
+
 _MARK = "cinnbisect_frames"
 _QUOTED_FRAME = re.compile(r'^\s*File "(.+)", line (\d{1,9})', re.M)
 _CONVERTED_CODE = "to_static_tmp"  # the directory in which Paddle keeps the functions that it has rewritten

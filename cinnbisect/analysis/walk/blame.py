@@ -15,7 +15,7 @@ from cinnbisect.analysis.walk.walk import UNPAIRED, Fault, Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 
-DOUBTFUL = Reason(Code.READS_WRONG_VALUE, "it reads a wrong group's output, whose counterpart is unknown")
+DOUBTFUL = Reason(Code.READS_WRONG_VALUE, "it reads a wrong group's output, whose right value is unknown")
 # A value may have matched by chance at step 0, while some weights were still all ones. Training moves it
 # away from that match slowly. If it moves by more than this, in cosine distance, it has been corrupted.
 GARBAGE = 0.1

@@ -23,8 +23,8 @@ from cinnbisect.model.watch import CureTrials
 MAX_BY_CURE_ALONE = 3
 
 _INEXACT = "it is within the tolerance, but far less accurate than its ops"
-_CURE_ALONE = "the cure below; the recorded tensors do not show the error"
-_NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and replacing other kernels cures")
+_CURE_ALONE = "only the cure shows it; the recorded tensors look right"
+_NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and the fault is in other kernels")
 
 
 def follow_symptom(walk: Walk, cure: CureTrials | None) -> None:

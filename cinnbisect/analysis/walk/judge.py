@@ -96,7 +96,7 @@ class Judge:
         if not cut.obstacle and not all(tensor.stored for tensor in cut.feeds.values()):
             cut.obstacle = Reason(Code.OVER_BUDGET, "its inputs did not fit the disk budget")
         if not cut.obstacle and not self.can_replay:
-            cut.obstacle = Reason(Code.NO_REPLAY, "replay is not available")
+            cut.obstacle = Reason(Code.NO_REPLAY, "its ops could not be rerun without Paddle (see --python)")
         if cut.obstacle:
             return None
         assert self._replayer is not None
@@ -105,7 +105,7 @@ class Judge:
         try:
             return found | (self._replayer(self.program, cut.feeds, rest, wide) if rest else {})
         except ReplayError as error:
-            cut.obstacle = Reason(Code.REPLAY_FAILED, f"replay failed: {error}")
+            cut.obstacle = Reason(Code.REPLAY_FAILED, f"rerunning its ops failed: {error}")
             return None
 
     def expected(self, cut: Cut, wanted: Collection[int]) -> dict[int, Tensor] | None:
@@ -146,7 +146,7 @@ class Judge:
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
-            cut.obstacle = Reason(Code.REPLAY_FAILED, "replay does not reproduce the base run")
+            cut.obstacle = Reason(Code.REPLAY_FAILED, "its ops give other values alone than in the base run")
             ruling = self._rule_without_replay(cut, value, tensor)
             return (
                 Ruling("unchecked", Reason(Code.UNEXPLAINED, UNEXPLAINED, cut.obstacle))
@@ -193,7 +193,7 @@ class Judge:
         return again is not None and compare(self.base[value], again[value], self._replay_tolerance).agrees
 
     def _rule_without_replay(self, cut: Cut, value: int, tensor: Tensor) -> Ruling:
-        obstacle = cut.obstacle or Reason(Code.REPLAY_FAILED, "replay gave no output")
+        obstacle = cut.obstacle or Reason(Code.REPLAY_FAILED, "rerunning its ops gave no output")
         if value in cut.feeds:  # no op is involved, so there is nothing to replay
             comparison = compare(cut.feeds[value], tensor, self.tolerance)
             if comparison.summarized and not comparison.agrees and not comparison.off:

@@ -25,7 +25,7 @@ from cinnbisect.model.tensor import Tensor
 
 UNPAIRED = Reason(
     Code.NO_COUNTERPART,
-    "its output has no counterpart in the base program, and no reader's output shows it to be right",
+    "the uncompiled program has no value like its output, and no later group shows it to be right",
 )
 
 # Many iterations can amplify one rounding error without limit. Only the watch can tell that from a fault.

@@ -1,0 +1,2 @@
+extends: prim
+env: {FLAGS_prim_enable_dynamic: 1}
