@@ -41,7 +41,14 @@ def trace_script(
         profile = Profile("trace", "", eager=True, env={API_TRACE: str(file)})
         steps = tuple((first, last) for first, last in options.steps)
         launch = Launch(
-            command, profile, Path(scratch), steps, timeout, path_first=path_first, progress=progress
+            command,
+            profile,
+            Path(scratch),
+            steps,
+            timeout,
+            path_first=path_first,
+            progress=progress,
+            out=out.path,
         )
         launch.if_empty = "in those steps the script called none of the target APIs on a tensor in eager mode"
         try:

@@ -25,7 +25,7 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import CureRequest
-from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, stacks
+from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, script_files, stacks
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.hangs import SPIN_SECONDS, Hang, HangFinder, processor_seconds
@@ -192,9 +192,18 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     env = _agent_environment(launch, scratch)
     log = None
     try:
-        with ProcessTree(
-            launch.command, env, str(scratch), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        ) as tree:
+        with (
+            script_files.protect(
+                launch.out or launch.directory, launch.directory, launch.budget, scratch
+            ) as files,
+            ProcessTree(
+                launch.command,
+                env | files.variables,
+                str(scratch),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            ) as tree,
+        ):
             assert tree.root.stdout is not None
             launch.file("log", ".txt").touch()
             log = Log(tree.root.stdout, launch.file("log", ".txt"), launch.reader)
@@ -202,9 +211,10 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
             finder = HangFinder(
                 scratch, lambda: processor_seconds(tree.members()), launch.base_wait, launch.progress, spin
             )
-            code, seen, hang = _watch(launch, tree, scratch, finder)
+            code, seen, hang = _watch(launch, tree, scratch, finder, files)
     finally:
         tail = log.close() if log else ""
+    info.notices += files.notices
     info.longest_wait = round(finder.longest_wait, 1)
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     if code == 0 and script_errors.died_unrecorded(seen):
@@ -279,13 +289,14 @@ _OTHER_MACHINES_SECONDS = 1  # for them to write their last step, before this on
 
 
 def _watch(
-    launch: Launch, tree: ProcessTree, scratch: Path, finder: HangFinder
+    launch: Launch, tree: ProcessTree, scratch: Path, finder: HangFinder, files: script_files.ScriptFiles
 ) -> tuple[int | None, list[ProcessStatus], Hang | None]:
     """Return the exit status, the statuses from before anything was stopped, and why it had to be."""
     started, shown, done_at = time.monotonic(), "", None
     last_step, stepped_at = 0, started
     while True:
-        code, seen, now = tree.root.poll(), statuses.read_statuses(scratch), time.monotonic()
+        now = files.clock(launch.progress)
+        code, seen = tree.root.poll(), statuses.read_statuses(scratch)
         recorders = [status for status in seen if status.directory]
         done = bool(recorders) and all(status.done for status in recorders)
         done_at = (done_at or now) if done else None
