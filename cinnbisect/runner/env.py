@@ -117,7 +117,7 @@ class Env:
         launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
         launch.watch = watch_reference(profile, base) if base is not None and self.watches else ""
         launch.eager_watch = base is not None and self.watches and (base.eager or self.every_stage)
-        launch.watch_limit = self.watch if launch.watch or launch.eager_watch else NO_WATCH
+        launch.watch_limit = self.watch
         launch.out, launch.bounded, launch.every_stage = self.out, self.bounded, self.every_stage
         launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
         if self.base_recording is not None and directory != self.base_path:
