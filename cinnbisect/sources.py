@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.run_dir import StoredRun, is_run, open_run
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats import run_files
+from cinnbisect.formats.api_trace import check_format
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles
-from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.tensor import Tensor
 
@@ -56,10 +56,6 @@ class ReplayFile(Struct):
     complete: bool = True
 
 
-class ReplayMarker(Struct):
-    cinnbisect_replay: int
-
-
 @dataclass
 class Replay:
     path: Path
@@ -73,18 +69,11 @@ def is_replay(path: Path) -> bool:
 
 def write_replay(path: Path, content: ReplayFile) -> None:
     run_files.write(path / CALLS, content)
-    write_atomically(path / MARKER, msgspec.json.encode(ReplayMarker(REPLAY_FORMAT)))
+    write_atomically(path / MARKER, msgspec.json.encode({"cinnbisect_replay": REPLAY_FORMAT}))
 
 
 def read_replay(path: Path) -> Replay:
-    marker = run_files.decode(
-        path / MARKER, run_files.read_bytes(path / MARKER, path), ReplayMarker, sealed=False
-    )
-    if marker.cinnbisect_replay != REPLAY_FORMAT:
-        raise InputError(
-            f"{path} has replay format {marker.cinnbisect_replay}, "
-            f"and this release reads {REPLAY_FORMAT}. Upgrade cinnbisect."
-        )
+    check_format(path / MARKER, "replay", REPLAY_FORMAT)
     files = TensorFiles(run_files.inside(path / "tensors", path))
 
     def outputs(call: ReplayedCall, phase: Phase) -> list[Tensor]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -76,10 +76,6 @@ class Part(Struct):
     unknown_targets: list[str] = []
 
 
-class TraceMarker(Struct):
-    cinnbisect_trace: int
-
-
 @dataclass
 class Trace:
     parts: dict[str, Part]  # by names such as `rank0_step0`
@@ -98,8 +94,8 @@ def arguments(values: list[Value], depth: int = 0) -> Iterator[Value]:
 
 def _check(call: TracedCall) -> None:
     for value in arguments([*call.args, *call.kwargs.values()]):
-        is_tensor = isinstance(value, Argument) and value.kind in ("tensor", "array")
-        if is_tensor and isinstance(value, Argument) and not 0 <= value.index < len(call.inputs):
+        index = value.index if isinstance(value, Argument) and value.kind in ("tensor", "array") else None
+        if index is not None and not 0 <= index < len(call.inputs):
             raise ValueError(f"{call.name} refers to an input that it does not have")
     for tensor in (*call.inputs, *call.gradients.values()):
         if tensor.data is not None and (tensor.data.dtype, tensor.data.shape) != (tensor.dtype, tensor.shape):
@@ -122,15 +118,15 @@ def part_files(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: part_order(file.stem))
 
 
+def check_format(marker: Path, kind: str, readable: int) -> None:
+    """A marker is plain JSON, as in ``{"cinnbisect_trace": 1}``, so that any release can read it."""
+    content = run_files.decode(marker, run_files.read_bytes(marker, marker.parent), dict[str, Any], False)
+    if (found := content.get(f"cinnbisect_{kind}")) != readable:
+        raise InputError(f"{marker} gives {kind} format {found}, and we read {readable}. Upgrade cinnbisect.")
+
+
 def read_trace(path: Path) -> Trace:
-    marker = run_files.decode(
-        path / MARKER, run_files.read_bytes(path / MARKER, path), TraceMarker, sealed=False
-    )
-    if marker.cinnbisect_trace != TRACE_FORMAT:
-        raise InputError(
-            f"{path} has trace format {marker.cinnbisect_trace}, and this release reads {TRACE_FORMAT}. "
-            "Upgrade cinnbisect."
-        )
+    check_format(path / MARKER, "trace", TRACE_FORMAT)
     parts = {file.stem: run_files.read(file, path, Part) for file in part_files(path)}
     for name, part in parts.items():
         try:

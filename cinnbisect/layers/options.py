@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.layers.trace import ModelTrace
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics.compare import compare, rms_of, widen

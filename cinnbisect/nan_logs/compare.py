@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats.foreign import nan_log
 from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.reasons import Code
@@ -120,14 +120,9 @@ def _pair_ranks(
 
 
 def _assess(seen: Assessment, workers: list[WorkerComparison]) -> None:
-    # Each worker's first wrong row comes before any worker's second. Among those, the place
-    # in the worker's own rows decides, since a launcher may print one rank's lines long after another's.
-    cases = [
-        (order, case.step, case.row.position, case.row.line, worker, case)
-        for worker in workers
-        for order, case in enumerate(worker.wrong.values())
-    ]
-    for *_, worker, case in sorted(cases, key=lambda entry: entry[:4]):
+    # Each worker's first wrong row comes before any worker's second.
+    cases = [(turn, worker, case) for worker in workers for turn, case in enumerate(worker.wrong.values())]
+    for _, worker, case in sorted(cases, key=lambda entry: (entry[0], entry[2].order)):
         _add_finding(seen, worker, case)
     if obstacle := next(filter(None, (worker.obstacle() for worker in workers)), ""):
         seen.rule_out_match(obstacle, Code.PARTLY_COMPARED)

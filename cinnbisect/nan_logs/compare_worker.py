@@ -30,6 +30,11 @@ class WrongRow:
     before: list[Judged]
     after: list[Judged]
 
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Ranks run the same ops in step, while a launcher may print their lines in any order."""
+        return self.step, self.row.position, self.row.line
+
     def describe(self) -> str:
         base, other, header = self.base, self.other, self.row.header
         what = f"{header.dtype} tensor {header.name}".rstrip() + f" of {plural(header.numel, 'element')}"
@@ -74,14 +79,14 @@ class WorkerComparison:
         self._first_unchecked: dict[str, LogRow] = {}
         self._last_paired = 0, 0  # the line in each log
 
-    def compare(self, rules: RowRules, table: Table) -> None:
-        table.start(self.name)
+    def compare(self, rules: RowRules, table: Table | None = None) -> None:
         steps, recent, latest = StepCounter(), deque[Judged](maxlen=ROWS_BEFORE), list[WrongRow]()
         for judged in RowPairing(self.base or (), self.other or (), rules):
             base, other, status = judged
             row = other or base
             assert row is not None
-            table.add(base, other, status, row)
+            if table is not None:
+                table.add(self.name, judged, row)
             if other is not None:
                 steps.advance(other)
             if latest:

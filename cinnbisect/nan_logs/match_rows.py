@@ -32,9 +32,7 @@ _CANDIDATES = 48  # more than the ops of one kind and size that threads were see
 # as diverged while disagreements outnumber agreements by more than this.
 _DIVERGED = 100
 _CANDIDATES_ONCE_DIVERGED = 3
-_CLEAR_MATCH = (
-    0.1  # a distance this small, as a share of the tolerance, ends the search for a better candidate
-)
+_CLEAR_MATCH = 0.1  # a distance this small ends the search for a better candidate
 # How many rows from its expected place the counterpart of a wrong row may lie. Eager mode keeps the
 # order of ops, while PIR's executor runs them on several threads.
 _EAGER_REACH, _PIR_REACH = 8, 256
@@ -67,11 +65,7 @@ class _RowWindow:
         """Say whether this is an in-place op's second row: PIR logs its tensor under the old and new name."""
         key = f"{row.header.key} {row.max_text} {row.min_text} {row.mean_text}"
         first = self._in_place.pop(key, None)
-        if (
-            first is not None
-            and first.header.name != row.header.name
-            and row.line - first.line <= _CANDIDATES
-        ):
+        if first and first.header.name != row.header.name and row.line - first.line <= _CANDIDATES:
             return True
         if len(self._in_place) > WINDOW:
             self._in_place.clear()
@@ -80,10 +74,7 @@ class _RowWindow:
 
     def remove(self, row: LogRow) -> None:
         rows = self.unpaired[row.header.key]
-        if rows[0] is row:
-            rows.popleft()
-        else:
-            del rows[next(index for index, found in enumerate(rows) if found is row)]
+        rows.remove(row)
         if not rows:
             del self.unpaired[row.header.key]
         row.taken = True
@@ -103,9 +94,8 @@ class RowPairing:
         other.read(WINDOW)
         while other.queue:
             expected = other.queue[0].position + self._shift
-            base.read(
-                max(0, min(expected + WINDOW - base.position, (_BASE_WINDOWS + 1) * WINDOW - len(base.queue)))
-            )
+            room = (_BASE_WINDOWS + 1) * WINDOW - len(base.queue)
+            base.read(max(0, min(expected + WINDOW - base.position, room)))
             for _ in range(min(len(other.queue), WINDOW // _BATCHES)):
                 yield self._pair(other.queue.popleft())
             other.read(WINDOW // _BATCHES)
@@ -146,10 +136,8 @@ class RowPairing:
         if not uncounted and (shift := counterpart.position - row.position) != self._shift:
             # Threads move single rows, so one surprise changes the shift only by one. The same offset
             # twice in a row means that one log has extra rows, and becomes the new shift.
-            self._shift = (
-                shift if shift == self._last_shift else self._shift + (1 if shift > self._shift else -1)
-            )
-            self._last_shift = shift
+            by_one = self._shift + (1 if shift > self._shift else -1)
+            self._shift, self._last_shift = shift if shift == self._last_shift else by_one, shift
         if distance > 1:
             self._disagreements = min(self._disagreements + 1, 2 * _DIVERGED)
         elif self._disagreements:
@@ -160,34 +148,28 @@ class RowPairing:
         """Return the best candidate that agrees, or else the one that the row should have agreed with."""
         diverged = self._disagreements > _DIVERGED
         depth = _CANDIDATES_ONCE_DIVERGED if diverged else _CANDIDATES
-        expected, distance = row.position + self._shift, self._rules.distance
-        if diverged and candidates[0].position == expected and candidates[0].header.name == row.header.name:
+        expected, distance, name = row.position + self._shift, self._rules.distance, row.header.name
+        if diverged and candidates[0].position == expected and candidates[0].header.name == name:
             return candidates[0], distance(candidates[0], row)
         for candidate in islice(candidates, _EAGER_REACH if row.header.name else 0):
             # The usual case: threads have moved the row a little.
-            nearby = (
-                candidate.header.name == row.header.name
-                and abs(candidate.position - expected) <= _EAGER_REACH
-            )
+            nearby = candidate.header.name == name and abs(candidate.position - expected) <= _EAGER_REACH
             if nearby and (found := distance(candidate, row)) <= _CLEAR_MATCH:
                 return candidate, found
         near = self._near(candidates, expected, depth)
         later_rows = list(islice(self._other.unpaired.get(row.header.key, ()), depth))
         scored = [(distance(candidate, row), candidate) for candidate in near]
-        for found, candidate in sorted(
-            (s for s in scored if s[0] <= 1), key=lambda s: max(s[0], _CLEAR_MATCH)
-        ):
-            if not self._is_wanted_later(
-                candidate, near, later_rows, max(found, _CLEAR_MATCH), abs(candidate.position - expected)
-            ):
-                self._renamed |= found <= _CLEAR_MATCH and self._is_renamed(candidate, row, near)
+        agreeing = sorted((s for s in scored if s[0] <= 1), key=lambda s: max(s[0], _CLEAR_MATCH))
+        for found, candidate in agreeing:
+            gap = abs(candidate.position - expected)
+            if not self._is_wanted_later(candidate, near, later_rows, max(found, _CLEAR_MATCH), gap):
+                if found <= _CLEAR_MATCH and candidate.header.name != name:
+                    self._renamed |= all(away > 1 for away, other in scored if other.header.name == name)
                 return candidate, found
         if not self._renamed:
-            scored.sort(key=lambda s: s[1].header.name != row.header.name)
-        for found, candidate in scored:
-            if self._in_reach(candidate, row, diverged) and not self._is_wanted_later(
-                candidate, near, later_rows, 1, None
-            ):
+            scored.sort(key=lambda s: s[1].header.name != name)
+        for found, candidate in (s for s in scored if self._in_reach(s[1], row, diverged)):
+            if not self._is_wanted_later(candidate, near, later_rows, 1, None):
                 return candidate, found
         return None, 0.0
 
@@ -204,12 +186,6 @@ class RowPairing:
                 if len(ahead) == depth:
                     break
         return sorted([*ahead, *behind], key=lambda row: abs(row.position - expected)) if behind else ahead
-
-    def _is_renamed(self, candidate: LogRow, row: LogRow, near: list[LogRow]) -> bool:
-        same_named = (other for other in near if other.header.name == row.header.name)
-        return candidate.header.name != row.header.name and all(
-            self._rules.distance(r, row) > 1 for r in same_named
-        )
 
     def _in_reach(self, candidate: LogRow, row: LogRow, diverged: bool) -> bool:
         """Say whether a candidate that disagrees is near enough to be the row's counterpart all the same."""

@@ -10,8 +10,8 @@ import math
 import statistics
 from collections import deque
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.foreign.nan_log import LogRow
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.numerics.compare import DEFAULT_RTOL
 
 AGREES, NOISE, BASE_ONLY, OTHER_ONLY = "agrees", "noise", "base only", "other only"

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.foreign import nan_log
-from cinnbisect.formats.foreign.nan_log import LogRow, StepCounter
-from cinnbisect.formats.foreign.nan_log_ranks import RankLog, open_ranks
+from cinnbisect.formats.foreign.nan_log_ranks import open_ranks
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.formats.run_dir import is_run
-from cinnbisect.nan_logs.compare_worker import ROWS_BEFORE
+from cinnbisect.nan_logs.compare_worker import WorkerComparison, WrongRow
+from cinnbisect.nan_logs.row_rules import NAN, OVERFLOW, RowRules
 from cinnbisect.report import wording
 from cinnbisect.report.terminal import Screen
 
-
-@dataclass
-class _FirstRow:
-    """A rank's first row with a NaN, or its first with an infinity."""
-
-    owner: RankLog
-    row: LogRow
-    step: int
-    index: int  # among the rank's rows
-    before: list[LogRow]
-
-    def order(self) -> tuple[int, int, int]:
-        """Ranks run the same ops in step, while a launcher may print their lines in any order."""
-        return self.step, self.index, self.row.line
+FirstRows = list[tuple[WorkerComparison, WrongRow]]  # of each rank that has one, the earliest first
 
 
 def recognises(path: Path) -> bool:
@@ -37,54 +23,48 @@ def recognises(path: Path) -> bool:
     return path.is_file() and path.name not in (REPORT, "report.html") and nan_log.has_mark(path)
 
 
-def _search(owner: RankLog, nans: list[_FirstRow], infinities: list[_FirstRow]) -> int:
-    """Add a rank's first row of each kind to its list, and return the number of rows."""
-    steps, recent, count = StepCounter(), deque[LogRow](maxlen=ROWS_BEFORE), 0
-    for count, row in enumerate(owner.log, 1):
-        steps.advance(row)
-        for elements, found in ((row.nan, nans), (row.inf, infinities)):
-            if elements and not (found and found[-1].owner is owner):
-                found.append(_FirstRow(owner, row, steps.step_of(row), count, list(recent)))
-        recent.append(row)
-    return count
-
-
 def show_log(path: Path) -> None:
-    screen, nans, infinities = Screen(), list[_FirstRow](), list[_FirstRow]()
+    """Against no base at all, only the rows with a NaN or an infinity are wrong."""
     with open_ranks(nan_log.workers(path)) as ranks:
-        rows = sum(_search(owner, nans, infinities) for owner in ranks)
-    several = len(ranks) > 1
-    counted = [wording.counted("rank", [owner.rank for owner in ranks])] * several
-    screen.labelled("NAN LOG  ", " · ".join([str(path), *counted, wording.plural(rows, "row")]), "bold")
+        workers = [WorkerComparison(None, rank) for rank in ranks]
+        for worker in workers:
+            worker.compare(RowRules(Tolerance(), 1))
+    screen, rows = Screen(), wording.plural(sum(worker.counts.total() for worker in workers), "row")
+    counted = [wording.counted("rank", [rank.rank for rank in ranks])] if len(ranks) > 1 else []
+    screen.labelled("NAN LOG  ", " · ".join([str(path), *counted, rows]), "bold")
     screen.line()
-    nans, infinities = (sorted(found, key=_FirstRow.order) for found in (nans, infinities))
+    nans, infinities = _first_rows(workers, NAN), _first_rows(workers, OVERFLOW)
+    ranked = len(ranks) > 1 or ranks[0].merged
     if nans:
-        _print_first(screen, "NaN", nans, several, context=True)
+        _print_first(screen, "NaN", nans, ranked, context=True)
     else:
         screen.line("No row has a NaN." if infinities else "No row has a NaN or an Inf.")
-    if infinities and (not nans or infinities[0].order() < nans[0].order()):
+    if infinities and (not nans or infinities[0][1].order < nans[0][1].order):
         screen.line()
-        _print_first(screen, "Inf", infinities, several, context=not nans)
-    for log in [owner.log for owner in ranks if owner.log.damaged][:1]:
+        _print_first(screen, "Inf", infinities, ranked, context=not nans)
+    for log in [rank.log for rank in ranks if rank.log.damaged][:1]:
         screen.line()
         screen.labelled("Note: ", log.describe_damage(), "yellow")
 
 
-def _print_first(screen: Screen, what: str, found: list[_FirstRow], several: bool, context: bool) -> None:
-    first, *later = found
-    owner, row, header = first.owner, first.row, first.row.header
-    rank = f"rank {owner.rank}, " if several or owner.merged else ""
+def _first_rows(workers: list[WorkerComparison], status: str) -> FirstRows:
+    found = [(worker, worker.wrong[status]) for worker in workers if status in worker.wrong]
+    return sorted(found, key=lambda pair: pair[1].order)
+
+
+def _print_first(screen: Screen, what: str, found: FirstRows, ranked: bool, context: bool) -> None:
+    (worker, first), *later = found
+    row, header, before = first.row, first.row.header, [other for _, other, _ in first.before if other]
     # Below level 3 Paddle leaves out the finite rows, and with them the optimizer's.
-    has_steps = any(not (earlier.nan or earlier.inf) for earlier in first.before)
-    when = f"{rank}{f'step {first.step}, ' * has_steps}{'backward' if header.gradient else 'forward'}"
+    step = f"step {first.step}, " if any(not earlier.nonfinite for earlier in before) else ""
+    when = f"{f'rank {worker.rank}, ' * ranked}{step}{'backward' if header.gradient else 'forward'}"
     screen.labelled(f"First {what}: ", f"{header.op} ({when})", "bold")
-    before = (f"line {found.line}: {found.header.op}, {found.numbers}" for found in first.before)
     rows = [
-        ("source", f"{owner.log.path.name}:{row.line}"),
-        ("from", owner.origin),
+        ("source", f"{worker.other.path.name}:{row.line}" if worker.other else ""),
+        ("from", worker.origin),
         ("tensor", header.name),
         ("output", f"{row.nonfinite} among {wording.plural(header.numel, f'{header.dtype} element')}"),
-        ("before", "\n".join(before) if context else ""),
-        ("also on", wording.counted("rank", sorted(other.owner.rank for other in later)) if later else ""),
+        ("before", "\n".join(f"line {r.line}: {r.header.op}, {r.numbers}" for r in before if context)),
+        ("also on", wording.counted("rank", [other.rank for other, _ in later]) if later else ""),
     ]
     screen.rows((label, text) for label, text in rows if text)

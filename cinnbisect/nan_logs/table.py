@@ -1,8 +1,8 @@
 """The table of a log comparison, as CSV or XLSX.
 
-A log has millions of rows, and a writer that takes them cell by cell would cost several times what
-reading and judging do. So each row is one formatted string here. XlsxWriter makes the workbook, and
-the rows are then streamed into its sheets.
+A log has millions of rows. XlsxWriter takes them cell by cell, and even with ``constant_memory`` writes
+only 6,000 a second, a tenth of what is read and judged. So it makes an empty workbook, and the rows are
+streamed into its sheets, each as one formatted string.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 from xml.sax.saxutils import escape
 
 from cinnbisect.formats.foreign.nan_log import LogRow
 from cinnbisect.model.errors import InputError
+from cinnbisect.nan_logs.match_rows import Judged
 from cinnbisect.nan_logs.row_rules import WRONG
 from cinnbisect.report.tables import cell
 from cinnbisect.report.wording import printable
@@ -39,108 +40,74 @@ _cached = functools.lru_cache(maxsize=1 << 17)
 @_cached
 def _csv_text(text: str) -> str:
     safe = cell(text)
-    return '"' + safe.replace('"', '""') + '"' if re.search('[",\r\n]', safe) else safe
+    return '"' + safe.replace('"', '""') + '",' if re.search('[",\r\n]', safe) else f"{safe},"
 
 
-def _is_finite(row: LogRow) -> bool:
-    return math.isfinite(row.max + row.min + row.mean)
+@_cached
+def _xlsx_text(text: str) -> str:
+    """Return an inline string, which Excel never takes for a formula."""
+    plain = re.sub("_(?=x[0-9a-fA-F]{4}_)", "_x005F_", printable(text))  # Excel's own escape
+    return f'<c t="inlineStr"><is><t>{escape(plain)}</t></is></c>' if text else "<c/>"
 
 
-def _ratios(base: LogRow | None, other: LogRow | None, between: str) -> str:
+def _cells(worker: str, judged: Judged, row: LogRow, text: Callable[[str], str], start: str, end: str) -> str:
+    """Return a row's cells. ``text`` makes a cell of text, and a number stands between the other two."""
+    (base, other, status), gap = judged, end + start
+    found = f"{text(worker)}{text(status)}{text(row.header.op)}{start}{row.header.numel}{end}"
+    for side in (base, other):
+        if side is None:
+            found += text("") * len(_SIDE)
+            continue
+        numbers = f"{start}{side.max_text}{gap}{side.min_text}{gap}{side.mean_text}{end}"
+        if not math.isfinite(side.max + side.min + side.mean):
+            values = side.max, side.min, side.mean
+            numbers = "".join(f"{start}{n}{end}" if math.isfinite(n) else text(str(n)) for n in values)
+        found += (
+            f"{start}{side.line}{end}{text(side.header.tensor)}{text(side.header.dtype)}{numbers}"
+            f"{start}{side.zero_text}{gap}{side.nan}{gap}{side.inf}{end}"
+        )
+    return f"{found}{start}{_ratios(base, other, gap)}{end}"
+
+
+def _ratios(base: LogRow | None, other: LogRow | None, gap: str) -> str:
     """Return the three ratios, of which those that are not finite stay empty."""
     if base is None or other is None:
-        return between * 2
+        return gap * 2
     if base.max and base.min and base.mean:
         high, low, mean = other.max / base.max, other.min / base.min, other.mean / base.mean
         if math.isfinite(high + low + mean):
-            return f"{high:.6g}{between}{low:.6g}{between}{mean:.6g}"
+            return f"{high:.6g}{gap}{low:.6g}{gap}{mean:.6g}"
     pairs = (base.max, other.max), (base.min, other.min), (base.mean, other.mean)
-    return between.join(f"{b / a:.6g}" if a and math.isfinite(b / a) else "" for a, b in pairs)
+    return gap.join(f"{b / a:.6g}" if a and math.isfinite(b / a) else "" for a, b in pairs)
 
 
 class CsvTable:
     def __init__(self, file: TextIO) -> None:
-        self._file, self._worker = file, ""
+        self._file = file
         file.write(",".join(HEADER) + "\r\n")
 
-    def start(self, worker: str) -> None:
-        self._worker = _csv_text(worker)
-
-    @staticmethod
-    def _side(row: LogRow | None) -> str:
-        if row is None:
-            return "," * (len(_SIDE) - 1)
-        high, low, mean, header = row.max_text, row.min_text, row.mean_text, row.header
-        if not _is_finite(row):
-            high, low, mean = map(cell, (row.max, row.min, row.mean))
-        counts = f"{row.nan},{row.inf}" if row.nan or row.inf else "0,0"
-        tensor, dtype = _csv_text(header.tensor), _csv_text(header.dtype)
-        return f"{row.line},{tensor},{dtype},{high},{low},{mean},{row.zero_text},{counts}"
-
-    def add(self, base: LogRow | None, other: LogRow | None, status: str, either: LogRow) -> None:
-        self._file.write(
-            f"{self._worker},{status},{_csv_text(either.header.op)},{either.header.numel},"
-            f"{self._side(base)},{self._side(other)},{_ratios(base, other, ',')}\r\n"
-        )
-
-
-@_cached
-def _text(text: str) -> str:
-    """Return a text cell. It is an inline string, which Excel never takes for a formula."""
-    plain = re.sub("[\ufffe\uffff]", "\ufffd", printable(text))
-    plain = re.sub("_(?=x[0-9a-fA-F]{4}_)", "_x005F_", plain)  # Excel's own escape
-    return f'<c t="inlineStr"><is><t>{escape(plain)}</t></is></c>' if text else "<c/>"
-
-
-def _number(text: str) -> str:
-    return f"<c><v>{text}</v></c>" if text else "<c/>"
+    def add(self, worker: str, judged: Judged, row: LogRow) -> None:
+        self._file.write(_cells(worker, judged, row, _csv_text, "", ",")[:-1] + "\r\n")
 
 
 class XlsxTable:
     """One sheet a worker, and further ones when that is full."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._scratch, self._worker = scratch, ""
-        self._sheets: list[tuple[str, int]] = []
-        self._file: TextIO | None = None
-        self._rows = 0
+    _file: TextIO
 
-    def start(self, worker: str) -> None:
-        self.close()
-        self._worker, self._rows = worker, 0
-        self._file = open(self._scratch / f"sheet{len(self._sheets) + 1}.xml", "w", encoding="utf-8")  # noqa: SIM115
+    def __init__(self, scratch: Path, files: contextlib.ExitStack) -> None:
+        self._scratch, self._files = scratch, files
+        self._workers, self._rows = list[str](), list[int]()  # of each sheet
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._sheets.append((self._worker, self._rows))
-            self._file.close()
-            self._file = None
-
-    @staticmethod
-    def _side(row: LogRow | None) -> str:
-        if row is None:
-            return "<c/>" * len(_SIDE)
-        if _is_finite(row):
-            numbers = f"<c><v>{row.max_text}</v></c><c><v>{row.min_text}</v></c><c><v>{row.mean_text}</v></c>"
-        else:
-            numbers = "".join(
-                (_number if math.isfinite(n) else _text)(str(n)) for n in (row.max, row.min, row.mean)
-            )
-        return (
-            f"<c><v>{row.line}</v></c>{_text(row.header.tensor)}{_text(row.header.dtype)}{numbers}"
-            f"{_number(row.zero_text)}<c><v>{row.nan}</v></c><c><v>{row.inf}</v></c>"
-        )
-
-    def add(self, base: LogRow | None, other: LogRow | None, status: str, either: LogRow) -> None:
-        if self._rows == SHEET_ROWS:
-            self.start(self._worker)
-        self._rows += 1
-        ratios = f"<c><v>{_ratios(base, other, '</v></c><c><v>')}</v></c>".replace("<c><v></v></c>", "<c/>")
-        assert self._file is not None
-        self._file.write(
-            f'<row r="{self._rows + 1}">{_text(self._worker)}{_text(status)}{_text(either.header.op)}'
-            f"<c><v>{either.header.numel}</v></c>{self._side(base)}{self._side(other)}{ratios}</row>"
-        )
+    def add(self, worker: str, judged: Judged, row: LogRow) -> None:
+        if not self._rows or self._rows[-1] == SHEET_ROWS or self._workers[-1] != worker:
+            self._files.close()
+            self._workers, self._rows = [*self._workers, worker], [*self._rows, 0]
+            path = self._scratch / f"sheet{len(self._rows)}.xml"
+            self._file = self._files.enter_context(path.open("w", encoding="utf-8"))
+        self._rows[-1] += 1
+        cells = _cells(worker, judged, row, _xlsx_text, "<c><v>", "</v></c>").replace("<v></v>", "")
+        self._file.write(f'<row r="{self._rows[-1] + 1}">{cells}</row>')
 
     def _write_frame(self, path: Path) -> None:
         """Write the workbook with its formats and headers, but no rows."""
@@ -148,8 +115,8 @@ class XlsxTable:
 
         with xlsxwriter.Workbook(str(path), {"in_memory": True}) as book:
             bold, red = book.add_format({"bold": True}), book.add_format({"bg_color": "#FFC7CE"})
-            used: set[str] = set()
-            for number, (worker, rows) in enumerate(self._sheets, 1):
+            used, wrong = set(), "=OR(" + ",".join(f'$B1="{status}"' for status in WRONG) + ")"
+            for number, (worker, rows) in enumerate(zip(self._workers, self._rows), 1):
                 name = re.sub(r"[^\w.-]", "_", worker)[:24]  # Excel allows 31, and a number may follow
                 name = f"{name} ({number})" if name.lower() in used else name
                 used.add(name.lower())
@@ -158,14 +125,11 @@ class XlsxTable:
                 sheet.set_column(0, corner[1], 15)
                 sheet.freeze_panes(1, 3)
                 sheet.autofilter(0, 0, *corner)
-                sheet.write_blank(*corner, None, bold) if rows else None  # states the sheet's extent
-                wrong = ",".join(f'$B1="{status}"' for status in WRONG)
-                sheet.conditional_format(
-                    0, 0, *corner, {"type": "formula", "criteria": f"=OR({wrong})", "format": red}
-                )
+                sheet.write_blank(*corner, None, bold)  # states the sheet's extent
+                sheet.conditional_format(0, 0, *corner, {"type": "formula", "criteria": wrong, "format": red})
 
     def write(self, path: Path) -> None:
-        self.close()
+        self._files.close()
         self._write_frame(self._scratch / "frame")
         with (
             zipfile.ZipFile(self._scratch / "frame") as frame,
@@ -202,11 +166,9 @@ def open_table(path: Path) -> Iterator[Table]:
                 with open(partial, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
                     yield CsvTable(file)
             else:
-                with contextlib.closing(XlsxTable(Path(scratch))) as table:
-                    yield table
+                with contextlib.ExitStack() as files:
+                    yield (table := XlsxTable(Path(scratch), files))
                     table.write(partial)
             os.replace(partial, path)
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}. Free some space, or choose another file."
-        ) from error
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another file.") from error

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats import api_replay, api_trace
 from cinnbisect.formats.api_replay import Replay, ReplayedCall
-from cinnbisect.formats.foreign import apex_details, apex_results, apex_trace
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.formats.foreign import apex_results, apex_trace
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.reasons import Code
@@ -37,7 +37,7 @@ def _is_trace(path: Path) -> bool:
 
 
 def recognises(path: Path) -> bool:
-    return bool(_replays_in(path)) or apex_details.is_details(path) or _is_trace(path)
+    return bool(_replays_in(path)) or apex_results.is_details(path) or _is_trace(path)
 
 
 def open_replay(path: Path) -> Replay:
@@ -56,7 +56,7 @@ def open_replay(path: Path) -> Replay:
 def diff(
     base: Path, other: Path, tolerance: Tolerance, out: OutDir, reference: Path | None, standard: str | None
 ) -> tuple[Result, tuple[Run, Run]]:
-    tables = apex_details.is_details(base) and apex_details.is_details(other)
+    tables = apex_results.is_details(base) and apex_results.is_details(other)
     apex = standard == "apex" or tables
     if tables and (reference or standard == "default"):
         raise InputError(
@@ -85,7 +85,7 @@ def diff(
 
 def _grade_tables(base: Path, other: Path) -> list[Graded]:
     """Each table measures one device against the same reference."""
-    left, right = apex_details.read_details(base), apex_details.read_details(other)
+    left, right = apex_results.read_details(base), apex_results.read_details(other)
     outputs: dict[tuple[str, Phase], list[GradedOutput]] = {}
     for key in right | left:
         output = GradedOutput(key[2], Ruling("unchecked", "only one table has it"))

@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cinnbisect.agent.common.agreement import machine_epsilon, nudged
+from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.agent.common.error_text import error_line
+from cinnbisect.agent.common.rounding import Nudge
 from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats.api_replay import Outcome, ReplayedCall, State
 from cinnbisect.formats.api_trace import Argument, TracedCall, TracedTensor, arguments
@@ -192,13 +193,14 @@ class CallReplay:
         return [min(small, large) if small <= _SMOOTH_RATIO * large else 0.0 for small, large in zip(*slopes)]
 
 
-def _nudged(array: Array, step: float) -> Array:
-    """Nudge by position and not by value. Equal terms that cancel, as a mean's gradient does, must part."""
+def _nudged(array: Array, share: float) -> Array:
+    """Give each position a factor of its own, so that equal terms which cancel exactly no longer do."""
     if not is_inexact(array.dtype.name):
         return array
-    places = np.arange(1.0, array.size + 1).reshape(array.shape)
+    places = np.arange(array.size).reshape(array.shape) + np.pi  # a nudge leaves whole numbers alone
+    moved, _ = Nudge(round(share / machine_epsilon("float64")), 0)((np.asarray(places), "float64"))
     with np.errstate(all="ignore"):
-        return np.asarray(widen(array) * (nudged(places, step) / places)).astype(array.dtype)
+        return np.asarray(widen(array) * (moved / places)).astype(array.dtype)
 
 
 def _largest_move(before: Array, after: Array) -> float:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from cinnbisect.agent.common.agreement import HALF_PRECISION, machine_epsilon
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare
 from cinnbisect.ops.draw_inputs import coarsest

@@ -12,7 +12,7 @@ from cinnbisect.agent.common.settings import current_rank
 from cinnbisect.agent.common.status import Refusal
 from cinnbisect.formats import api_trace
 from cinnbisect.model.errors import InputError
-from cinnbisect.ops.config import load_options, steps_of
+from cinnbisect.ops.tracing import load_options, steps_of
 from cinnbisect.pipeline.out_dir import writing
 
 _DEFAULT_OUT = "dump_info"

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import networkx as nx
 
+from cinnbisect.agent.common.compare import Comparison, Tolerance
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.analysis.verdict import Assessment
+from cinnbisect.analysis.walk.judge import THREADED_ELEMENTS
 from cinnbisect.formats.foreign.padiff_cinn import (
     Cluster,
     Computation,
@@ -19,15 +25,17 @@ from cinnbisect.formats.foreign.padiff_cinn import (
     read_clusters,
     read_saved_tensors,
 )
-from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.reasons import Code
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import Tensor
-from cinnbisect.numerics.identical import identical
+from cinnbisect.numerics.compare import compare
+from cinnbisect.numerics.identical import identical, identical_sets
 from cinnbisect.report import wording
-from cinnbisect.saved_tensors.read_once import compare_pairs, representatives
 
 _LIMITS = "these dumps hold the last step alone, and nothing in them can be replayed"
+
+T = TypeVar("T")
+Tensors = TypeVar("Tensors", bound=tuple[Tensor, ...])
 
 
 @dataclass(eq=False)
@@ -95,9 +103,7 @@ class _VariableGraph:
     def _cluster(self, cluster: Cluster) -> list[_Producer]:
         paddle = {cinn: name for name, cinn in cluster.cinn_names.items()}
         parts = [
-            Computation(
-                g.name, g.ops, [paddle.get(n, n) for n in g.inputs], [paddle.get(n, n) for n in g.outputs]
-            )
+            Computation(g.name, g.ops, *([paddle.get(n, n) for n in side] for side in (g.inputs, g.outputs)))
             for g in cluster.groups
         ] or [cluster]
         makers = {name: part for part in parts for name in part.outputs}
@@ -115,13 +121,9 @@ class _VariableGraph:
                     elif name not in inputs:
                         made = saved.get(name) if makers.get(name, member) is not member else None
                         inputs[name] = made or self._pair(name, cluster, False)
-            name = (
-                cluster.name if part is cluster else f"{cluster.name}/{'+'.join(p.name for p in chain[::-1])}"
-            )
-            ops, outputs = (
-                [op for p in chain[::-1] for op in p.ops],
-                [saved[n] for n in part.outputs if n in saved],
-            )
+            chain.reverse()
+            name = cluster.name if part is cluster else f"{cluster.name}/{'+'.join(p.name for p in chain)}"
+            ops, outputs = [op for p in chain for op in p.ops], [saved[n] for n in part.outputs if n in saved]
             producers.append(_Producer(name, ops, [found for found in inputs.values() if found], outputs))
         return producers
 
@@ -151,24 +153,17 @@ class _VariableGraph:
                 producers.append(_Producer(saved.op, [saved.op], [], [pair], guessed=reads[saved.op]))
             else:
                 reads[saved.op].append(pair)
-        given = {
-            pair.name: pair for found in reads.values() for pair in found if pair.name not in self._written
-        }
-        given |= {
-            pair.name: pair for u in self.producers for pair in u.inputs if pair.name not in self._written
-        }
         read = [pair for found in reads.values() for pair in found]
-        self.compared = compare_pairs(((pair.base, pair.other) for pair in read), self._tolerance)
-        errors = {pair: self._error(pair) for pair in read}
+        inputs = (*read, *(pair for producer in self.producers for pair in producer.inputs))
+        given = {pair.name: pair for pair in inputs if pair.name not in self._written}
+        pairs = ((pair.base, pair.other) for pair in read)
+        self.compared = _for_each(partial(compare, tolerance=self._tolerance), pairs)
+        seen = {pair: self.compared[pair.base, pair.other] for pair in read}
         # An op is blamed only if none of its possible inputs explains its error, so the worst one decides.
         for producer in producers:
             others = [pair for pair in producer.guessed if pair.name != producer.outputs[0].name]
-            producer.inputs = [max(others, key=errors.__getitem__)] if others else []
+            producer.inputs = heapq.nlargest(1, others, lambda p: (not seen[p].agrees, seen[p].error))
         return [*(_Producer("input", [], [], [pair]) for pair in given.values()), *producers]
-
-    def _error(self, pair: _VariablePair) -> tuple[bool, float]:
-        found = self.compared[pair.base, pair.other]
-        return not found.agrees, found.error
 
     def in_order(self) -> list[_Producer]:
         """Sort topologically. Guessed inputs and writes in place make cycles, which keep the files' order."""
@@ -179,9 +174,7 @@ class _VariableGraph:
         graph: nx.DiGraph[int] = nx.DiGraph()
         graph.add_nodes_from(range(len(self.producers)))
         for index, producer in enumerate(self.producers):
-            graph.add_edges_from(
-                (writers[pair.name], index) for pair in producer.inputs if pair.name in writers
-            )
+            graph.add_edges_from((writers[p.name], index) for p in producer.inputs if p.name in writers)
         merged = nx.condensation(graph)
         members = {node: sorted(merged.nodes[node]["members"]) for node in merged}
         order = nx.lexicographical_topological_sort(merged, lambda node: members[node][0])
@@ -223,3 +216,21 @@ def _read(assembly: Assembly, latest: dict[str, int], pair: _VariablePair) -> in
     ):
         return number
     return assembly.value(pair.base, pair.other, pair.name)
+
+
+def representatives(candidates: Iterable[Sequence[Tensor]]) -> dict[Tensor, Tensor]:
+    """Map each tensor to the first in its list that is identical to it. Comparing those two is then free.
+
+    Paddle saves a variable for the op that writes it, and again for each kind of op that reads it.
+    """
+    found = _for_each(lambda *tensors: identical_sets(tensors), map(tuple, candidates))
+    return {tensor: same[0] for sets in found.values() for same in sets for tensor in same}
+
+
+def _for_each(job: Callable[..., T], items: Iterable[Tensors]) -> dict[Tensors, T]:
+    """Read large files on two threads, the largest first, so that both end at about the same time."""
+    ordered = sorted(dict.fromkeys(items), key=lambda tensors: -tensors[0].size)
+    large = [tensors for tensors in ordered if tensors[0].size >= THREADED_ELEMENTS]
+    with ThreadPoolExecutor(2) as pool:
+        found = dict(zip(large, pool.map(lambda tensors: job(*tensors), large)))
+    return found | {tensors: job(*tensors) for tensors in ordered[len(large) :]}

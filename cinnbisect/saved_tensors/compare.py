@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.synthetic import Assembly
 from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.formats.foreign.paddle_tensor import looks_like_tensor, read_tensors
 from cinnbisect.formats.foreign.padiff_cinn import tensor_directory
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.saved_tensors.cinn_diff import compare_directories
-from cinnbisect.saved_tensors.read_once import representatives
+from cinnbisect.saved_tensors.cinn_diff import compare_directories, representatives
 
 _TENSORS, _DIRECTORY, _MODEL = "a file of Paddle tensors", "a cinn_diff directory", "a model's dump"
 

@@ -13,11 +13,11 @@ from support import SAMPLES
 from cinnbisect.agent.api.writer import statistics
 from cinnbisect.formats.api_trace import TracedTensor
 from cinnbisect.formats.foreign import safe_pickle
-from cinnbisect.formats.foreign.apex_details import read_details
+from cinnbisect.formats.foreign.apex_results import read_details
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops import draw_inputs
-from cinnbisect.ops.config import load_options
 from cinnbisect.ops.replay import choose, open_trace
+from cinnbisect.ops.tracing import load_options
 
 NUMBERS = st.sampled_from(["?", "<i4", "<u2", "<f2", ">f4", "<f8", "<c8"])
 
@@ -119,7 +119,7 @@ def test_any_json_is_read_or_refused(scratch, first, second):
 def test_any_table_is_read_or_refused(scratch, text):
     header = "API Name,DEVICE Dtype,小值域错误占比,均方根误差,"
     header += "相对误差最大值,相对误差平均值,误差均衡性,二进制一致错误率"
-    scratch.write_text(f"{header}\na*0.forward.output.0,paddle.float16,0,0.25, , , , \n{text}", "gb18030")
+    scratch.write_text(f"{header}\na*0.forward.output.0,paddle.float16,0,0.25, , , , \n{text}", "utf-8")
     with contextlib.suppress(InputError):
         assert read_details(scratch)["a*0", "forward", 0].figures == {"small_error_rate": 0, "rmse": 0.25}
 

@@ -235,9 +235,15 @@ def test_gradients_that_cancel_raise_no_alarm_even_under_adam():
         assert result.verdict == "match", (result.reason, result.findings)
 
 
-def test_the_running_mean_of_centred_data_is_only_rounding():
-    base = tn.Sequential(tn.BatchNorm1d(4), tn.BatchNorm1d(4))
-    assert compared(base, pn.Sequential(pn.BatchNorm1D(4), pn.BatchNorm1D(4)), data(64, 4)).verdict == "match"
+def test_sums_that_a_batch_norm_cancels_are_only_rounding():
+    """The first norm centres the second one's running mean, and the last undoes any scale before it."""
+    base = tn.Sequential(
+        tn.BatchNorm2d(4), tn.BatchNorm2d(4), tn.Conv2d(4, 4, 1, groups=4), tn.BatchNorm2d(4, 1e-12)
+    )
+    other = pn.Sequential(
+        pn.BatchNorm2D(4), pn.BatchNorm2D(4), pn.Conv2D(4, 4, 1, groups=4), pn.BatchNorm2D(4, epsilon=1e-12)
+    )
+    assert compared(base, other, data(4, 4, 9, 9)).verdict == "match"
 
 
 def test_a_weights_gradient_may_round_more_than_an_output():

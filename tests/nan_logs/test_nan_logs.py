@@ -366,7 +366,7 @@ def test_show_puts_the_rank_first_whose_nan_spread(tmp_path, capsys):
     )
 
 
-@given(st.text(max_size=12), st.text(max_size=12))
+@given(*[st.text(max_size=12).filter(lambda text: nan_log.MARK not in text)] * 2)
 def test_no_prefix_loses_a_row(tmp_path_factory, first, second):
     lines = [f"{prefix}{text}" for text in rank_rows(0) for prefix in (first, second, "1: ", "2: ")]
     result = compared(tmp_path_factory.mktemp("logs"), lines, lines)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import SAMPLES, cinnbisect, report
 
-from cinnbisect.formats.foreign.apex_details import read_details
+from cinnbisect.formats.foreign.apex_results import read_details
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards
@@ -77,9 +77,9 @@ def test_plain_rounding_passes(dtype):
 
 def test_sensitivity_excuses_rounding_and_no_more():
     base = VALUES * 1e-8
-    for error, grade in ((1e-7, "warning"), (1e-5, "error")):
+    for error, wanted in ((1e-7, "warning"), (1e-5, "error")):
         pair = outputs(base, (base + error).astype("float32"), sensitivity=1.0)
-        assert standards.default(pair, Tolerance()).grade == grade
+        assert standards.default(pair, Tolerance()).grade == wanted
 
 
 def test_figures_span_chunks():

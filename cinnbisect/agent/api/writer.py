@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-import queue
-import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..common.agreement import Copy
 from ..common.api_options import MARKER, TRACE_FORMAT, TraceOptions
 from ..common.sealed import write_atomically, write_sealed
 from ..common.store import TensorStore, numbers
 
 _WAITING_BYTES = 256 << 20  # of copies not yet on disk; past this the script waits
 _SHAPE_ELEMENTS = 8  # integer tensors up to this size are shapes and axes, which no statistics can stand for
-
-Copy = tuple[NDArray[Any], str]
 
 
 def statistics(array: NDArray[Any], dtype: str) -> dict[str, Any]:
@@ -81,42 +80,17 @@ class TraceWriter:
         self._options, self.directory = options, Path(options.out)
         self._store = TensorStore(self.directory / "tensors", options.budget)
         write_atomically(self.directory / MARKER, json.dumps({"cinnbisect_trace": TRACE_FORMAT}).encode())
-        self._jobs: queue.Queue[tuple[Callable[[], None], int]] = queue.Queue()
-        self._waiting = 0
-        self._lock = threading.Lock()
-        self._error: Exception | None = None
-        self._thread: threading.Thread | None = None
+        self._thread = ThreadPoolExecutor(1, "cinnbisect-trace")
+        self._jobs: list[Future[None]] = []  # since the last `save`
+        self._bytes = 0  # of the copies that were handed over since the script last waited
 
     def _submit(self, job: Callable[[], None], copies: list[Copy]) -> None:
-        if self._waiting > _WAITING_BYTES:
-            self._jobs.join()
-        size = sum(array.nbytes for array, _ in copies)
-        with self._lock:
-            self._waiting += size
-            self._jobs.put((job, size))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="cinnbisect-trace", daemon=True)
-                self._thread.start()
-
-    def _work(self) -> None:
-        while True:
-            try:
-                job, size = self._jobs.get(timeout=1)
-            except queue.Empty:
-                with self._lock:
-                    if self._jobs.empty():
-                        self._thread = None
-                        return
-                continue
-            try:
-                job()
-            except Exception as error:
-                self._error = self._error or error
-            finally:
-                del job
-                with self._lock:
-                    self._waiting -= size
-                self._jobs.task_done()
+        if self._bytes > _WAITING_BYTES:
+            wait(self._jobs[-1:])
+            self._bytes = 0
+        self._bytes += sum(array.nbytes for array, _ in copies)
+        with contextlib.suppress(RuntimeError):  # Python is shutting down, and the script's steps are over
+            self._jobs.append(self._thread.submit(job))
 
     def add_call(
         self, part: PartWriter, call: dict[str, Any], copies: list[Copy], stopped: list[bool]
@@ -124,9 +98,7 @@ class TraceWriter:
         def job() -> None:
             call["name"] = f"{call['api']}*{part.numbers[call['api']]}"
             part.numbers[call["api"]] += 1
-            call["inputs"] = [
-                {**self._describe(*copy), "stop_gradient": s} for copy, s in zip(copies, stopped)
-            ]
+            call["inputs"] = [{**self._describe(*c), "stop_gradient": s} for c, s in zip(copies, stopped)]
             first = part.calls.setdefault(_likeness(call) if self._options.unique else call["name"], call)
             first["count"] = first.get("count", 0) + 1
             if first is call:
@@ -160,10 +132,9 @@ class TraceWriter:
 
     def save(self, part: PartWriter) -> None:
         """Wait for the thread, and write a step's file. Raise what went wrong in the background."""
-        self._jobs.join()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        jobs, self._jobs, self._bytes = self._jobs, [], 0
+        for job in jobs:
+            job.result()
         if part.changed and part.calls:
             write_sealed(part.path, {**part.facts, "calls": list(part.calls.values())})
         part.changed = False

@@ -14,8 +14,8 @@ from cinnbisect.cli import output
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops import replay as replaying
 from cinnbisect.ops import tracing
-from cinnbisect.ops.config import load_options, steps_of
 from cinnbisect.ops.replay_call import CallWorker
+from cinnbisect.ops.tracing import load_options, steps_of
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report.terminal import Screen
 from cinnbisect.runner.env import default_budget

@@ -1,10 +1,13 @@
-"""What PaddleAPEX's ``run_paddle.py`` writes: pickled outputs, and logs of time and memory."""
+"""PaddleAPEX's results: pickled outputs, logs of time and memory, and tables of each output's errors."""
 
 from __future__ import annotations
 
+import csv
+import io
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,24 @@ from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall, ReplayF
 from cinnbisect.formats.foreign import safe_pickle
 from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.formats.run_files import damaged
+from cinnbisect.formats.text_file import decode
+from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
 
 _FOLDERS: dict[Phase, str] = {"forward": "output", "backward": "output_backward"}
 _TIMES, _MEMORY = "profile_analyze.log", "memory_analyze.log"
 _CALL = re.compile(r"(\w+(?:\.\w+)+?)[*_]([0-9]{1,12})")  # a copy made on Windows has `_`
+_COLUMNS = {
+    "小值域错误占比": "small_error_rate",
+    "均方根误差": "rmse",
+    "相对误差最大值": "max_rel_error",
+    "相对误差平均值": "mean_rel_error",
+    "误差均衡性": "balance",
+    "二进制一致错误率": "unequal",
+}
+_OUTPUT = re.compile(r"(.+\*[0-9]+)\.(forward|backward)\.output\.([0-9]{1,9})")
+_ADVICE = "Give an accuracy_checking_details file as PaddleAPEX wrote it."
 
 
 def _outputs_in(path: Path, phase: Phase) -> dict[str, Path]:
@@ -29,15 +44,12 @@ def _outputs_in(path: Path, phase: Phase) -> dict[str, Path]:
 
 
 def is_results(path: Path) -> bool:
-    return path.is_dir() and (
-        bool(_outputs_in(path, "forward")) or any((path / n).is_file() for n in (_TIMES, _MEMORY))
-    )
+    return bool(_outputs_in(path, "forward")) or any((path / name).is_file() for name in (_TIMES, _MEMORY))
 
 
 def _figures(path: Path, root: Path) -> Iterator[tuple[str, Phase, float]]:
     """Each line starts with a call's name and ends with a number, which is -1 where that failed."""
-    content = run_files.read_bytes(path, root) if path.is_file() else b""
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = decode(run_files.read_bytes(path, root), path) if path.is_file() else ""
     for number, line in enumerate(text.splitlines(), 1):
         words = line.split()
         call = re.fullmatch(r"([\w.]+\*[0-9]+)(?:\.(forward|backward))?:?", words[0]) if words else None
@@ -100,6 +112,60 @@ def read_results(path: Path) -> Replay:
         return _load(run_files.inside(files[phase][call.name], path))
 
     dtype = dtype_named(path.resolve().name)
-    return Replay(
-        path, ReplayFile(dtype if dtype in DTYPES else "recorded", "", "", list(calls.values())), outputs
-    )
+    content = ReplayFile(dtype if dtype in DTYPES else "recorded", "", "", list(calls.values()))
+    return Replay(path, content, outputs)
+
+
+@dataclass
+class Detail:
+    dtype: str
+    figures: dict[str, float]  # without those that were left blank
+
+
+Details = dict[tuple[str, Phase, int], Detail]
+
+
+def is_details(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with open(path, "rb") as file:
+            return b"bench dtype" in file.read(4096).replace(b"\0", b"").lower()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _rows(path: Path) -> list[list[str]]:
+    """Return the header, in lower case, and the rows below it."""
+    text = decode(run_files.read_bytes(path, path.resolve().parent), path)
+    for delimiter in ",;\t|":
+        try:
+            lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+            rows = [[cell.strip() for cell in row] for row in lines]
+        except csv.Error as error:
+            raise InputError(f"{path} is not a CSV file: {error}. {_ADVICE}") from error
+        for number, row in enumerate(rows[:20]):
+            if {"api name", "device dtype", *_COLUMNS} <= set(header := [cell.lower() for cell in row]):
+                return [header, *rows[number + 1 :]]
+    columns = ", ".join(["API Name", "DEVICE Dtype", *_COLUMNS])
+    raise InputError(f"{path} lacks one of the columns {columns}. {_ADVICE}")
+
+
+def read_details(path: Path) -> Details:
+    header, *rows = _rows(path)
+    details: Details = {}
+    for row in filter(any, rows):
+        cells = dict(zip(header, row))
+        name = _OUTPUT.fullmatch(cells.get("api name", ""))
+        try:
+            if name is None:
+                raise ValueError("it names no output")
+            figures = {ours: float(cells[theirs]) for theirs, ours in _COLUMNS.items() if cells[theirs]}
+            detail = Detail(dtype_named(cells["device dtype"]), figures)
+        except (ValueError, KeyError) as error:
+            cause = "it is cut short" if isinstance(error, KeyError) else error
+            raise InputError(f"{path} has the unreadable row {row[0][:80]!r}: {cause}. {_ADVICE}") from error
+        details[name[1], "backward" if name[2] == "backward" else "forward", int(name[3])] = detail
+    if not details:
+        raise InputError(f"{path} has no rows. {_ADVICE}")
+    return details

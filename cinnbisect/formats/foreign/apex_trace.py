@@ -24,11 +24,12 @@ from cinnbisect.formats.api_trace import (
     part_order,
 )
 from cinnbisect.formats.foreign import safe_pickle
+from cinnbisect.formats.foreign.nan_log import SHORT_DTYPES
 from cinnbisect.formats.run_files import damaged
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import DTYPES, Array
 
-_SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class _NotReplayable(Exception):
@@ -38,7 +39,7 @@ class _NotReplayable(Exception):
 def dtype_named(name: str) -> str:
     """Read any of ``FP32``, ``FLOAT32`` and ``paddle.float32``."""
     plain = name.strip().lower().removeprefix("paddle.")
-    return _SHORT_NAMES.get(plain, plain)
+    return SHORT_DTYPES.get(plain, plain)
 
 
 def _files_in(directory: Path) -> list[Path]:
@@ -56,10 +57,8 @@ def trace_files(path: Path) -> list[Path]:
 
 def _tensor(entry: dict[str, Any]) -> TracedTensor:
     fields = {"dtype": dtype_named(entry["dtype"]), "shape": entry["shape"]}
-    fields |= {
-        "stop_gradient": bool(entry.get("stop_gradient", True)),
-        "pickle": entry.get("real_data_path") or "",
-    }
+    fields["stop_gradient"] = bool(entry.get("stop_gradient", True))
+    fields["pickle"] = entry.get("real_data_path") or ""
     for ours, theirs in (("min", "Min"), ("max", "Max")):
         if entry.get(theirs) is not None and math.isfinite(number := float(entry[theirs])):
             fields[ours] = number
@@ -103,15 +102,10 @@ def _call(name: str, entry: dict[str, Any]) -> TracedCall:
         call.gradients = {0: _tensor(found[0])} if len(found) == 1 else {}
     except _NotReplayable as reason:
         call.skipped = str(reason)
-    if call.api.endswith(("__getitem__", "__setitem__")) and len(call.args) > 1:
-        # JSON has made a list of `x[0, 1:]`'s tuple. A list of numbers alone is a valid index too.
-        index = call.args[1]
-        if (
-            isinstance(index, Argument)
-            and index.kind == "list"
-            and not all(type(i) is int for i in index.items)
-        ):
-            index.kind = "tuple"
+    index = call.args[1] if call.api.endswith(("__getitem__", "__setitem__")) and len(call.args) > 1 else None
+    # JSON has made a list of `x[0, 1:]`'s tuple. A list of numbers alone is a valid index too.
+    if isinstance(index, Argument) and index.kind == "list" and any(type(i) is not int for i in index.items):
+        index.kind = "tuple"
     return call
 
 
@@ -121,23 +115,13 @@ def _part(file: Path) -> Part:
     try:
         entries = json.loads(run_files.read_bytes(file, file.resolve().parent))
         calls = [_call(name, entry) for name, entry in entries.items()]
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-        msgspec.ValidationError,
-    ) as error:
+    except (*_MALFORMED, msgspec.ValidationError) as error:
         cause = f"a call lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise InputError(
-            f"{file} is not a PaddleAPEX trace: {cause}. Give a forward_rank*.json as it was written."
-        ) from error
+        raise InputError(f"{file} is not a PaddleAPEX trace: {cause}. Give a forward_rank*.json.") from error
     return Part(int(found[1] if found else rank[1] if rank else 0), int(found[2]) if found else 0, calls)
 
 
-def beside(directory: Path, name: str) -> Path | None:
+def _beside(directory: Path, name: str) -> Path | None:
     """Find a file by its last component alone. Windows has no `*`, so a copy made there has `_`."""
     plain = PureWindowsPath(name).name
     for candidate in (plain, plain.replace("*", "_")):
@@ -165,7 +149,7 @@ def read_apex_trace(path: Path, real: Path | None = None) -> Trace:
     def data(part: str, tensor: TracedTensor) -> Array | None:
         if not tensor.pickle:
             return None
-        file = beside(homes[part], tensor.pickle)
+        file = _beside(homes[part], tensor.pickle)
         if file is None:
             raise InputError(
                 f"{homes[part]} lacks the real data {tensor.pickle[:200]}. "

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cinnbisect.agent.common.text import encoding_of
 from cinnbisect.model.errors import InputError
 
 MARK = "[PRECISION]"
 _BLOCK = 1 << 20  # characters; of a longer line only the end is kept
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")  # what PowerShell's `>` writes first
 # A file is a log if it has a row within this many bytes of either end, so a huge file of another kind
 # is refused at once. At level 3 the rows begin with training, and at level 0 they end the file.
 SEARCHED_BYTES = 256 << 20
@@ -38,7 +38,7 @@ _PLAIN_ROW = re.compile(
 _HEADER = re.compile(r"op=([^,]*), tensor=(.*), dtype=([^,]*)\], numel=([0-9]+)")
 _OPENING = re.compile(r"\[PRECISION\]\s*(?:\[|in?\b|$)")  # how a row begins, even a damaged one
 _SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{6}e[-+][0-9]{2}")
-_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+_?")
 _CAST_SUFFIX = re.compile(r"\.cast_(?:fp16|bf16|fp32)(?:_[0-9]+)?")
@@ -70,7 +70,7 @@ class RowHeader(Struct, gc=False):
     scales: bool  # the op may be part of loss scaling
 
 
-class LogRow(Struct, gc=False):
+class LogRow(Struct, gc=False, eq=False):
     header: RowHeader
     line: int
     nan: int
@@ -121,7 +121,7 @@ def _header(text: str) -> RowHeader | None:
     if found is None:
         return None
     op, tensor, dtype, numel = found.groups()
-    dtype = _DTYPES.get(dtype, dtype)
+    dtype = SHORT_DTYPES.get(dtype, dtype)
     name = _CAST_SUFFIX.sub("", _ADDRESS.sub("", tensor))
     plain = op.removeprefix("pd_op.").rstrip("_").removesuffix("_intermediate")
     is_cast = plain in _CASTS_AND_COPIES
@@ -135,8 +135,8 @@ def read_lines(path: Path) -> Iterator[list[str]]:
     """Yield a file's lines, many at a time."""
     try:
         with open(path, "rb") as raw:
-            wide = raw.read(2) in _UTF16_MARKS
-        with open(path, encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
+            encoding = encoding_of(raw.read(2))
+        with open(path, encoding=encoding, errors="replace") as file:
             rest = ""
             while block := file.read(_BLOCK):
                 *lines, rest = (rest[-_BLOCK:] + block).split("\n")
@@ -158,16 +158,14 @@ class WorkerLog:
 
     def __iter__(self) -> Iterator[LogRow]:
         headers, plain = self._headers, _PLAIN_ROW.fullmatch
-        for number, line in self._numbered_lines():
+        for n, line in self._numbered_lines():
             if found := plain(line):
                 head, zero, high, low, mean = found.groups()
                 if header := headers.get(head) or self._parse_header(head):
-                    yield LogRow(
-                        header, number, 0, 0, float(high), float(low), float(mean), zero, high, low, mean
-                    )
+                    yield LogRow(header, n, 0, 0, float(high), float(low), float(mean), zero, high, low, mean)
                     continue
             if "PRECISION" in line:
-                yield from self._any_rows(line, number)
+                yield from self._any_rows(line, n)
 
     def _numbered_lines(self) -> Iterator[tuple[int, str]]:
         lines = itertools.chain.from_iterable(read_lines(self._extract or self.path))
@@ -222,7 +220,7 @@ def has_mark(path: Path) -> bool:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             # Without its last byte, UTF-16 text reads the same in either byte order.
-            mark = MARK.encode("utf-16-le")[:-1] if file.read(2) in _UTF16_MARKS else MARK.encode()
+            mark = MARK.encode("utf-16-le")[:-1] if encoding_of(file.read(2)) == "utf-16" else MARK.encode()
             head = range(0, min(size, SEARCHED_BYTES), _BLOCK)
             tail = range(max(size - SEARCHED_BYTES, SEARCHED_BYTES), size, _BLOCK)
             starts = itertools.chain(head, tail)

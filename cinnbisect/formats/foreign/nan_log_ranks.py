@@ -12,11 +12,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cinnbisect.formats.foreign import nan_log
-from cinnbisect.formats.foreign.launcher_prefix import parse_prefix
 from cinnbisect.formats.foreign.nan_log import MARK, WorkerLog
 from cinnbisect.model.errors import InputError
 
 _DEVICE = re.compile(r"\[device=([a-z_]{1,20}:[0-9]{1,4}),")  # `gpu:1` or `xpu:1`, and not `cpu`
+# What launchers put before each line when they merge the output of several processes.
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_RANKS = [
+    re.compile(pattern)
+    for pattern in (
+        # Open MPI's `[1,3]<stdout>:`, and Horovod's `[3]<stdout>:`
+        r"[\[,](\d{1,6})\](?:\[[^\]]*\])?<std(?:out|err)>",
+        # `[rank3]:` or `rank=3`, but not `local_rank=3`, which repeats on each machine
+        r"(?i)(?<![a-z_-])(?:global[_ ])?rank[ :=_]{0,2}(\d{1,6})\b",
+        r"\[default(\d{1,6})\]:",  # torchrun --tee
+        r"workerlog\.(\d{1,6}):",  # grep over the files of Paddle's launcher
+        r"^ *(\d{1,5}): ",  # srun --label
+        r"^\[(\d{1,4})\] ",  # mpiexec -l; a longer number is more likely a process id or a time
+    )
+]
+# These name a machine or a container. A name must hold a digit, so that `INFO: ` is not taken for one.
+_HOSTS = [
+    re.compile(pattern)
+    for pattern in (
+        r"^\[pod/([^\]]+)\] ",  # kubectl logs --prefix
+        r"^([A-Za-z][A-Za-z_.-]*\d[\w.-]*) +\| ",  # docker compose
+        r"^([A-Za-z][A-Za-z_.-]*\d[\w.-]*|\d+(?:\.\d+){3}): ",  # pdsh
+    )
+]
+_MAX_PREFIX = 300  # characters; the launcher's part comes first, and the rest is the script's own text
 
 
 class _Sender(NamedTuple):
@@ -48,29 +72,30 @@ def open_ranks(files: Sequence[Path]) -> Iterator[list[RankLog]]:
     owners = _owners(senders)
     if len(set(owners.values())) < 2:
         stated = next((sender.rank for sender in senders if sender.rank is not None), None)
-        yield [
-            RankLog(
-                WorkerLog(file),
-                nan_log.worker_number(file) if stated is None else stated,
-                merged=bool(stated),
-            )
-            for file in files
-        ]
+        numbers = [nan_log.worker_number(file) if stated is None else stated for file in files]
+        yield [RankLog(WorkerLog(file), rank, merged=bool(stated)) for file, rank in zip(files, numbers)]
         return
     with tempfile.TemporaryDirectory(prefix="cinnbisect-ranks-") as scratch:
         ranks = _number(set(owners.values()))
         extracts = {owner: Path(scratch, str(rank)) for owner, rank in ranks.items()}
         _split(files[0], {sender: extracts[owner] for sender, owner in owners.items()})
-        yield [
-            RankLog(WorkerLog(files[0], extracts[owner]), rank, _origin(owner), merged=True)
-            for owner, rank in ranks.items()
-        ]
+        yield [RankLog(WorkerLog(files[0], extracts[o]), n, _origin(o), True) for o, n in ranks.items()]
+
+
+def _parse_prefix(text: str) -> tuple[int | None, str]:
+    """Read the rank, or else the host, from the text that stands before a process's own output."""
+    text = _COLOUR.sub("", text[:_MAX_PREFIX])
+    host = next((found for pattern in _HOSTS if (found := pattern.match(text))), None)
+    for pattern in _RANKS:
+        if found := pattern.search(text[host.end() :] if host and "workerlog" not in host[1] else text):
+            return int(found[1]), ""
+    return None, host[1] if host else ""
 
 
 def _rows_of(line: str) -> Iterator[tuple[_Sender, str]]:
     """Processes that share a terminal may print their rows on one line."""
     before, *rows = line.split(MARK)
-    rank, host = parse_prefix(before) if before and rows else (None, "")
+    rank, host = _parse_prefix(before) if before and rows else (None, "")
     for row in rows:
         device = _DEVICE.search(row) if rank is None else None
         yield _Sender(rank, host, device[1] if device else ""), MARK + row
@@ -136,6 +161,4 @@ def _split(path: Path, targets: dict[_Sender, Path]) -> None:
                 with open(target, "a", encoding="utf-8") as file:
                     file.writelines(rows)
         except OSError as error:
-            raise InputError(
-                f"cannot split {path} into its ranks: {error.strerror}. Set TMPDIR to a disk with more room."
-            ) from error
+            raise InputError(f"cannot split {path}: {error.strerror}. Give TMPDIR more room.") from error

@@ -14,6 +14,7 @@ from pathlib import Path
 from cinnbisect.formats import run_files
 from cinnbisect.formats.foreign.paddle_tensor import read_tensor
 from cinnbisect.formats.run_files import damaged
+from cinnbisect.formats.text_file import decode
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor
 
@@ -84,10 +85,7 @@ def read_saved_tensors(root: Path) -> list[SavedTensor]:
 
 
 def _text(path: Path, root: Path) -> str:
-    try:
-        return run_files.read_bytes(path, root).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise damaged(path, "it is not UTF-8 text") from error
+    return decode(run_files.read_bytes(path, root), path).replace("\r\n", "\n")
 
 
 def _names(path: Path, root: Path) -> list[str]:
