@@ -6,13 +6,15 @@ Every step can be repeated, so whoever finds a half-finished job can simply do i
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import json
 import math
 import os
 import shutil
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cinnbisect.agent.common.file_journal import Entry, Journal, State, copy, move, same_content, state_of
@@ -46,10 +48,20 @@ class PutBack:
         for step, order in ((self._remove, -1), (self._restore, 1), (self._restore_attributes, -1)):
             for path in list(ours)[::order]:
                 try:
-                    step(path, entries[path], ours[path])
+                    self._with_room(functools.partial(step, path, entries[path], ours[path]))
                 except OSError as error:
                     self.failures.append(f"{path} ({error.strerror})")
         self._report_others([path for path in found if path not in ours])
+
+    def _with_room(self, step: Callable[[], None]) -> None:
+        """On a full disk, what the script wrote gives way to the user's files."""
+        try:
+            step()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            shutil.rmtree(Path(self.journal.header["home"], WRITTEN), ignore_errors=True)
+            step()
 
     def _is_ours(self, path: str, now: State | None) -> bool:
         entry = self.journal.entries[path]

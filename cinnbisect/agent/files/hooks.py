@@ -24,6 +24,21 @@ from .keeper import Change, Keeper
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _STREAMS = ("/dev/std", "/dev/fd/")  # these lead to what the launcher has redirected
+# For each audit event: the change, and the positions of the path and of its `dir_fd`.
+_AUDITED = {
+    "open": (Change.EDIT, 0, None),
+    "os.truncate": (Change.EDIT, 0, None),
+    "os.remove": (Change.UNLINK, 0, 1),
+    "os.rmdir": (Change.UNLINK, 0, 1),
+    "os.rename": (Change.UNLINK, 1, 3),
+    "os.mkdir": (Change.CREATE, 0, 2),
+    "os.symlink": (Change.CREATE, 1, 2),
+    "os.link": (Change.CREATE, 1, 3),
+    "os.chmod": (Change.ATTRIBUTES, 0, 2),
+    "os.chown": (Change.ATTRIBUTES, 0, 3),
+    "os.utime": (Change.ATTRIBUTES, 0, 3),
+}
+_TEMPORARY = {"tempfile.mkdtemp", "tempfile.mkstemp"}
 _NEW_PROCESS = {"os.fork", "os.forkpty", "os.system", "os.posix_spawn", "subprocess.Popen"}
 
 
@@ -105,6 +120,7 @@ class Hooks:
         self.keeper = keeper
         self._descriptors: dict[int, int] = {}  # those open for writing, with `children` at the time
         self.children = 0  # a child process may go on writing to a file that this one has closed
+        self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lent: dict[str, tuple[int, list[str]]] = {}  # see `end_when_closed`
 
     def install(self) -> None:
@@ -126,8 +142,19 @@ class Hooks:
         for names, around in arounds.items():
             for name in names.split():
                 Replacement(os, name, around)
-        sys.addaudithook(self._audit)
-        atexit.register(self._settle)
+        self._replace_early_copies()
+        # Python calls this for every `id()` too, so it must be quick for the events that do not matter.
+        heard = {*_AUDITED, *_NEW_PROCESS, *_TEMPORARY}
+        sys.addaudithook(lambda event, args: self._audit(event, args) if event in heard else None)
+        atexit.register(self._at_exit)
+
+    def _replace_early_copies(self) -> None:
+        """Before Python 3.11, ``pathlib`` takes its functions from ``os`` as it is imported."""
+        replaced = {f.__wrapped__: f for f in (*vars(os).values(), io.open) if type(f) is Replacement}
+        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+        for name, value in list(vars(accessor).items()) if accessor else ():
+            if callable(value) and value in replaced:
+                setattr(accessor, name, replaced[value])
 
     def resolve(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
         """Return the one absolute name of a path or a descriptor, or nothing if it names no file."""
@@ -209,7 +236,7 @@ class Hooks:
         if not self.keeper.has_company():
             return False
         with self.keeper.inside():
-            names = {self.resolve(path, dir_fd, follow) for follow in (False, True)}
+            names = {self.resolve("." if path is None else path, dir_fd, follow) for follow in (False, True)}
             return any(self.keeper.wait_for(name, lists) for name in names if name)
 
     def _around_one(
@@ -264,15 +291,15 @@ class Hooks:
             return call()
         name = ""
         if isinstance(file, int) or more.get("opener"):  # `os.open` sees to the path
-            stream = call()
+            with self.keeper.inside():
+                stream = call()
         else:
             changes = {"w": Change.OVERWRITE, "x": Change.CREATE, "a": Change.APPEND}
             change = next((changes[letter] for letter in mode if letter in changes), Change.EDIT)
             stream, name = self._open(call, self.resolve(file, follow="x" not in mode), change)
-        buffer = getattr(stream, "buffer", stream)
-        raw = getattr(buffer, "raw", buffer)
-        if raw.closefd and raw.fileno() in self._descriptors:
-            self._follow(raw, name if "a" in mode else "")
+        if _raw(stream).closefd and stream.fileno() in self._descriptors:
+            self._streams.add(stream)
+            self._follow(_raw(stream), name if "a" in mode else "")
         return stream
 
     def _open(self, call: Callable[[], Any], name: str, change: Change) -> tuple[Any, str]:
@@ -291,15 +318,19 @@ class Hooks:
 
     def _follow(self, raw: io.FileIO, appends_to: str) -> None:
         """Python's buffers call these methods by name, so they can be replaced on the one object."""
-        descriptor = raw.fileno()
+        descriptor, is_closed = raw.fileno(), False
         weak = weakref.ref(raw)  # a cycle would keep a forgotten file from being closed at once
 
         def replace(name: str, around: Callable[..., Any]) -> None:
             def method(*args: Any) -> Any:
-                file = weak()  # gone while it is being collected, and it then closes itself
-                return file and Sot.paused(
-                    around, functools.partial(getattr(io.FileIO, name), file, *args), *args
-                )
+                nonlocal is_closed
+                file = weak()
+                if is_closed:
+                    return file and getattr(io.FileIO, name)(file, *args)
+                is_closed = name == "close"
+                # The collector clears weak references before it flushes and closes the file.
+                file = file or io.FileIO(descriptor, "w", closefd=is_closed)
+                return Sot.paused(around, functools.partial(getattr(io.FileIO, name), file, *args), *args)
 
             setattr(raw, name, method)
 
@@ -316,11 +347,20 @@ class Hooks:
                     self.keeper.update(appends_to, only_appended=False)
             return call()
 
-        replace("close", lambda call: call() if call.args[0].closed else self._around_close(call, descriptor))
+        replace("close", lambda call: self._around_close(call, descriptor))
         if appends_to:
             replace("write", write)
             replace("truncate", lose_track)
             replace("fileno", lose_track)
+
+    def _at_exit(self) -> None:
+        """Python closes forgotten files so late that this module may be gone by then."""
+        for stream in list(self._streams):
+            with contextlib.suppress(OSError, ValueError):  # it is closed, or the disk is full
+                stream.flush()
+                for name in ("close", "write", "truncate", "fileno"):
+                    vars(_raw(stream)).pop(name, None)
+        self._settle()
 
     def _around_close(self, call: Callable[[], Any], fd: int) -> Any:
         if self._descriptors.pop(fd, None) != self.children:
@@ -333,20 +373,39 @@ class Hooks:
         return result
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            # This finds what went past the replacements: `io.FileIO`, and extensions that ask Python to open.
-            path, _, flags = args
-            if flags & _WRITE_FLAGS and not isinstance(path, int) and not self.keeper.thread.is_inside:
-                Sot.paused(lambda: self.hand_over({self.resolve(path): _change_by(flags)}))
+        if event in _AUDITED:
+            if not self.keeper.thread.is_inside and (event != "open" or args[2] & _WRITE_FLAGS):
+                Sot.paused(self._before_unreplaced, event, args)
         elif event in _NEW_PROCESS:
             self.children += 1
-        elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
+        elif event in _TEMPORARY:
             Sot.paused(self._note_temporary, args[0])
+
+    def _before_unreplaced(self, event: str, args: tuple[Any, ...]) -> None:
+        """Cover what went past the replacements: ``io.FileIO``, ``posix``, and names imported before them."""
+
+        def path_at(position: int, directory: int | None, follow: bool = False) -> str:
+            dir_fd = None if directory is None or args[directory] < 0 else args[directory]
+            return self.resolve(args[position], dir_fd, follow)
+
+        change, position, directory = _AUDITED[event]
+        if event == "os.rename":
+            old, new = path_at(0, 2), path_at(1, 3)
+            self.hand_over({top + rest: change for rest in tree(old) for top in (old, new) if top})
+        elif event != "open" or not isinstance(args[0], int):
+            follow = change in (Change.EDIT, Change.ATTRIBUTES)
+            change = _change_by(args[2]) if event == "open" else change
+            self.hand_over({path_at(position, directory, follow): change})
 
     def _note_temporary(self, path: Any) -> None:
         name = self.resolve(path)
         if name and self.keeper.covers(name) and not state_of(name):
             self.keeper.note("temporary", name)
+
+
+def _raw(stream: Any) -> Any:
+    buffer = getattr(stream, "buffer", stream)
+    return getattr(buffer, "raw", buffer)
 
 
 def _open_files() -> set[str]:
