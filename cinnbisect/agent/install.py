@@ -14,6 +14,7 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     from .pir import origins
     from .programs import cinn, decomposition, sot
     from .programs.executor import StaticExecutor
+    from .programs.exports import Exports
     from .programs.handover import Handover
     from .programs.named_layer import NamedLayer
     from .programs.predictors import Predictors
@@ -47,6 +48,8 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     if settings.to_static:
         NamedLayer(recorder).install()
     Steps(recorder, switches.restore).install()
-    Predictors(recorder).install()
+    predictors = Predictors(recorder)
+    predictors.install()
+    Exports(predictors).install()
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

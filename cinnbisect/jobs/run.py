@@ -30,7 +30,7 @@ def run(request: Request, progress: Progress = lambda _: None, finish: Finish = 
         result = record_and_diff(env, out, request.tolerance)
         python = env.base_recording.python if env.base_recording else None
         if checked := check_script(result, env.base_path, python, env, Journal(progress), out):
-            if has_fault(out.path):
+            if has_fault(out.path) or checked.result.base.settings.get("eager"):
                 checked.result.next_commands = [request.reduce_line(checked.result, out.path)]
             finish(checked.result, out, checked.runs, checked.rows)
             return checked.result

@@ -6,19 +6,15 @@ from collections.abc import Callable, Sequence
 
 import yaml
 
-from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.probe import deployed, profile_settings, reproducer
+from cinnbisect.probe import deployed, reproducer
 from cinnbisect.probe.deployed import Checked
-from cinnbisect.probe.examination import Examination, Examiner
+from cinnbisect.probe.examination import Summary
 from cinnbisect.probe.inputs import signature
-from cinnbisect.probe.predictor import PredictorWorker
 from cinnbisect.probe.script_models import check_script
-from cinnbisect.probe.subject import Subject
+from cinnbisect.probe.subject import Subject, asks_about_executor, stands_for_predictor
 from cinnbisect.runner.env import Env
-from cinnbisect.runner.launch import CinnUnavailable
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.script import find_python
 from cinnbisect.search.bisect.job import Command, bisect
 from cinnbisect.search.bisect.stages import Ladder
 from cinnbisect.search.bisect.summary import Bisection, Rung
@@ -29,12 +25,12 @@ def bisect_anything(subject: Subject | None, ladder: Ladder, journal: Journal, c
     """``subject`` is the saved model, or None for a script, which may or may not make a Predictor."""
     env, out = ladder.env, ladder.out
     checked = _check_model(subject, env, journal, out) if subject else None
-    if checked is None or not _is_final(checked, env):
+    if checked is None or (subject and not subject.model.is_old and _executor_counts(checked, env)):
         result, answer = bisect(ladder, journal, command)
         stages = Checked(result, answer.rows(result.stage), [], None)
         if checked is None:
             checked = check_script(result, out.path / ladder.rungs[0].name, ladder.python, env, journal, out)
-        elif not _overrules(checked, result, env.profile):
+        elif not deployed.predictor_decides(checked.examinations[0].answer, result.verdict, True):
             _add_predictor(stages, checked, out)
             return stages
         if checked is None:
@@ -43,16 +39,24 @@ def bisect_anything(subject: Subject | None, ladder: Ladder, journal: Journal, c
     return checked
 
 
-def _overrules(checked: Checked, stages: Result, profile: Profile) -> bool:
-    """Say whether the Predictor's result replaces that of the stages, which ran in the Executor."""
-    answer = checked.examinations[0].answer
-    if answer.is_wrong:
-        return stages.verdict in ("match", "inconclusive")
-    return (
-        answer.outcome == "unknown"
-        and stages.verdict == "match"
-        and profile_settings.stands_for_predictor(profile)
-    )
+def _check_model(subject: Subject, env: Env, journal: Journal, out: OutDir) -> Checked:
+    """Judge a saved model in the Predictor alone. If ``env`` has no profile yet, this chooses it."""
+    with subject.examined(env, journal) as examination:
+        seen = deployed.assess([examination], env.profile.name, env.tolerance)
+        seen.remark, seen.notices = env.remark, seen.notices + subject.inputs.notices
+        result = deployed.result_of(seen, [examination], True, out)
+    rows = [("inputs", f"{signature(subject.inputs.arrays)}, {subject.inputs.origin}")]
+    return Checked(result, rows + deployed.rows(examination.summary, result), [examination], seen.runs)
+
+
+def _executor_counts(checked: Checked, env: Env) -> bool:
+    """Say whether the stages are worth climbing in the Executor, now that the Predictor has answered."""
+    summary = checked.examinations[0].summary
+    if not summary.faults:
+        return summary.answer.outcome != "agrees" or asks_about_executor(env)
+    # CINN's own passes cannot be deleted. The stages can narrow such a fault to op types.
+    in_cinn = env.profile.kind.generates_kernels and not summary.faults[0].cause.passes
+    return in_cinn or not stands_for_predictor(env.profile)
 
 
 def _add_predictor(stages: Checked, checked: Checked, out: OutDir) -> None:
@@ -67,50 +71,15 @@ def _add_predictor(stages: Checked, checked: Checked, out: OutDir) -> None:
         )
 
 
-def _check_model(subject: Subject, env: Env, journal: Journal, out: OutDir) -> Checked:
-    """Judge a saved model in the Predictor alone. If ``env`` has no profile yet, this chooses it."""
-    with PredictorWorker(find_python(env.python), env.profile.env, env.timeout) as worker:
-        no_cinn = worker.why_no_cinn() if env.profile.kind.is_backend else ""
-        if not no_cinn:
-            return _check(subject, env, worker, journal, out)
-    env.fall_back(CinnUnavailable(env.profile, no_cinn, worker.device))
-    return _check_model(subject, env, journal, out)  # in a worker that lacks the variables of CINN
-
-
-def _check(subject: Subject, env: Env, worker: PredictorWorker, journal: Journal, out: OutDir) -> Checked:
-    examiner = Examiner(env.tolerance, journal, env.progress, profile_settings.deleted_by(env.profile))
-    case = profile_settings.case_of(subject, env.profile, (), env.steps, worker)
-    examination = examiner.check(worker, case, subject.name)
-    examiner.search(examination)
-    reproducer.keep_smallest(examination, out)
-    seen = deployed.assess([examination], env.profile.name, env.tolerance)
-    seen.remark, seen.notices = env.remark, seen.notices + subject.inputs.notices
-    result = deployed.result_of(seen, [examination], judged=True)
-    rows = [("inputs", f"{signature(subject.inputs.arrays)}, {subject.inputs.origin}")]
-    return Checked(result, rows + deployed.rows(examination.summary, result), [examination], seen.runs)
-
-
-def _is_final(checked: Checked, env: Env) -> bool:
-    """Say whether the Predictor's answer stands without climbing the stages in the Executor."""
-    (examination,), profile = checked.examinations, env.profile
-    if examination.summary.cause is None:
-        return examination.answer.outcome == "agrees" and not profile_settings.asks_about_profile(
-            env.given_profile, env.given_base
-        )
-    # CINN's own passes cannot be deleted. The stages can narrow such a fault to op types.
-    has_passes = bool(examination.summary.cause.passes) or not profile.kind.generates_kernels
-    return profile_settings.stands_for_predictor(profile) and has_passes
-
-
 def _add_bisection(
     checked: Checked, profile: Profile, journal: Journal, out: OutDir, command: Callable[[str], str]
 ) -> None:
     """Write the profiles that the search arrived at. ``command`` makes the line that uses one."""
-    result, wrong = checked.result, deployed.first_wrong(checked.examinations)
+    result, wrong = checked.result, deployed.worst(checked.examinations).summary
     answer = Bisection(
         [Rung(result.profile, "base", result.verdict, result.reason)], trials=journal.file.trials
     )
-    if wrong is not None:
+    if wrong.faults:
         _add_profiles(answer, wrong, profile, out, command)
     result.details["bisect"] = answer.as_json()
     rows = [
@@ -123,7 +92,7 @@ def _add_bisection(
 
 
 def _add_profiles(
-    answer: Bisection, wrong: Examination, profile: Profile, out: OutDir, command: Callable[[str], str]
+    answer: Bisection, wrong: Summary, profile: Profile, out: OutDir, command: Callable[[str], str]
 ) -> None:
     def write(stem: str, passes: Sequence[str]) -> str:
         fields = {"extends": profile.reference, "delete_passes": [*profile.delete_passes, *passes]}
@@ -132,12 +101,11 @@ def _add_profiles(
         out.note_checksums(path.name)
         return str(path)
 
-    cause = wrong.summary.cause
-    assert cause is not None
+    cause = wrong.faults[0].cause
     answer.passes, answer.unsure, answer.flaky = cause.passes, cause.unsure, cause.flaky
-    answer.avoid = "; ".join(wrong.summary.advice)
-    if cause.delete_passes:
-        answer.avoid_profile = write("avoid", cause.delete_passes)
+    answer.avoid = "; ".join(wrong.advice)
+    if wrong.delete_passes:
+        answer.avoid_profile = write("avoid", wrong.delete_passes)
     if cause.passes:
         answer.culprit = cause.passes[-1]
         answer.first_bad = command(write("first-bad", cause.innocent))

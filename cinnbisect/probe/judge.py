@@ -1,33 +1,35 @@
-"""Decide whether a Predictor is right, by comparing its outputs with those of an unoptimised one."""
+"""Compare a Predictor's outputs with those of an unoptimised one, by the watch's rule for rounding."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Sequence
-from typing import Literal
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
-import numpy as np
+import msgspec
 from msgspec import Struct
 
-from cinnbisect.agent.common.agreement import DEFAULT_RTOL
+from cinnbisect.agent.common.agreement import DEFAULT_RTOL, machine_epsilon
 from cinnbisect.agent.common.predictor_config import Setting
+from cinnbisect.agent.common.rounding import Experiments, Nudge, Results
 from cinnbisect.model.comparison import Comparison, Tolerance
-from cinnbisect.model.tensor import Array, ArrayTensor, Tensor, is_inexact
+from cinnbisect.model.tensor import Array, Tensor
 from cinnbisect.numerics.compare import compare
-from cinnbisect.numerics.rounding import Replays, epsilon, nudged, weigh
-from cinnbisect.probe.predictor import Case, Prediction, PredictorWorker
+from cinnbisect.probe.model_files import with_parameters
+from cinnbisect.probe.predictor import Case, Prediction, PredictorWorker, as_copy
 from cinnbisect.report import wording
 from cinnbisect.search.journal import TrialOutcome, crash_cause
 
-# To see how far rounding alone moves the outputs, the inputs are moved by these multiples of a rounding
-# error. The larger ones cross any near tie, as in a top-k, that another order of summation could cross.
-NUDGES = (1, -1, 16, -16)
-HALF_PRECISION_NUDGES = (1, -1)  # one rounding error is already up to 0.8%
+# Nothing can look inside a Predictor for a second opinion. So an output that is within the tolerance is wrong
+# only if it is off by this many times what rounding explains.
+PLAIN_EXCESS = 10
 _HALF_PRECISIONS = {"Half": "float16", "Bfloat16": "bfloat16"}  # by their names in `Config.Precision`
 
 
 class Answer(Struct):
-    """``unknown`` means that the unoptimised Predictor failed, so there was nothing to compare with."""
+    """``unknown`` means that there was nothing to compare with, as when the unoptimised Predictor fails."""
 
     outcome: Literal["agrees", "differs", "crashes", "unknown"]
     shows_finding: bool | None = None  # None where there is no finding, or the outputs cannot tell
@@ -36,14 +38,21 @@ class Answer(Struct):
     output: str = ""
     comparison: Comparison | None = None
     detail: str = ""
-    text: str = ""
+    text: str = ""  # all of this in words
     rounded: bool = False  # an output is past the tolerance, but moving the inputs by rounding does as much
+
+    def __post_init__(self) -> None:
+        self.text = self.text or self._describe()
+
+    def replace(self, **changes: Any) -> Answer:
+        fields: dict[str, Any] = {**msgspec.structs.asdict(self), "text": "", **changes}
+        return Answer(**fields)
 
     @property
     def is_wrong(self) -> bool:
         return self.outcome in ("differs", "crashes")
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         when = f" at call {self.call}" if self.call else ""
         if self.comparison is not None:
             how = f"{self.output}, {wording.difference(self.comparison)}"
@@ -60,7 +69,7 @@ class Answer(Struct):
         if self.outcome == "agrees":
             return TrialOutcome("good")
         same = self.outcome == sought.outcome and crash_cause(self.detail) == crash_cause(sought.detail)
-        return TrialOutcome("bad" if same else "cannot tell", text=self.describe())
+        return TrialOutcome("bad" if same else "cannot tell", text=self.text)
 
 
 def half_precision(settings: Sequence[Setting]) -> str:
@@ -80,9 +89,20 @@ class PredictorJudge:
         half = half_precision(case.settings)
         if half and tolerance.rtol is None:  # the outputs are float32, but were not computed so
             self.tolerance = Tolerance(DEFAULT_RTOL[half], tolerance.atol)
-        dtypes = {value.type.dtype for value in case.model.program.values.values() if value.type}
-        self._narrow = bool(half or dtypes & set(_HALF_PRECISIONS.values()))
-        self._epsilon = epsilon(name for name in {half or "float32", *dtypes} if "float8" not in name)
+        self._epsilon = machine_epsilon(half) if half else 0.0
+        self._experiments: dict[int, Experiments] = {}  # by call
+
+    def of(self, case: Case) -> PredictorJudge:
+        return PredictorJudge(self.worker, case, self.tolerance)
+
+    def with_settings(self, settings: Sequence[Setting]) -> PredictorJudge:
+        """The new judge shares what is known of the unoptimised Predictor."""
+        other = copy.copy(self)
+        other.case, other.reference = self.case.replace(settings=settings), self.reference
+        return other
+
+    def adding(self, settings: Sequence[Setting]) -> PredictorJudge:
+        return self.with_settings([*self.case.settings, *settings])
 
     @functools.cached_property
     def reference(self) -> Prediction:
@@ -93,50 +113,57 @@ class PredictorJudge:
 
     def trial(self, settings: Sequence[Setting]) -> Answer:
         """Judge a new Predictor that has these settings, in place of the case's."""
-        if self.reference.failure:
-            return Answer("unknown", detail=self.reference.failure)
-        return self.answer(self.worker.predict(self.case, settings))
+        return self.answer(
+            Prediction([]) if self.reference.failure else self.worker.predict(self.case, settings)
+        )
 
     def answer(self, found: Prediction) -> Answer:
         if self.reference.failure:
-            return Answer("unknown", detail=self.reference.failure)
-        compared, rounded = len(found.outputs), False
+            return Answer("unknown", detail=f"the unoptimised one fails, with {self.reference.failure}")
+        compared, rounded, all_nan = len(found.outputs), False, False
         for call, outputs in enumerate(found.outputs):
-            for number, name in enumerate(self.case.model.program.outputs):
-                seen = compare(self.reference.outputs[call][number], outputs[number], self.tolerance)
-                if not seen.agrees and not self._is_rounding(call, number, outputs[number]):
-                    return Answer("differs", calls=compared, call=call, output=name, comparison=seen)
-                rounded |= not seen.agrees
-        if not found.failure:
-            return Answer("agrees", calls=compared, rounded=rounded)
-        if found.interrupted:
-            return Answer("unknown", calls=compared, detail=found.failure)
-        return Answer("crashes", calls=compared, call=compared, detail=found.failure)
+            pairs = zip(self.case.model.program.outputs, self.reference.outputs[call], outputs)
+            seen = {name: compare(expected, actual, self.tolerance) for name, expected, actual in pairs}
+            if not all(comparison.identical for comparison in seen.values()):
+                for name, comparison in self._wrong_outputs(call, outputs, seen):
+                    return Answer("differs", calls=compared, call=call, output=name, comparison=comparison)
+            rounded |= not all(comparison.agrees for comparison in seen.values())
+            all_nan |= all(0 < each.base_nan == math.prod(each.shape) for each in seen.values())
+        if found.failure and not found.interrupted:
+            return Answer("crashes", calls=compared, call=compared, detail=found.failure)
+        if found.failure or all_nan:
+            why = found.failure or "the outputs of a call are all NaN, unoptimised too. Give it other inputs"
+            return Answer("unknown", calls=compared, detail=why)
+        return Answer("agrees", calls=compared, rounded=rounded)
 
-    def _is_rounding(self, call: int, number: int, found: Tensor) -> bool:
-        expected = self.reference.outputs[call][number]
-        moved = [sample.outputs[call][number] for sample in self._on_nudged_inputs]
-        if any(compare(tensor, found, self.tolerance).agrees for tensor in moved):
-            return True  # this alone can excuse another shape, such as one more detected box
-        if (expected.dtype, expected.shape) != (found.dtype, found.shape):
-            return False
-        alike = [tensor for tensor in moved if tensor.shape == expected.shape]
-        return weigh(Replays(found, expected, None, alike, self._epsilon), self.tolerance) is None
+    def _wrong_outputs(
+        self, call: int, outputs: Sequence[Tensor], seen: dict[str, Comparison]
+    ) -> Iterator[tuple[str, Comparison]]:
+        for name, difference in self._rule(call).unexplained(self._by_name(outputs)).items():
+            if not seen[name].agrees:
+                yield name, seen[name]
+            elif PLAIN_EXCESS < difference.excess < math.inf:  # describe it by a tolerance that it breaks
+                number, tighter = list(seen).index(name), Tolerance(seen[name].error / PLAIN_EXCESS)
+                yield name, compare(self.reference.outputs[call][number], outputs[number], tighter)
 
-    @functools.cached_property
-    def _on_nudged_inputs(self) -> list[Prediction]:
-        samples = []
-        for size in HALF_PRECISION_NUDGES if self._narrow else NUDGES:
-            step = size * self._epsilon
-            calls = [
-                {name: _nudged(array, step) for name, array in feeds.items()} for feeds in self.case.calls
-            ]
-            samples.append(self.worker.predict(self.case.replace(calls=calls), self.case.reference))
-        return [sample for sample in samples if not sample.failure]
+    def _by_name(self, outputs: Sequence[Tensor]) -> Results:
+        return {name: as_copy(t.array()) for name, t in zip(self.case.model.program.outputs, outputs)}
 
+    def _rule(self, call: int) -> Experiments:
+        if call not in self._experiments:
+            dtypes = {value.type.dtype for value in self.case.model.program.values.values() if value.type}
+            half = bool(self._epsilon or dtypes & set(_HALF_PRECISIONS.values()))
+            expected, run = self._by_name(self.reference.outputs[call]), functools.partial(self._rerun, call)
+            self._experiments[call] = Experiments(expected, run, self.tolerance, half=half, thrifty=True)
+        return self._experiments[call]
 
-def _nudged(array: Array, step: float) -> Array:
-    """Whole numbers stay, since they may be sizes or masks: an image's height of 640 must not become 639."""
-    if not is_inexact(array.dtype.name):
-        return array
-    return np.where(array == np.round(array), array, nudged(ArrayTensor(array), step, wide=False).array())
+    def _rerun(self, call: int, nudge: Nudge) -> Results:
+        """The weights move too, as under the watch. A language model's inputs are all integers."""
+
+        def moved(array: Array) -> Array:
+            return nudge(as_copy(array), self._epsilon)[0].view(array.dtype)
+
+        feeds = {name: moved(array) for name, array in self.case.calls[call].items()}
+        model = with_parameters(self.case.model, moved, self.worker.scratch / "moved.pdiparams")
+        found = self.worker.predict(self.case.replace(model=model, calls=[feeds]), self.case.reference)
+        return self._by_name(found.outputs[0]) if found.outputs else {}

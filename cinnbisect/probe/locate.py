@@ -6,26 +6,38 @@ ops as a model, feeds it the values that the unoptimised Predictor computes, and
 
 from __future__ import annotations
 
-import re
+import functools
 import shutil
 import time
+from pathlib import Path
+
+from msgspec import Struct
 
 from cinnbisect.agent.common import minimize
 from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Oracle, smallest_subset
-from cinnbisect.agent.common.predictor_config import Setting
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Graph
 from cinnbisect.model.tensor import Array
+from cinnbisect.probe import graphs
 from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.model_cuts import ModelCutter
 from cinnbisect.probe.model_files import SavedModel
-from cinnbisect.probe.predictor import Case
+from cinnbisect.probe.predictor import Case, Prediction
 from cinnbisect.report import wording
 from cinnbisect.runner.launch import Progress
 
-# The last pass before the ops are lowered to kernels, after which the printed program no longer names them.
-_LAST_REWRITE = "replace_fetch_with_shadow_output_pass"
-_PRINTED_OP = re.compile(r'^ {4}\(.*?\) = "([\w.]+)"', re.MULTILINE)  # at the top level
-_NO_KERNEL = re.compile(r"builtin\..*|.*\.(data|feed|fetch|full|full_int_array)")
+
+class Place(Struct):
+    """The fewest ops that were seen to show the fault, as a model of their own."""
+
+    ops: list[str]
+    ids: list[int]  # of each op's first result, in the model's JSON
+    parts: dict[str, list[int]]  # the ids that the ops read and compute, and that of the wrong output
+    kernels: list[str]  # what the guilty passes make of the ops
+    layer: str
+    answer: Answer
+    minimal: bool  # otherwise time ran out
+    overwrite: str = ""  # which op overwrites which value, for a fault of that kind
 
 
 class ModelShrinker:
@@ -33,48 +45,71 @@ class ModelShrinker:
 
     def __init__(self, judge: PredictorJudge, answer: Answer, flaky: bool, progress: Progress) -> None:
         self.judge, self.answer, self._flaky, self._progress = judge, answer, flaky, progress
-        self.cutter = ModelCutter(judge.case.model)
-        self._start = judge, self.cutter  # before any op was dropped
+        self.found = Prediction([])  # what the wrong Predictor gave for that case
+        self.kernels: Graph | None = None  # set by `place`
         self.finished = True
+        self._start = judge  # before any op was dropped
         self._deadline = float("inf")
         self._values: dict[int, list[Array]] = {}  # by id: what the unoptimised Predictor gave in each call
+
+    @functools.cached_property
+    def cutter(self) -> ModelCutter:
+        return ModelCutter(self.judge.case.model)
 
     def run(self, seconds: float = float("inf")) -> None:
         self._deadline = time.monotonic() + seconds
         case, call = self.judge.case, self.answer.call or 0
-        for calls in (case.calls[call : call + 1], case.calls[: call + 1]):
-            if len(calls) < len(case.calls) and self._accept(case.replace(calls=calls)):
-                break
-        self._start = self.judge, self.cutter
-        if self.cutter.ops:
+        if not self._accept(case.replace(calls=case.calls[call : call + 1])) and call:
+            self._accept(case.replace(calls=case.calls[: call + 1]))  # the fault needs the calls before
+        self._start = self.judge
+        if not case.model.is_old and self.cutter.ops:
             smallest_subset(self.cutter.ops, Oracle(self._try_ops))
 
-    def find_overwrite(self) -> str:
+    def place(self, may_overwrite: bool) -> Place | None:
+        if self.judge.case.model.is_old:
+            return None
+        overwrite = self._find_overwrite() if may_overwrite and self.finished else ""
+        ids, program = list(self.cutter.ops), self.judge.case.model.program
+        values = [program.values[number] for number in ids]
+        parts = {
+            "reads": [number for number, value in program.values.items() if value.name],
+            "computes": ids,
+            "wrong": [number for name, number in program.outputs.items() if name == self.answer.output],
+        }
+        self.kernels = graphs.kernels_of(self.judge.predict([graphs.PRINT_KERNELS]).log, program)
+        kernels = [node.name for node in self.kernels.nodes if node.kind != "constant"]
+        layer = next((value.layer for value in values if value.layer.strip("/")), "")
+        return Place(
+            [v.op for v in values], ids, parts, kernels, layer, self.answer, self.finished, overwrite
+        )
+
+    def without(self, op: str) -> PredictorJudge | None:
+        """Return the judge of a model that lacks every op of one name, and is fed their results."""
+        values = self.judge.case.model.program.values
+        case = self._cut(tuple(n for n in self.cutter.ops if values[n].op != op), self._new_directory())
+        return None if case is None else self.judge.of(case)
+
+    def _find_overwrite(self) -> str:
         """Describe an op that damages a value which it has no part in computing, if the cut has one.
 
         The cut then gets back the op that reads the value next, since that is where the model goes wrong.
         """
-        values, ops = self.cutter.model.program.values, self.cutter.ops
-        value = self.cutter.model.program.outputs.get(self.answer.output)
-        if value is None or not self.finished:
+        program, ops = self.judge.case.model.program, self.cutter.ops
+        value = program.outputs.get(self.answer.output)
+        bystanders = [] if value is None else [op for op in ops if op not in self.cutter.makers_of(value)]
+        if value is None or not bystanders:
             return ""
-        bystanders = [op for op in ops if op not in self.cutter.makers_of(value)]
-        if not bystanders:
-            return ""
-        text = f"{wording.op_chain([values[bystanders[-1]].op])} overwrites the value {value}"
-        smallest, (self.judge, self.cutter) = (self.judge, self.cutter), self._start
-        self._values = {}
+        text = f"{wording.op_chain([program.values[bystanders[-1]].op])} overwrites the value {value}"
+        smallest = self.judge
+        self._move_to(self._start)
         readers = [op for op in self.cutter.readers_of(value) if op not in ops][:1]
         names = [self.cutter.model.program.values[op].op for op in readers]
         if not readers or self._try_ops((*ops, *readers)) != "bad":
-            self.judge, self.cutter = smallest
+            self._move_to(smallest)
         return f"{text}, which {wording.op_chain(names)} reads" if readers else text
 
-    def kernels(self) -> list[str]:
-        """Return the ops that the passes leave, as the Predictor prints them."""
-        log = self.judge.predict([Setting("switch_ir_debug", [True, [_LAST_REWRITE]])]).log
-        names = _PRINTED_OP.findall(log.partition(f"after {_LAST_REWRITE}")[2])
-        return [name for name in names if not _NO_KERNEL.fullmatch(name)]
+    def _new_directory(self) -> Path:
+        return self.judge.worker.scratch / f"cut-{time.monotonic_ns()}"
 
     def _try_ops(self, ops: Choice) -> minimize.Answer:
         """A cut that cannot be run counts as good, like any other that does not show the fault."""
@@ -82,29 +117,29 @@ class ModelShrinker:
             self.finished = False
             return "good"
         self._progress(f"cutting the model down: {wording.plural(len(self.cutter.ops), 'op')} left")
-        directory = self.judge.worker.scratch / f"cut-{time.monotonic_ns()}"
+        case = self._cut(ops, directory := self._new_directory())
+        if case is not None and self._accept(case):
+            return "bad"
+        shutil.rmtree(directory, ignore_errors=True)
+        return "good"
+
+    def _cut(self, ops: Choice, directory: Path) -> Case | None:
+        """Save some ops as a model, and feed it what they read in the model that they were cut from."""
+        whole = self.judge.case
         try:
             model = self.cutter.cut(ops, directory)
-            case = None if model is None else self._case_of(model)
+            if model is None:
+                return None
+            inner = {
+                value.name: number
+                for number, value in model.program.values.items()
+                if value.name in model.program.inputs and value.name not in whole.model.program.inputs
+            }
+            missing = [number for number in inner.values() if number not in self._values]
+            source = self.cutter.computing(missing, self.judge.worker.scratch / "values") if missing else None
         except InputError:  # the reader refuses this cut as a model
-            case = None
-        if case is None or not self._accept(case):
-            shutil.rmtree(directory, ignore_errors=True)
-            return "good"
-        self.cutter = ModelCutter(case.model)
-        return "bad"
-
-    def _case_of(self, model: SavedModel) -> Case | None:
-        """Feed a cut what its ops read in the model that it was cut from."""
-        whole = self.judge.case
-        values = model.program.values
-        inner = {
-            value.name: number
-            for number, value in values.items()
-            if value.name in model.program.inputs and value.name not in whole.model.program.inputs
-        }
-        if missing := [number for number in inner.values() if number not in self._values]:
-            source = self.cutter.computing(missing, self.judge.worker.scratch / "values")
+            return None
+        if source is not None:
             found = self.judge.worker.predict(_fed(whole, source, {}), whole.reference)
             if found.failure:
                 return None
@@ -112,13 +147,18 @@ class ModelShrinker:
         return _fed(whole, model, {name: self._values[number] for name, number in inner.items()})
 
     def _accept(self, case: Case) -> bool:
-        judge = PredictorJudge(self.judge.worker, case, self.judge.tolerance)
-        for _ in range(FLAKY_RUNS if self._flaky else 1):
-            answer = judge.trial(case.settings)
-            if answer.as_trial_of(self.answer).answer == "bad":
-                self.judge, self.answer, self._values = judge, answer, {}
+        judge = self.judge.of(case)
+        for _ in range(0 if judge.reference.failure else FLAKY_RUNS if self._flaky else 1):
+            found = judge.predict()
+            if (answer := judge.answer(found)).as_trial_of(self.answer).answer == "bad":
+                self.answer, self.found = answer, found
+                self._move_to(judge)
                 return True
         return False
+
+    def _move_to(self, judge: PredictorJudge) -> None:
+        self.judge, self._values = judge, {}
+        vars(self).pop("cutter", None)
 
 
 def _fed(whole: Case, model: SavedModel, inner: dict[str, list[Array]]) -> Case:

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
+import struct
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinnbisect.agent.common.predictor_config import PROGRAM
-from cinnbisect.formats.foreign.paddle_tensor import read_tensors
+from cinnbisect.agent.common.predictor_config import OLD_PROGRAM, PROGRAM
+from cinnbisect.formats.foreign.paddle_tensor import DTYPE_CODES, FileTensor, read_tensors
+from cinnbisect.formats.foreign.pdmodel import read_old_model
 from cinnbisect.formats.foreign.pir_json import PirModel, read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
+from cinnbisect.model.tensor import Array
 from cinnbisect.numerics.compare import type_name
 from cinnbisect.report.wording import listed, plural
 
 _SUFFIXES = (".json", ".pdiparams", ".pdmodel")
+_SMALL_PARAMETER = 1 << 18  # elements; changing the larger ones too would take seconds
 
 
 @dataclass
 class SavedModel:
-    path: Path  # the .json
+    path: Path  # the .json or the .pdmodel
     parameters: Path | None  # the .pdiparams, for a model that needs one
     program: PirModel
+
+    @property
+    def is_old(self) -> bool:
+        """A Predictor runs Paddle 2's format with other passes and kernels, so it is never converted."""
+        return self.path.suffix == ".pdmodel"
 
     @property
     def files(self) -> list[Path]:
@@ -39,38 +50,68 @@ def is_model(path: Path) -> bool:
 
 
 def open_model(given: Path) -> SavedModel:
-    """``given`` is the .json, its prefix or its directory."""
+    """``given`` is the .json or the .pdmodel, its prefix or its directory."""
     path = _locate(given)
-    program = read_model(path)
+    is_old = path.suffix == ".pdmodel"
+    program = read_old_model(path) if is_old else read_model(path)
     if not program.parameters:
         return SavedModel(path, None, program)
     parameters = path.with_suffix(".pdiparams")
-    _check_parameters(parameters, path, program.parameters)
+    if not parameters.exists():
+        raise InputError(
+            f"{path} needs {plural(len(program.parameters), 'parameter')}, but {parameters} is missing. "
+            "Put the .pdiparams that was saved with it there."
+        )
+    # Paddle 2's loader goes by the stored types alone, and its tools did not keep the declared ones true.
+    _check_parameters(parameters, path, program.parameters, with_types=not is_old)
     return SavedModel(path, parameters, program)
 
 
 def checked_copy(model: SavedModel, directory: Path) -> SavedModel:
-    """Paddle's reader trusts its file, so it is given only what ``read_model`` has checked."""
+    """Paddle's reader trusts its file, so it is given only the bytes that were checked."""
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / PROGRAM).write_bytes(model.program.text)
-    return SavedModel(directory / PROGRAM, model.parameters, model.program)
+    path = directory / (OLD_PROGRAM if model.is_old else PROGRAM)
+    path.write_bytes(model.program.text)
+    return SavedModel(path, model.parameters, model.program)
+
+
+def with_parameters(model: SavedModel, change: Callable[[Array], Array], path: Path) -> SavedModel:
+    """Return the model with its smaller parameters changed, in a copy of their file at ``path``."""
+    if model.parameters is None:
+        return model
+    with open(shutil.copyfile(model.parameters, path), "r+b") as file:
+        for tensor in read_tensors(model.parameters):
+            if isinstance(tensor, FileTensor) and tensor.size <= _SMALL_PARAMETER:
+                file.seek(tensor.offset)
+                file.write(change(tensor.array()).tobytes())
+    return SavedModel(model.path, path, model.program)
+
+
+def write_parameters(arrays: Iterable[Array], path: Path) -> None:
+    """Write a ``.pdiparams``, in the format that ``paddle_tensor`` reads."""
+    codes = {dtype: code for code, dtype in DTYPE_CODES.items()}
+    with open(path, "wb") as file:
+        for array in arrays:
+            descriptor = bytearray()
+            for number in (8, codes[array.dtype.name], *(n for size in array.shape for n in (16, size))):
+                while number >= 0x80:
+                    descriptor.append(number & 0x7F | 0x80)
+                    number >>= 7
+                descriptor.append(number)
+            file.write(struct.pack("<IQIi", 0, 0, 0, len(descriptor)) + descriptor + array.tobytes())
 
 
 def _locate(given: Path) -> Path:
-    if os.path.isdir(given) and not os.path.isfile(f"{given}.json"):
-        return _in_directory(given)
-    if given.suffix == ".pdmodel" and os.path.isfile(given):
-        raise _too_old(given)
     if os.path.isfile(given) and given.suffix != ".pdiparams":
         return given
     prefix = given.with_suffix("") if given.suffix in _SUFFIXES else given
-    if os.path.isfile(f"{prefix}.json"):
-        return Path(f"{prefix}.json")
-    if os.path.isfile(f"{prefix}.pdmodel"):
-        raise _too_old(Path(f"{prefix}.pdmodel"))
-    raise InputError(
-        f"there is no file {prefix}.json. Give a model's .json file, its prefix or its directory."
-    )
+    for path in (f"{prefix}.json", f"{prefix}.pdmodel"):
+        if os.path.isfile(path) and given.suffix not in (".json", ".pdmodel"):
+            return Path(path)
+    if os.path.isdir(given):
+        return _in_directory(given)
+    missing = given if given.suffix == ".pdmodel" else f"{prefix}.json"
+    raise InputError(f"there is no file {missing}. Give a model's .json file, its prefix or its directory.")
 
 
 def _in_directory(directory: Path) -> Path:
@@ -78,45 +119,24 @@ def _in_directory(directory: Path) -> Path:
     files = sorted(path for path in directory.glob("*.json") if path.is_file())
     paired = [path for path in files if path.with_suffix(".pdiparams").exists()]
     usual = [path for path in files if path.name == "inference.json"]
-    old = sorted([*directory.glob("*.pdmodel"), *directory.glob("__model__")])
-    if old and not paired and not usual:
-        raise _too_old(old[0])
-    found = paired or usual or files
+    found = paired or usual or sorted(directory.glob("*.pdmodel")) or files
     if not found:
-        raise InputError(f"{directory} holds no .json file. Give the directory that paddle.jit.save wrote.")
+        raise InputError(
+            f"{directory} holds no .json file and no .pdmodel. Give the directory that paddle.jit.save wrote."
+        )
     if len(found) > 1:
         raise InputError(f"{directory} holds several models: {listed([p.name for p in found])}. Name one.")
     return found[0]
 
 
-def _too_old(path: Path) -> InputError:
-    if path.with_suffix(".json").is_file():
-        return InputError(f"{path} is in Paddle 2's format. Give {path.with_suffix('.json')} instead.")
-    return InputError(
-        f"{path} is in Paddle 2's format, not PIR. Export the model again with paddle.jit.save on Paddle 3, "
-        f"or convert it there, with OLD as {path.with_suffix('')}:\n"
-        "  import paddle\n"
-        "  paddle.enable_static()\n"
-        "  executor = paddle.static.Executor(paddle.CPUPlace())\n"
-        "  with paddle.pir_utils.OldIrGuard():\n"
-        "      old, _, _ = paddle.static.load_inference_model(OLD, executor)\n"
-        "  paddle.base.core.serialize_pir_program(paddle.pir.translate_to_pir(old.desc), OLD + '.json')"
-    )
-
-
-def _check_parameters(path: Path, model: Path, declared: dict[str, Value]) -> None:
+def _check_parameters(path: Path, model: Path, declared: dict[str, Value], with_types: bool) -> None:
     """The file stores no names, only tensors in the order of their names, so count and types are checked."""
-    if not path.exists():
-        raise InputError(
-            f"{model} needs {plural(len(declared), 'parameter')}, but {path} is missing. "
-            "Put the .pdiparams that was saved with it there."
-        )
     tensors, advice = read_tensors(path), "Use the .pdiparams that was saved with it."
     if len(tensors) != len(declared):
         raise InputError(
             f"{model} needs {plural(len(declared), 'parameter')}, but {path} holds {len(tensors)}. {advice}"
         )
-    for name, tensor in zip(sorted(declared), tensors):
+    for name, tensor in zip(sorted(declared), tensors if with_types else ()):
         wanted = declared[name]
         scalar = tensor.size == math.prod(wanted.shape) == 1  # Paddle 2 saved these with one dimension
         if tensor.dtype != wanted.dtype or not (scalar or fits(tensor.shape, wanted.shape)):

@@ -1,21 +1,18 @@
-"""Search a wrong Predictor's own pass list, with ``config.delete_pass``, for the cause and for a cure."""
+"""Search a wrong Predictor's own pass list, with ``config.delete_pass``, for a fault's cause and its cure."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Needed, Oracle, needed_steps
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Oracle, needed_steps, smallest_cure
 from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
 from cinnbisect.probe.judge import Answer, PredictorJudge
-from cinnbisect.probe.predictor import Prediction, deleting
-from cinnbisect.search.journal import Journal, TrialOutcome
+from cinnbisect.probe.predictor import PLACEMENT, Prediction, deleting
+from cinnbisect.search.journal import Journal, TrialOutcome, digest
 
 CURE_RUNS = 2  # a fault that reads stale memory can hide once, so a cure must hold in a second Predictor
-# Deleting this takes every remaining op away from oneDNN, which costs more speed than any other pass.
-_COSTLIEST = "onednn_placement_pass"
 
 
 class Cause(Struct):
@@ -23,8 +20,7 @@ class Cause(Struct):
     passes: list[str] = []  # a minimal set of them that shows the fault, in their order
     unsure: list[str] = []  # without one of these, the Predictor failed in another way
     flaky: bool = False
-    delete_passes: list[str] = []  # with these deleted, the Predictor was right
-    other_cure: str = ""  # a change of settings that made it right, where deleting passes does not
+    delete_passes: list[str] = []  # those of `passes` that were deleted to get past this fault
 
     @property
     def innocent(self) -> list[str]:
@@ -32,22 +28,33 @@ class Cause(Struct):
 
 
 class PassSearch:
-    def __init__(
-        self, judge: PredictorJudge, first: Prediction, sought: Answer, journal: Journal, key: str
-    ) -> None:
-        """``first`` is the wrong Predictor. ``key`` tells this model's trials from others in the journal."""
-        self._judge, self._sought, self._journal, self._key = judge, sought, journal, key
-        self._names = self._deletable(self._complete_list(first))
-        self._shows = Oracle(lambda kept: self._trial_without(self._others(kept)).answer)
+    """``sought`` is the fault, as ``judge`` saw it."""
 
-    def run(self) -> Cause:
-        needed = self._needed()
-        cause = Cause(self._names, self._named(needed.steps), self._named(needed.unsure), self._shows.flaky)
-        cause.delete_passes = self._passes_to_delete(cause.passes)
-        if not cause.delete_passes:
-            cures = (text for text, settings in self._other_settings() if self._cures(settings, text))
-            cause.other_cure = next(cures, "")
-        return cause
+    def __init__(self, judge: PredictorJudge, sought: Answer, journal: Journal) -> None:
+        self._judge, self._sought, self._journal = judge, sought, journal
+        self._flaky = False
+
+    def cause(self, wrong: Prediction) -> Cause:
+        names = self._deletable(self._complete_list(wrong))
+
+        def trial(kept: Choice) -> TrialOutcome:
+            others = deleting(name for position, name in enumerate(names) if position not in kept)
+            label = f"{len(kept)} of {len(names)} passes"
+            return self._trial(self._judge, [*self._judge.case.settings, *others], label)
+
+        shows, everything = Oracle(lambda kept: trial(kept).answer), tuple(range(len(names)))
+        if not names or shows(()) == "bad":
+            return Cause(names)
+        shows.note(everything, "bad")
+        shows.again(everything)  # to learn whether the fault comes and goes
+        # Most of the list is fusions, and any of several may only serve to bring a oneDNN kernel in. A
+        # fault that needs none of them has a simpler explanation.
+        unfused = tuple(n for n in everything if not names[n].endswith("_fuse_pass"))
+        suspects = unfused if shows(unfused) == "bad" else everything
+        needed = needed_steps(len(suspects), Oracle(lambda some: shows(tuple(suspects[n] for n in some))))
+        guilty, unsure = ([names[suspects[n]] for n in part] for part in (needed.steps, needed.unsure))
+        self._flaky = shows.flaky
+        return Cause(names, guilty, unsure, shows.flaky)
 
     def _complete_list(self, found: Prediction) -> list[str]:
         """A pass that crashes ends the log. The passes after it show once it is deleted."""
@@ -67,67 +74,42 @@ class PassSearch:
             left = self._judge.predict(deleting(names.values())).passes
         return [obeyed for name, obeyed in names.items() if name not in left]
 
-    def _named(self, choice: Choice) -> list[str]:
-        return [self._names[position] for position in choice]
+    def _trial(self, judge: PredictorJudge, settings: Sequence[Setting], label: str) -> TrialOutcome:
+        key = f"{digest(judge.case.model.program.text.hex(), ())} {settings}"
+        return self._journal.run(
+            "predictor", key, label, lambda: judge.trial(settings).as_trial_of(self._sought)
+        )
 
-    def _others(self, kept: Choice) -> list[str]:
-        return [name for position, name in enumerate(self._names) if position not in kept]
+    def _is_right(self, judge: PredictorJudge, settings: Sequence[Setting], label: str) -> bool:
+        runs = FLAKY_RUNS if self._flaky else CURE_RUNS
+        return all(self._trial(judge, settings, label).answer == "good" for _ in range(runs))
 
-    def _trial_without(self, passes: list[str]) -> TrialOutcome:
-        label = f"{len(self._names) - len(passes)} of {len(self._names)} passes"
-        return self._trial([*self._judge.case.settings, *deleting(passes)], label)
+    def cure(self, judge: PredictorJudge, passes: Sequence[str]) -> list[str]:
+        """Return the fewest of some passes without which ``judge``'s model is right, or none."""
 
-    def _trial(self, settings: Sequence[Setting], label: str) -> TrialOutcome:
-        def trial() -> TrialOutcome:
-            return self._judge.trial(settings).as_trial_of(self._sought)
+        def cures(deleted: tuple[str, ...]) -> bool:
+            label = f"without {deleted[0] if len(deleted) == 1 else f'{len(deleted)} passes'}"
+            return self._is_right(judge, [*judge.case.settings, *deleting(deleted)], label)
 
-        return self._journal.run("predictor", f"{self._key} {settings}", label, trial)
+        order = best_to_delete(passes)
+        deleted = smallest_cure(order, cures, likely=[[name] for name in order]).items or ()
+        return [name for name in passes if name in deleted]
 
-    def _needed(self) -> Needed:
-        if not self._names or self._shows(()) == "bad":
-            return Needed((), ())
-        suspects = tuple(range(len(self._names)))
-        self._shows.note(suspects, "bad")
-        self._shows.again(suspects)  # to learn whether the fault comes and goes
-        # Most of the list is fusions, and any of several may only serve to bring a oneDNN kernel in. A
-        # fault that needs none of them has a simpler explanation.
-        unfused = tuple(n for n in suspects if not self._names[n].endswith("_fuse_pass"))
-        suspects = unfused if self._shows(unfused) == "bad" else suspects
-        within = Oracle(lambda choice: self._shows(tuple(suspects[n] for n in choice)))
-        found = needed_steps(len(suspects), within)
-        return Needed(*(tuple(suspects[n] for n in part) for part in (found.steps, found.unsure)))
+    def other_cure(self) -> str:
+        """Return a change of settings that makes the Predictor right, in words for the user."""
+        settings, plain = self._judge.case.settings, Setting("disable_mkldnn")
+        changes = {
+            f"leave out {setting.as_python()}": [other for other in settings if other != setting]
+            for setting in reversed(settings)
+            if setting.method not in (*DEVICE_METHODS, "delete_pass")
+        }
+        changes[plain.as_python()] = [*settings, plain]
+        return next((text for text, new in changes.items() if self._is_right(self._judge, new, text)), "")
 
-    def _cures(self, settings: Sequence[Setting], label: str) -> bool:
-        runs = FLAKY_RUNS if self._shows.flaky else CURE_RUNS
-        return all(self._trial(settings, label).answer == "good" for _ in range(runs))
 
-    def _passes_to_delete(self, guilty: list[str]) -> list[str]:
-        """Deleting a guilty pass may not cure: another may do the same harm, or need the deleted one."""
-
-        @functools.cache
-        def cures(*passes: str) -> bool:
-            label = f"without {passes[0] if len(passes) == 1 else f'{len(passes)} passes'}"
-            return self._cures([*self._judge.case.settings, *deleting(passes)], label)
-
-        # The last guilty pass does the harm, and the others prepare for it, so it is tried first.
-        for name in sorted(guilty, key=lambda name: (name == _COSTLIEST, -guilty.index(name))):
-            if cures(name):
-                return [name]
-        if not guilty or not cures(*self._names):
-            return []
-        # The search prefers early items, and keeps what is "bad". Here that stands for a deletion that cures.
-        order = sorted(self._names, key=lambda name: name == _COSTLIEST)
-        curing = Oracle(lambda deleted: "bad" if cures(*(order[n] for n in deleted)) else "good")
-        deleted = {order[n] for n in needed_steps(len(order), curing).steps}
-        return [name for name in self._names if name in deleted]
-
-    def _other_settings(self) -> Iterator[tuple[str, list[Setting]]]:
-        settings = list(self._judge.case.settings)
-        for setting in reversed(settings):
-            if setting.method not in (*DEVICE_METHODS, "delete_pass"):
-                yield f"leave out {setting.as_python()}", [other for other in settings if other != setting]
-        plain = Setting("disable_mkldnn")
-        yield plain.as_python(), [*settings, plain]
+def best_to_delete(passes: Sequence[str]) -> list[str]:
+    """The last guilty pass does the harm, and the others prepare for it. The placement costs most speed."""
+    return sorted(passes, key=lambda name: (name == PLACEMENT, -passes.index(name)))
 
 
 def _respelled(name: str) -> str:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from cinnbisect.agent.common import wire
+from cinnbisect.agent.common.agreement import Copy
 from cinnbisect.agent.common.error_text import error_line
-from cinnbisect.agent.common.predictor_config import DEVICE_METHODS, Setting
+from cinnbisect.agent.common.predictor_config import CINN_FLAG, DEVICE_METHODS, Setting
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor
 from cinnbisect.probe.model_files import SavedModel
 from cinnbisect.runner.entry_points import Entry
@@ -26,7 +27,14 @@ from cinnbisect.runner.worker import START_SECONDS, Reply, Worker
 Feeds = dict[str, Array]  # the inputs of one call, by name
 
 IN_PLACE = "inplace_pass"  # lets an op write its output over an input that nothing else needs
-_PASS_LINE = re.compile(r"--- Running PIR pass \[(\w+)\]")
+PLACEMENT = "onednn_placement_pass"  # hands every op that oneDNN has over to it
+UNOPTIMISED = (
+    Setting("switch_ir_optim", [False]),  # this stops only the passes of Paddle 2's format
+    Setting("set_optimization_level", [0]),
+    Setting("disable_mkldnn"),  # it is on by default
+    Setting("delete_pass", [IN_PLACE]),  # even level 0 runs it
+)
+_PASS_LINE = re.compile(r"--- Running P?IR pass \[(\w+)\]")
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -63,14 +71,7 @@ def unoptimised(settings: Sequence[Setting]) -> list[Setting]:
         for s in settings
         if s.method in DEVICE_METHODS
     ]
-    # `switch_ir_optim(False)` leaves the PIR passes on, oneDNN is on by default, and even level 0 runs
-    # the in-place pass.
-    return [
-        *device,
-        Setting("set_optimization_level", [0]),
-        Setting("disable_mkldnn"),
-        *deleting([IN_PLACE]),
-    ]
+    return [*device, *UNOPTIMISED]
 
 
 @dataclass
@@ -90,8 +91,8 @@ class Prediction:
 class PredictorWorker:
     def __init__(self, python: str, variables: Mapping[str, str], timeout: float | None = None) -> None:
         self.python, self.variables, self._timeout = python, dict(variables), timeout
-        # A Predictor turns CINN on for itself; the variable would do so for the unoptimised one too.
-        self.env = environment(variables) | {"FLAGS_use_cinn": "0"}
+        # The flag would turn CINN on in the unoptimised Predictor too. The other one has `enable_cinn`.
+        self.env = environment(variables) | {CINN_FLAG: "0"}
         self._worker = Worker(python, Entry.PREDICT, self.env)
         self._directory = tempfile.TemporaryDirectory(prefix="cinnbisect-")
         self.scratch = Path(self._directory.name)
@@ -166,3 +167,9 @@ def _failure(reply: Reply, limit: float) -> str:
 
 def as_tensors(arrays: wire.Arrays) -> dict[int, Tensor]:
     return {number: ArrayTensor(array.view(DTYPES[dtype])) for number, (array, dtype) in arrays.items()}
+
+
+def as_copy(array: Array) -> Copy:
+    """Return an array as the agent holds it. NumPy alone has neither bfloat16 nor float8."""
+    is_narrow = array.dtype.name.startswith(("bfloat", "float8"))
+    return array.view("uint16" if array.itemsize == 2 else "int8") if is_narrow else array, array.dtype.name

@@ -1,4 +1,4 @@
-"""The two recordings of a model, addressed by the ids in its JSON file."""
+"""The two recordings of a model, addressed by the ids in its JSON file, and held against the Predictor."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from cinnbisect.model.result import Finding, Group, Result
 from cinnbisect.model.run import Call
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare
+from cinnbisect.probe.judge import Answer
+from cinnbisect.probe.predictor import Prediction
 
 
 class Recorded:
@@ -28,12 +30,23 @@ class Recorded:
         self._numbers: dict[int, int] = {int(key): number for key, number in numbers.items()}
         self._ids = {number: key for key, number in reversed(self._numbers.items())}
 
-    def outputs(self) -> list[Tensor | None]:
-        """Return the compiled run's outputs."""
-        return _outputs(self._other)
+    def shows_in(self, answer: Answer, found: Prediction) -> tuple[bool | None, str]:
+        """Say whether the Predictor has the finding. Only the same wrong outputs prove it the same fault."""
+        wrong = _outputs(self._other)
+        if self._same(_outputs(self._base), wrong):
+            return (
+                None,
+                "the finding does not reach the outputs on these inputs, so the Predictor cannot show it",
+            )
+        if answer.outcome == "agrees":
+            return False, "the finding does not show there"
+        if self.step < len(found.outputs) and self._same(wrong, found.outputs[self.step]):
+            return True, "the finding shows there, with the same wrong outputs"
+        return None, "it is wrong there too, but in another way, so the cause may be another"
 
-    def base_outputs(self) -> list[Tensor | None]:
-        return _outputs(self._base)
+    def _same(self, left: Sequence[Tensor | None], right: Sequence[Tensor | None]) -> bool:
+        agreeing = (a and b and compare(a, b, self._result.tolerance).agrees for a, b in zip(left, right))
+        return len(left) == len(right) and all(agreeing)
 
     def ids_of(self, finding: Finding) -> dict[str, list[int]]:
         """Return the ids that a finding's ops read and compute, and that of its wrong output."""
@@ -79,3 +92,15 @@ class Recorded:
 def _outputs(call: Call) -> list[Tensor | None]:
     outputs = call.program.kernels.outputs
     return [call.tensors.get(value) for label, value in outputs.items() if label.startswith("output:")]
+
+
+def relate(answer: Answer, found: Prediction, result: Result, recorded: Recorded | None) -> Answer:
+    """Return the Predictor's answer, with what it says about the Executor's ``result``."""
+    if result.verdict == "crash" and answer.outcome != "unknown":
+        shows: bool | None = answer.outcome == "crashes"
+        relation = "it fails there too" if shows else "the crash does not show there"
+    elif result.findings and recorded is not None and answer.outcome in ("agrees", "differs"):
+        shows, relation = recorded.shows_in(answer, found)
+    else:
+        return answer
+    return answer.replace(shows_finding=shows, text=f"{relation}: {answer.text}")

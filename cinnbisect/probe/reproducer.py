@@ -18,7 +18,6 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InconclusiveError
 from cinnbisect.model.result import Result
 from cinnbisect.pipeline.out_dir import OutDir, claim
-from cinnbisect.probe.examination import Examination
 from cinnbisect.probe.inputs import read_inputs, write_inputs
 from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.locate import ModelShrinker
@@ -56,11 +55,9 @@ class PredictorFault(Struct):
     minimal: bool
 
 
-def keep_smallest(examination: Examination | None, out: OutDir) -> None:
+def keep_smallest(smallest: ModelShrinker, cause: Cause, advice: list[str], out: OutDir) -> None:
     """Save the case that ``reduce`` starts from, so that it needs neither the model nor the script."""
-    if examination is None or examination.smallest is None or examination.summary.cause is None:
-        return
-    smallest, directory = examination.smallest, out.renew(SMALLEST)
+    directory = out.renew(SMALLEST)
     judge, case = smallest.judge, smallest.judge.case
     _write_case(case, directory)
     fault = PredictorFault(
@@ -71,8 +68,8 @@ def keep_smallest(examination: Examination | None, out: OutDir) -> None:
         variables=judge.worker.variables,
         tolerance=judge.tolerance,
         answer=smallest.answer,
-        cause=examination.summary.cause,
-        advice=examination.summary.advice,
+        cause=cause,
+        advice=advice,
         minimal=smallest.finished,
     )
     run_files.write(directory / _FAULT, fault)

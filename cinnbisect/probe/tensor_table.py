@@ -67,7 +67,7 @@ def parse_ids(words: Sequence[str], model: SavedModel) -> list[int]:
 
 
 def tensor_rows(
-    ids: list[int], model: SavedModel, recorded: Recorded, env: Env, directory: Path, tolerance: Tolerance
+    ids: list[int], model: SavedModel, recorded: Recorded, env: Env, directory: Path
 ) -> tuple[list[Row], str]:
     """Return a row for each id, and a notice if a run that was needed for some of them failed.
 
@@ -81,7 +81,7 @@ def tensor_rows(
     rows = []
     for number in ids:
         row = Row(number, values[number].op, values[number].layer, rerun=number in missing)
-        _measure(row, *(pairs[number] or (base.get(number), other.get(number))), tolerance)
+        _measure(row, *(pairs[number] or (base.get(number), other.get(number))), env.tolerance)
         group = recorded.group_of(number) if row.rerun else None
         if row.agrees is None:
             row.note = (
@@ -106,12 +106,13 @@ def _rerun(
     launches = env.launch(env.base_profile.replace(env=variables), env.base_path), env.other_launch()
     with tempfile.TemporaryDirectory(prefix="cinnbisect-") as scratch:
         for number, launch in enumerate(launches):
-            request, target = Path(scratch, "ids.json"), Path(scratch, f"{number}.bin")
+            # What a launch writes outside its run directory is undone.
+            request, target = Path(scratch, "ids.json"), Path(scratch, str(number), "tensors.bin")
             request.write_text(str(ids))
             again = dataclasses.replace(
                 launch,
                 command=command_for(*driver(directory, str(request), str(target)), env.python),
-                directory=Path(scratch, str(number)),
+                directory=target.parent,
                 steps=((step, step),),
                 sibling=None,
                 keep=[],

@@ -26,12 +26,32 @@ class TwoScales(nn.Layer):
         return self.head(paddle.sin(h * 1.5))
 
 
-class TwoFaults(TwoScales):
-    """Besides, after a oneDNN scale the sine overwrites what the cosine reads. No one pass causes both."""
+class ThreeFaults(TwoScales):
+    """No one pass causes two of them.
+
+    After a oneDNN scale the sine overwrites what the cosine reads. And a matmul that takes in a transpose, a
+    reshape and an addition adds to the wrong elements.
+    """
 
     def forward(self, x):
         angle = x * 3.0
-        return super().forward(x), paddle.sin(angle) - paddle.cos(angle)
+        heads = paddle.tanh(x.tile([1, 6])).reshape([-1, 2, 3, 4])
+        mixed = paddle.matmul(paddle.cos(heads[..., :3]), heads).transpose([0, 2, 1, 3]).reshape([0, 0, 8])
+        return super().forward(x), paddle.sin(angle) - paddle.cos(angle), mixed + heads.reshape([-1, 3, 8])
+
+
+class TwoKernels(nn.Layer):
+    """One of oneDNN's kernels raises, and one ignores its threshold. Both need only the placement."""
+
+    def forward(self, x):
+        return F.interpolate(paddle.sin(x), scale_factor=2, mode="nearest"), Softplus()(x)
+
+
+class Softplus(nn.Layer):
+    """It is wrong only for inputs above the threshold."""
+
+    def forward(self, x):
+        return F.softplus(x, threshold=1)
 
 
 class Convs(nn.Layer):
@@ -61,7 +81,9 @@ def save_own(directory):
     image = [InputSpec([None, 3, None, None], "float32", "x")]
     models = {
         "two_scales": (TwoScales, [InputSpec([None, 4], "float32", "x")]),
-        "two_faults": (TwoFaults, [InputSpec([None, 4], "float32", "x")]),
+        "three_faults": (ThreeFaults, [InputSpec([None, 4], "float32", "x")]),
+        "two_kernels": (TwoKernels, image),
+        "softplus": (Softplus, [InputSpec([None, 4], "float32", "x")]),
         "convs": (lambda: Convs(F.relu), image),
         "leaky": (lambda: Convs(lambda h: F.leaky_relu(h, 0.1)), image),
         "text": (Text, [InputSpec([None, 5], "int64", "ids"), InputSpec([1], "bfloat16", "shift")]),
@@ -77,7 +99,10 @@ def save_own(directory):
         main, start = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, start):
             x = paddle.static.data("x", [None, 4])
-            y = paddle.static.nn.fc(x, 3, activation="relu")
+            h, y = paddle.static.nn.fc(x, 8), main.global_block().create_var(name="y", dtype="float32")
+            main.global_block().append_op(
+                type="softplus", inputs={"X": h}, outputs={"Out": y}, attrs={"threshold": 0.1}
+            )
         executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(start)
         paddle.static.save_inference_model(str(directory / "old/inference"), [x], [y], executor, program=main)

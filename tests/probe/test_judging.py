@@ -1,22 +1,21 @@
 """What is concluded from a Predictor's outputs, and the search of its passes, with a fake Predictor."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from cinnbisect.agent.common.predictor_config import Setting
-from cinnbisect.analysis.verdict import inconclusive
+from cinnbisect.agent.common.predictor_config import Facts, Setting
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Value
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import ArrayTensor
-from cinnbisect.probe.job import predictor_decides
+from cinnbisect.probe.deployed import predictor_decides
+from cinnbisect.probe.examination import check, search
 from cinnbisect.probe.judge import Answer, PredictorJudge
-from cinnbisect.probe.pass_search import Cause, PassSearch
+from cinnbisect.probe.kept_models import KeptModel
 from cinnbisect.probe.predictor import Case, Prediction, unoptimised
-from cinnbisect.probe.same_fault import relate
-from cinnbisect.runner.profiles import load_profile
 from cinnbisect.search.journal import Journal
 
 X = np.linspace(0.1, 0.9, 8, dtype="float32")
@@ -25,6 +24,8 @@ PASSES = ["act_fuse_pass", "fc_fuse_pass", "onednn_placement_pass", "cse_pass", 
 
 class FakeWorker:
     """``optimised`` gets the input and the passes that run, and returns the output or a failure's text."""
+
+    scratch = Path("unused")
 
     def __init__(self, optimised, plain):
         self.optimised, self.plain = optimised, plain
@@ -43,8 +44,10 @@ class FakeWorker:
 
 
 def judge_of(optimised, plain=lambda x: x, x=X, settings=()):
-    program = SimpleNamespace(outputs={"y": 1}, values={1: SimpleNamespace(type=Value("float32", (8,)))})
-    case = Case(SimpleNamespace(program=program), [{"x": x}], list(settings), unoptimised(settings))
+    values = {1: SimpleNamespace(type=Value("float32", (8,)))}
+    program = SimpleNamespace(outputs={"y": 1}, values=values, text=b"")
+    model = SimpleNamespace(program=program, parameters=None, is_old=True)  # so it is never cut
+    case = Case(model, [{"x": x}], list(settings), unoptimised(settings))
     return PredictorJudge(FakeWorker(optimised, plain), case, Tolerance())
 
 
@@ -53,10 +56,10 @@ def answer_of(*args, **kwargs):
     return judge.answer(judge.predict())
 
 
-def cause_of(optimised):
-    judge = judge_of(optimised)
-    found = judge.predict()
-    return PassSearch(judge, found, judge.answer(found), Journal(lambda _: None), "").run()
+def summary_of(optimised):
+    examination = check(judge_of(optimised), "model")
+    search(examination, Journal(lambda _: None), lambda _: None, ())
+    return examination.summary
 
 
 def test_amplified_rounding_is_no_fault():
@@ -65,6 +68,18 @@ def test_amplified_rounding_is_no_fault():
 
     found = answer_of(lambda x, _: chaotic(np.nextafter(x, np.float32(1))), chaotic)
     assert (found.outcome, found.rounded) == ("agrees", True)
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(1e-6, "agrees"), (8e-5, "differs")])
+def test_an_amplified_error_is_not_excused_as_rounding(error, outcome):
+    def steep(x):
+        return np.sin(x * np.float32(500))
+
+    assert answer_of(lambda x, _: steep(x * np.float32(1 + error)), steep).outcome == outcome
+
+
+def test_outputs_that_are_nan_on_both_sides_prove_nothing():
+    assert answer_of(lambda x, _: x * np.nan, lambda x: x * np.nan).outcome == "unknown"
 
 
 @pytest.mark.parametrize(("second", "outcome"), [(0.7000001, "agrees"), (0.71, "differs")])
@@ -94,7 +109,7 @@ def test_the_reference_keeps_the_device_and_drops_the_precision():
     settings = [Setting("enable_use_gpu", [100, 1, {"precision": "Half"}]), Setting("enable_cinn")]
     assert [setting.as_python() for setting in unoptimised(settings)][:2] == [
         "config.enable_use_gpu(100, 1)",
-        "config.set_optimization_level(0)",
+        "config.switch_ir_optim(False)",
     ]
 
 
@@ -102,67 +117,50 @@ def test_a_failing_reference_tells_nothing():
     assert answer_of(lambda *_: "SIGSEGV", lambda _: "a shape is wrong").outcome == "unknown"
 
 
-def test_the_cure_may_need_more_than_the_guilty_pass():
+def test_each_pass_of_the_advice_is_explained_by_a_fault():
     def force_field(x, passes):
         if "onednn_placement_pass" in passes:
             return x * np.nan
         return "it raises" if "act_fuse_pass" in passes else x
 
-    cause = cause_of(force_field)
-    assert cause.passes == ["onednn_placement_pass"]
-    assert cause.delete_passes == ["act_fuse_pass", "onednn_placement_pass"]
+    summary = summary_of(force_field)
+    found = [(fault.answer.outcome, fault.cause.passes) for fault in summary.faults]
+    assert found == [("differs", ["onednn_placement_pass"]), ("crashes", ["act_fuse_pass"])]
+    assert summary.delete_passes == ["onednn_placement_pass", "act_fuse_pass"]
 
 
 def test_the_placement_is_deleted_last():
-    cause = cause_of(lambda x, passes: -x if {"fc_fuse_pass", "onednn_placement_pass"} <= passes else x)
-    assert (cause.passes, cause.delete_passes) == (
-        ["fc_fuse_pass", "onednn_placement_pass"],
-        ["fc_fuse_pass"],
-    )
+    summary = summary_of(lambda x, passes: -x if {"fc_fuse_pass", "onednn_placement_pass"} <= passes else x)
+    assert summary.faults[0].cause.passes == ["fc_fuse_pass", "onednn_placement_pass"]
+    assert summary.advice == ['config.delete_pass("fc_fuse_pass")']
+
+
+def test_an_explanation_without_a_fusion_is_preferred():
+    def needs_a_onednn_kernel(x, passes):
+        return -x if "inplace_pass" in passes and passes & {"act_fuse_pass", "onednn_placement_pass"} else x
+
+    (fault,) = summary_of(needs_a_onednn_kernel).faults
+    assert fault.cause.passes == ["onednn_placement_pass", "inplace_pass"]
 
 
 def test_no_pass_is_blamed_for_a_fault_that_stays_without_any():
-    cause = cause_of(lambda x, _: -x)
-    assert (cause.passes, cause.delete_passes, cause.other_cure) == ([], [], "config.disable_mkldnn()")
+    summary = summary_of(lambda x, _: -x)
+    assert (summary.faults[0].cause.passes, summary.advice) == ([], ["config.disable_mkldnn()"])
 
 
-def fake_result(verdict):
-    result = inconclusive(RunInfo("base"), RunInfo("onednn"), "")
-    result.verdict, result.findings = verdict, ["a fake finding"] * (verdict == "mismatch")
-    return result
+@pytest.mark.parametrize("executor_counts", [False, True])
+@pytest.mark.parametrize("outcome", ["differs", "crashes", "unknown"])
+def test_only_a_predictor_that_agrees_leaves_a_match_standing(outcome, executor_counts):
+    assert predictor_decides(Answer(outcome), "match", executor_counts)
 
 
-@pytest.mark.parametrize(
-    ("in_predictor", "in_executor", "shows"),
-    [
-        (2, 2, True),
-        (1, 2, False),
-        (3, 2, None),  # wrong in another way
-        (1, 1, None),  # the fault never reached the output
-    ],
-)
-def test_a_finding_shows_only_as_the_same_wrong_outputs(in_predictor, in_executor, shows):
-    judge = judge_of(lambda x, _: x * in_predictor)
-    found, right, wrong = judge.predict(), ArrayTensor(X), ArrayTensor(X * in_executor)
-    fake_runs = SimpleNamespace(step=0, base_outputs=lambda: [right], outputs=lambda: [wrong])
-    assert relate(judge.answer(found), found, fake_result("mismatch"), fake_runs).shows_finding is shows
+@pytest.mark.parametrize("verdict", ["mismatch", "crash", "inconclusive"])
+def test_a_right_predictor_overrules_only_a_run_that_imitates_it(verdict):
+    assert predictor_decides(Answer("agrees"), verdict, executor_counts=False)
+    assert not predictor_decides(Answer("agrees"), verdict, executor_counts=True)
 
 
-@pytest.mark.parametrize(
-    ("outcome", "shows", "in_executor", "profile", "asked", "decides"),
-    [
-        ("differs", None, "match", "onednn", True, True),
-        ("crashes", None, "match", "prim", True, True),
-        ("differs", None, "mismatch", "onednn", True, True),  # the Executor's fault is another one
-        ("differs", True, "mismatch", "onednn", True, False),  # the same one, with a better proof
-        ("differs", None, "mismatch", "prim", True, False),  # the question was about decomposition
-        ("agrees", False, "mismatch", "onednn", False, True),
-        ("agrees", False, "crash", "onednn", False, True),
-        ("agrees", False, "mismatch", "onednn", True, False),
-        ("agrees", None, "mismatch", "onednn", False, False),  # these inputs hide the fault
-        ("unknown", None, "mismatch", "onednn", False, False),
-    ],
-)
-def test_whose_result_stands(outcome, shows, in_executor, profile, asked, decides):
-    answer, cause = Answer(outcome, shows), Cause(passes=["onednn_placement_pass"])
-    assert predictor_decides(answer, cause, fake_result(in_executor), load_profile(profile), asked) is decides
+def test_the_flag_for_cinn_is_repeated_as_a_setting_and_tf32_as_a_variable(tmp_path):
+    facts = Facts("model.json", {}, flags={"FLAGS_use_cinn": "1", "NVIDIA_TF32_OVERRIDE": "0"})
+    model = KeptModel(tmp_path, facts, RunInfo("base"))
+    assert (model.settings, model.variables) == ([Setting("enable_cinn")], {"NVIDIA_TF32_OVERRIDE": "0"})

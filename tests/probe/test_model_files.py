@@ -7,12 +7,14 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import TESTS
 
 from cinnbisect.formats.foreign import pir_json
+from cinnbisect.formats.foreign.paddle_tensor import read_tensors
 from cinnbisect.formats.foreign.pir_json import read_model
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Value
-from cinnbisect.probe.model_files import is_model, open_model
+from cinnbisect.probe.model_files import is_model, open_model, write_parameters
 from cinnbisect.probe.tensor_table import parse_ids
 
 
@@ -199,3 +201,39 @@ def test_damage_anywhere_is_refused_or_leaves_a_sound_graph(models, tmp_path, da
         assert "damaged.json" in str(error)
     else:
         assert {n for value in model.values.values() for n in value.operands} <= {0, *model.values}
+
+
+OLD = TESTS / "data" / "faults" / "old_format_model" / "model"
+
+
+def test_an_old_model_is_read_as_it_is():
+    for given_path in (OLD, OLD / "inference", OLD / "inference.pdmodel", OLD / "inference.pdiparams"):
+        model = open_model(given_path)
+        assert model.is_old and model.program.text == (OLD / "inference.pdmodel").read_bytes()
+        assert model.program.inputs == {"x": Value("float32", (-1, 3, -1, -1))}
+        assert list(model.program.outputs) == ["sigmoid_0.tmp_0"]
+        assert model.program.parameters["conv2d_0.w_0"] == Value("float32", (8, 3, 3, 3))
+
+
+def test_an_old_model_may_only_compute(tmp_path):
+    path = shutil.copytree(OLD, tmp_path / "old") / "inference.pdmodel"
+    path.write_bytes(path.read_bytes().replace(b"\x1a\x04relu", b"\x1a\x04save"))
+    assert "holds the op save, which touches files" in refusal(path)
+
+
+@given(st.data())
+def test_a_damaged_old_model_is_read_or_refused_by_name(tmp_path_factory, data):
+    content, path = (
+        bytearray((OLD / "inference.pdmodel").read_bytes()),
+        tmp_path_factory.mktemp("old") / "m.pdmodel",
+    )
+    start = data.draw(st.integers(0, len(content)))
+    content[start : data.draw(st.sampled_from([start + 1, None]))] = data.draw(st.binary(max_size=12))
+    path.write_bytes(content)
+    assert str(path) in refusal(path)  # at the latest for its missing parameters
+
+
+def test_parameters_are_written_as_paddle_writes_them(models, tmp_path):
+    original = models / "text" / "inference.pdiparams"
+    write_parameters([tensor.array() for tensor in read_tensors(original)], tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == original.read_bytes()

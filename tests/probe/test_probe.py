@@ -4,17 +4,19 @@ import json
 import shlex
 import shutil
 import sys
-import textwrap
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ACCURACY, SAMPLES, cinnbisect, report, run
+from support import ACCURACY, SAMPLES, TESTS, cinnbisect, report, run
 
 from cinnbisect.formats.foreign.paddle_tensor import read_tensors
 from cinnbisect.formats.foreign.pir_json import read_model
+from cinnbisect.formats.report_file import read_report
 from cinnbisect.formats.run_dir import open_run
+from cinnbisect.probe.recorded_program import in_predictor
 
+FAULTS = TESTS / "data" / "faults"
 ONEDNN = ("--profile", "onednn")
 
 
@@ -109,7 +111,7 @@ def test_a_crash_is_a_crash_in_the_predictor_too(models, tmp_path):
     answer = found["details"]["probe"]["predictor"]
     assert (answer["outcome"], answer["detail"], answer["shows_finding"]) == ("crashes", "SIGSEGV", True)
     # The crash ends the log of passes, and the log spells this one in a way that `delete_pass` ignores.
-    cause = found["details"]["deployed"][0]["cause"]
+    cause = found["details"]["deployed"][0]["faults"][0]["cause"]
     assert cause["passes"] == ["conv2d_bias_fuse_pass", "conv_activation_onednn_fuse_pass"]
     assert cause["delete_passes"] == ["conv_activation_onednn_fuse_pass"]
     assert cause["searched"][-1] == "inplace_pass"
@@ -158,13 +160,43 @@ def test_bad_options_cost_no_earlier_result(wrong, options, message):
 
 
 @pytest.mark.slow
-def test_the_advice_for_an_old_model_converts_it(models, tmp_path):
-    old = shutil.copytree(models / "old", tmp_path / "old")
-    done = cinnbisect("probe", old)
-    assert done.returncode == 2 and "Paddle 2's format" in done.stderr
-    recipe = textwrap.dedent(done.stderr.partition("\n")[2])
-    assert run(sys.executable, "-c", f"OLD = {str(old / 'inference')!r}\n{recipe}").returncode == 0
-    assert cinnbisect("probe", old, *ONEDNN, "--no-predictor", "--out", tmp_path / "out").returncode == 0
+def test_an_old_model_is_checked_as_it_is(tmp_path):
+    """Converted to PIR, this one raises under oneDNN."""
+    done = cinnbisect("probe", FAULTS / "old_format_model" / "model", "--out", tmp_path / "out")
+    assert (done.returncode, report(tmp_path / "out")["profile"]) == (0, "onednn")
+
+
+@pytest.mark.slow
+def test_an_old_models_fault_has_its_passes_and_advice(models, tmp_path):
+    assert cinnbisect("probe", models / "old", *ONEDNN, "--out", tmp_path / "out").returncode == 1
+    (finding,) = report(tmp_path / "out")["findings"]
+    assert finding["passes"] == ["onednn_placement_pass"]
+    assert 'config.delete_pass("onednn_placement_pass")' in finding["workaround"]
+
+
+@pytest.mark.slow
+def test_an_amplified_miscompile_is_not_excused_as_rounding(tmp_path):
+    assert run(sys.executable, FAULTS / "probe_excuse" / "model.py", "save", cwd=tmp_path).returncode == 0
+    done = cinnbisect("probe", "model", "--inputs", "in.npz", "--out", "out", cwd=tmp_path)
+    answer = report(tmp_path / "out")["details"]["deployed"][0]["answer"]
+    assert (done.returncode, answer["outcome"], answer["comparison"]["off"]) == (1, "differs", 43)
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_behind_a_crash_of_the_same_pass_is_found(models, tmp_path):
+    cinnbisect("probe", models / "two_kernels", "--shape", "1,3,4,4", "--out", tmp_path / "out")
+    found = report(tmp_path / "out")
+    assert (found["verdict"], found["other"]["failed_group"]) == ("crash", ["pd_op.nearest_interp"])
+    assert [(f["ops"], f["passes"]) for f in found["findings"]] == [(["pd_op.softplus"], found["passes"])]
+
+
+@pytest.mark.slow
+def test_a_fault_of_a_script_is_asked_about_in_the_predictor(tmp_path):
+    cinnbisect("run", FAULTS / "probe_excuse" / "model.py", *ONEDNN, "--out", tmp_path / "out")
+    result = read_report(tmp_path / "out")
+    guilty = ["matmul_add_act_fuse_pass", "fc_onednn_enable_pass", "operator_scale_onednn_fuse_pass"]
+    assert in_predictor(result, result.findings[0], guilty, sys.executable).shows_finding is True
+    assert in_predictor(result, result.findings[0], guilty[:1], sys.executable).shows_finding is None
 
 
 @pytest.mark.slow
@@ -182,6 +214,8 @@ def test_later_calls_are_recorded_on_request(models, tmp_path):
     found = report(tmp_path / "out")
     assert found["findings"][0]["step"] > 0
     assert "onednn_op.fused_conv2d" in found["findings"][0]["kernels"]
+    result = read_report(tmp_path / "out")  # the fault is the Executor's alone
+    assert in_predictor(result, result.findings[0], [], sys.executable).shows_finding is False
 
 
 @pytest.mark.slow
@@ -214,7 +248,7 @@ def test_exported_cases_get_their_verdicts(case, exported_cases, tmp_path):
     assert found["details"]["probe"]["predictor"]["shows_finding"] is (truth["expect"] != "match" or None)
     if truth["expect"] != "match":
         assert set(truth["passes"]) <= set(found["passes"])
-        assert found["details"]["deployed"][0]["cause"]["delete_passes"]
+        assert found["details"]["deployed"][0]["delete_passes"]
     if truth["expect"] == "mismatch":
         (finding,) = found["findings"]
         # In a layout fault the transposes are involved, but the first wrong value is the convolution's.

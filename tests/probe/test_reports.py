@@ -67,7 +67,7 @@ def test_the_reproducer_shows_the_fault_with_the_same_passes(sine, tmp_path):
     done = run(sys.executable, "repro.py", cwd=moved)
     assert done.returncode == 1 and "574 of 576 elements off" in done.stdout
     ran = {line.split("[")[-2].split("]")[0] for line in done.stderr.splitlines() if "PIR pass [" in line}
-    searched = sine.report["details"]["deployed"][0]["cause"]["searched"]
+    searched = sine.report["details"]["deployed"][0]["faults"][0]["cause"]["searched"]
     assert [name for name in searched if name in ran] == sine.report["passes"]
     assert "cinnbisect" not in (moved / "repro.py").read_text()
 
@@ -160,4 +160,7 @@ def test_a_crash_of_the_predictor_has_a_reproducer(models, tmp_path):
     assert cinnbisect("bisect", models / "leaky", "--out", tmp_path / "out").returncode == 1
     done = cinnbisect("reduce", tmp_path / "out")
     assert done.returncode == 0 and "killed by signal 11" in done.stdout
-    assert report(tmp_path / "out")["details"]["deployed"][0]["place"]["ops"][-1] == "pd_op.leaky_relu"
+    assert (
+        report(tmp_path / "out")["details"]["deployed"][0]["faults"][0]["place"]["ops"][-1]
+        == "pd_op.leaky_relu"
+    )

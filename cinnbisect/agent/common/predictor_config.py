@@ -1,4 +1,4 @@
-"""The settings of a Paddle Inference ``Config``, as data.
+"""What the agent keeps of a script's Predictors and exports, for the command to judge.
 
 A ``Config`` cannot be saved, and has no getter for most of its state. So a setting is the call that made
 it, and another process gets the same ``Config`` by repeating the calls.
@@ -10,10 +10,13 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any
 
-# In a run directory: a folder for each Predictor that the script made, and the files in such a folder.
+# In a run directory: a folder for each Predictor or export, and the files in such a folder.
 PREDICTORS = "predictors"
-FACTS, PROGRAM, PARAMETERS = "predictor.json", "model.json", "model.pdiparams"
+FACTS, PROGRAM, OLD_PROGRAM, PARAMETERS = "predictor.json", "model.json", "model.pdmodel", "model.pdiparams"
 INPUTS, OUTPUTS = "inputs-{}.bin", "outputs-{}.bin"  # by the number of the call
+MORE_SETTINGS = "CINNBISECT_PREDICTOR_SETTINGS"  # a variable: JSON of settings that each Predictor gets last
+CINN_FLAG = "FLAGS_use_cinn"
+MIN_CALLS = 3  # some kernels go wrong only on a later call, once they have cached something
 
 DEVICE_METHODS = ("enable_use_gpu", "disable_gpu", "enable_xpu", "set_xpu_device_id", "enable_custom_device")
 _ONEDNN_METHODS = (
@@ -76,6 +79,28 @@ class Setting:
     def as_python(self) -> str:
         words = [*map(_source, self.args), *(f"{k}={_source(v)}" for k, v in self.kwargs.items())]
         return f"config.{self.method}({', '.join(words)})"
+
+
+@dataclass
+class Facts:
+    """Each call has its files, or is one of ``repeats`` or ``not_asked``, or else could not be kept."""
+
+    model: str  # the path that the script gave; empty if it is not known
+    source: dict[str, Any]  # the script's line that made the Predictor or the export, if there is one
+    settings: list[Setting] = field(default_factory=list)
+    not_repeated: list[str] = field(default_factory=list)  # the other methods of `Config` that were called
+    flags: dict[str, str] = field(default_factory=dict)  # Paddle's flags, and the variable for TF32
+    onednn: bool = False
+    created: bool = False  # otherwise `create_predictor` failed
+    handles: bool = True  # otherwise the inputs were passed as `predictor.run([...])`
+    calls: int = 0
+    repeats: int = 0  # calls with the same inputs and the same ending as one that has files
+    not_asked: int = 0  # calls outside the range that the user gave
+    why_not_kept: str = ""
+    raised: dict[str, list[int]] = field(default_factory=dict)  # the calls that raised, by the error
+    raised_at: dict[str, Any] = field(default_factory=dict)  # the script's line of the first
+    layer: str = ""  # for an export: what was saved. The outputs are then its own, in eager mode
+    in_training: bool = False  # the layer was saved without `eval()`
 
 
 def encoded(value: Any) -> Any:

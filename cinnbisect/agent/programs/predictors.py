@@ -1,20 +1,24 @@
 """Keep what is needed to check each Paddle Inference Predictor that a script makes.
 
-The Predictor applies its passes in C++, where nothing can be hooked. So this saves its model, its
-settings, and the inputs and outputs of some calls. The command then makes Predictors of its own.
+The Predictor applies its passes in C++, where nothing can be hooked, and a second Predictor in the same
+process would share oneDNN's caches with it. So this only saves its model, its settings, and what each call
+was given and gave. The command then compares those with Predictors of its own.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import io
+import json
 import os
 import shutil
 import threading
 import time
 import traceback
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,58 +27,102 @@ from paddle import inference
 
 from ..common import predictor_config as files
 from ..common import wire
+from ..common.error_text import error_line
 from ..common.frames import is_the_users, source_at
-from ..common.predictor_config import HARMLESS, REPEATED, Setting, encoded
+from ..common.predictor_config import CINN_FLAG, HARMLESS, MIN_CALLS, REPEATED, Facts, Setting, encoded
 from ..common.sealed import write_atomically, write_sealed
 from ..pir import ir
 from ..pir.patching import wrap
 from ..recording import environment
 from ..recording.recorder import Recorder
 
-# Besides the calls that --steps names, the first call with each new input shape is kept, because oneDNN
-# picks its kernels by shape. Text recognition has a new width in nearly every call, hence the limit.
-MORE_SHAPES = 8
-# A server never ends. It is stopped once no call has been worth keeping for this long.
+Arrays = dict[str, Any]  # by name
+# A script that has made the calls which --steps names may go on to another model. It gets this long for that.
 PATIENCE_SECONDS = 60
 
 _SETTERS = ("enable_", "disable_", "set_", "switch_", "exp_", "delete_pass", "use_optimized_model")
+_VARIABLES = ("FLAGS_", "NVIDIA_TF32_OVERRIDE")  # those that change what a Predictor computes
+_NO_ROOM = "the disk budget is used up. Raise --budget"
 
 
-@dataclasses.dataclass
-class _Kept:
-    """The saved fields are those of ``cinnbisect.probe.script_models.Facts``."""
+def users_line() -> dict[str, Any]:
+    frames = [frame for frame in traceback.extract_stack() if is_the_users(frame.filename)]
+    return source_at(frames[-1].filename, frames[-1].lineno or 0) if frames else {}
 
-    directory: Path
-    facts: dict[str, Any]
-    shapes: set[object] = dataclasses.field(default_factory=set)
-    more_shapes: int = 0
-    pid: int = dataclasses.field(default_factory=os.getpid)
+
+def _packed(arrays: Arrays) -> bytes:
+    buffer = io.BytesIO()
+    wire.send(buffer, {"names": list(arrays)}, dict(enumerate(map(wire.with_dtype, arrays.values()))))
+    return buffer.getvalue()
+
+
+class KeptModel:
+    """One folder of the run: a copy of a model, since the script may replace its files, and its calls."""
+
+    def __init__(self, owner: Predictors, facts: Facts, paths: dict[str, str]) -> None:
+        self.facts, self.pid, self._owner = facts, os.getpid(), owner
+        # The name sorts in the order of creation, over all processes.
+        self.directory = Path(owner.settings.run, files.PREDICTORS, f"{time.time_ns()}.{self.pid}")
+        self.directory.mkdir(parents=True)
+        self._endings: set[bytes] = set()  # a digest of each call that has files
+        self._running: dict[int, bytes] = {}  # the inputs of the calls that have not ended
+        has_room = self._take_room(sum(map(os.path.getsize, paths.values())))
+        self.copies = {n: str(shutil.copyfile(p, self.directory / n)) for n, p in paths.items() if has_room}
+        self.save()
+        owner.status.update(has_predictor=True, environment=environment.for_replay())
 
     def save(self) -> None:
-        write_sealed(self.directory / files.FACTS, self.facts)
+        write_sealed(self.directory / files.FACTS, dataclasses.asdict(self.facts))
 
-    def save_arrays(self, name: str, arrays: dict[str, Any]) -> None:
-        buffer = io.BytesIO()
-        wire.send(buffer, {"names": list(arrays)}, dict(enumerate(map(wire.with_dtype, arrays.values()))))
-        write_atomically(self.directory / name, buffer.getbuffer())
+    def _take_room(self, size: int) -> bool:
+        if size > self._owner.room:
+            self.facts.why_not_kept = _NO_ROOM
+            return False
+        self._owner.room -= size
+        return True
+
+    def begin(self, inputs: Arrays | None) -> int:
+        """Count a call, and return its number. Its inputs are written first, since it may crash."""
+        call = self.facts.calls
+        self.facts.calls += 1
+        if inputs is not None and self.copies and self._take_room(len(data := _packed(inputs))):
+            write_atomically(self.directory / files.INPUTS.format(call), data)
+            self._running[call] = data
+        self.save()
+        return call
+
+    def end(self, call: int, outputs: Arrays | None, error: str = "") -> None:
+        if error:
+            self.facts.raised.setdefault(error, []).append(call)
+            self.facts.raised_at = self.facts.raised_at or users_line()
+        inputs = self._running.pop(call, None)
+        if inputs is not None and (error or outputs is not None):
+            data = error.encode() if outputs is None else _packed(outputs)
+            digest = hashlib.sha256(inputs + data).digest()
+            if digest in self._endings and call >= MIN_CALLS:
+                (self.directory / files.INPUTS.format(call)).unlink()
+                self._owner.room += len(inputs)
+                self.facts.repeats += 1
+            elif error or self._take_room(len(data)):
+                self._endings.add(digest)
+                if not error:
+                    write_atomically(self.directory / files.OUTPUTS.format(call), data)
+        self.save()
 
 
 class Predictors:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._settings, self._status = recorder, recorder.settings, recorder.status
+        self._recorder, self.settings, self.status = recorder, recorder.settings, recorder.status
+        self.room = self.settings.budget  # in bytes
+        self.on_call: Callable[[str, Arrays], None] = lambda *_: None  # gets a model's path and the inputs
         self._calls_made: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by Config
-        self._kept: weakref.WeakKeyDictionary[Any, _Kept] = (
-            weakref.WeakKeyDictionary()
-        )  # by Predictor or pool
-        self._by_key: dict[str, _Kept] = {}
-        self._room = self._settings.budget  # for copies of models, in bytes
+        self._kept: weakref.WeakKeyDictionary[Any, KeptModel] = weakref.WeakKeyDictionary()  # by Predictor
+        self._by_key: dict[str, KeptModel] = {}
         self._flags: dict[str, str] = {}  # those that the script has set by `paddle.set_flags`
-        self._last_kept = time.monotonic()
-        self._lock = threading.Lock()  # a server calls the clones of one Predictor from several threads
+        self._deadline = float("inf")  # after which the script is stopped, since a server never ends
+        self._lock = threading.RLock()  # a server calls the clones of one Predictor from several threads
 
     def install(self) -> None:
-        if self._settings.sibling is not None:  # the command's first run has kept them already
-            return
         for method in [name for name in vars(inference.Config) if name.startswith(_SETTERS)]:
             wrap(inference.Config, method, functools.partial(self._set, method))
         wrap(inference.Config, "__init__", self._new_config)
@@ -102,22 +150,24 @@ class Predictors:
         self._flags.update({name: str(value) for name, value in flags.items()})
 
     def _create(self, original: Any, config: Any) -> Any:
-        kept = self._describe(config)
-        with self._status.doing("creating a Predictor"):
-            predictor = original(config)
-        self._created(predictor, kept)
-        return predictor
+        return self._make(config, lambda: original(config))
 
     def _new_pool(self, original: Any, pool: Any, config: Any, *args: Any) -> None:
-        kept = self._describe(config)
-        with self._status.doing("creating a Predictor"):
-            original(pool, config, *args)
-        self._created(pool, kept)
+        self._make(config, lambda: original(pool, config, *args) or pool)
 
-    def _created(self, owner: Any, kept: _Kept) -> None:
-        self._kept[owner], kept.facts["created"] = kept, True
-        with self._status.own_work():
+    def _make(self, config: Any, create: Callable[[], Any]) -> Any:
+        for name in self.settings.delete_passes:
+            config.delete_pass(name)
+        for setting in json.loads(os.environ.get(files.MORE_SETTINGS, "[]")):
+            Setting(**setting).apply(config)
+        with self._lock, self.status.own_work():
+            kept = self._describe(config)  # before Paddle starts on the model, which may crash
+        with self.status.doing("creating a Predictor"):
+            made = create()
+        with self._lock, self.status.own_work():
+            self._kept[made], kept.facts.created = kept, True
             kept.save()
+        return made
 
     def _copy(self, original: Any, owner: Any, *args: Any) -> Any:
         predictor = original(owner, *args)
@@ -125,101 +175,84 @@ class Predictors:
             self._kept[predictor] = self._kept[owner]
         return predictor
 
-    def _describe(self, config: Any) -> _Kept:
-        """Save everything before Paddle starts on the model, which may crash."""
-        for name in self._settings.delete_passes:
-            config.delete_pass(name)
+    def flags(self) -> dict[str, str]:
+        given = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+        flags = {name: value for name, value in {**given, **self._flags}.items() if name != CINN_FLAG}
+        # Only a build with CINN has this flag, and it may be on there although nobody set it.
+        uses_cinn = environment.describe()["flags"].get(CINN_FLAG) == "True"
+        return {**flags, CINN_FLAG: "1"} if uses_cinn else flags
+
+    def _describe(self, config: Any) -> KeptModel:
         calls = self._calls_made.get(config, [])
-        flags = {name: value for name, value in os.environ.items() if name.startswith("FLAGS_")}
-        frames = [frame for frame in traceback.extract_stack() if is_the_users(frame.filename)]
-        facts: dict[str, Any] = {
-            "model": "" if config.model_from_memory() else config.prog_file() or config.model_dir(),
-            "source": source_at(frames[-1].filename, frames[-1].lineno or 0) if frames else None,
-            "settings": [dataclasses.asdict(call) for call in calls if isinstance(call, Setting)],
-            "not_repeated": [call for call in calls if isinstance(call, str)],
-            "flags": flags | self._flags,
-            "calls": 0,
-            "kept_calls": [],
-        }
-        paths = {files.PROGRAM: facts["model"], files.PARAMETERS: config.params_file()}
-        paths = {
-            name: path
-            for name, path in paths.items()
-            if facts["model"].endswith(".json") and os.path.isfile(path)
-        }
-        # A script may make the same Predictor anew for each request. Those count as one.
-        key = repr(
-            [os.getpid(), facts, [(os.path.abspath(p), os.stat(p).st_mtime_ns) for p in paths.values()]]
+        facts = Facts(
+            "" if config.model_from_memory() else config.prog_file() or config.model_dir(),
+            users_line(),
+            settings=[call for call in calls if isinstance(call, Setting)],
+            not_repeated=[call for call in calls if isinstance(call, str)],
+            flags=self.flags(),
+            onednn=config.mkldnn_enabled() and not config.use_gpu(),
         )
+        program = files.PROGRAM if facts.model.endswith(".json") else files.OLD_PROGRAM  # as Paddle decides
+        paths = {program: facts.model, files.PARAMETERS: config.params_file()}
+        paths = {name: path for name, path in paths.items() if os.path.isfile(path)}
+        if program not in paths:
+            paths, facts.why_not_kept = {}, "it is not loaded from a .json or .pdmodel file"
+        # A script may make the same Predictor anew for each request. Those count as one.
+        times = [(os.path.abspath(path), os.stat(path).st_mtime_ns) for path in paths.values()]
+        key = repr([os.getpid(), facts, times])
         if key not in self._by_key:
-            self._by_key[key] = self._keep(facts, paths)
+            self._by_key[key] = KeptModel(self, facts, paths)
         return self._by_key[key]
 
-    def _keep(self, facts: dict[str, Any], paths: dict[str, Any]) -> _Kept:
-        """The model is copied, because the script may replace or delete its files."""
-        # The name sorts in the order of creation, over all processes.
-        kept = _Kept(Path(self._settings.run, files.PREDICTORS, f"{time.time_ns()}.{os.getpid()}"), facts)
-        with self._status.own_work():
-            kept.directory.mkdir(parents=True)
-            size = sum(map(os.path.getsize, paths.values()))
-            if size > self._room:
-                facts["over_budget"] = True
-            else:
-                self._room -= size
-                for name, path in paths.items():
-                    shutil.copyfile(path, kept.directory / name)
-            kept.save()
-            self._status.update(has_predictor=True, environment=environment.for_replay())
-        return kept
-
-    def _in_this_process(self, predictor: Any) -> _Kept | None:
-        """A forked worker inherits a Predictor, and must not write over the calls that others keep of it."""
+    def _kept_of(self, predictor: Any) -> KeptModel:
         kept = self._kept.get(predictor)
-        if kept is not None and kept.pid != os.getpid():
-            paths = {name: kept.directory / name for name in (files.PROGRAM, files.PARAMETERS)}
-            facts = {**kept.facts, "calls": 0, "kept_calls": []}
-            kept = self._kept[predictor] = self._keep(facts, {n: p for n, p in paths.items() if p.exists()})
+        if kept is None:  # its calls still count, so that the verdict is no match
+            facts = Facts("", users_line(), created=True, why_not_kept="its creation was not seen")
+            kept = self._kept[predictor] = KeptModel(self, facts, {})
+        elif kept.pid != os.getpid():  # a forked worker must not write over the calls that others keep
+            facts = dataclasses.replace(kept.facts, calls=0, repeats=0, not_asked=0, raised={}, raised_at={})
+            kept = self._kept[predictor] = KeptModel(self, facts, kept.copies)
         return kept
 
     def _run(self, original: Any, predictor: Any, *args: Any, **kwargs: Any) -> Any:
-        kept = self._in_this_process(predictor)
-        if kept is None:
-            return original(predictor, *args, **kwargs)
+        self._stop_if_late()
         tensors = args[0] if args else kwargs.get("inputs")
-        with self._lock, self._status.own_work():
-            call = self._keep_inputs(kept, predictor, tensors)
-        if call is None and time.monotonic() - self._last_kept > PATIENCE_SECONDS:
-            self._stop_unless_recording()
-        with self._status.doing("running a Predictor"):
-            results = original(predictor, *args, **kwargs)
-        if call is not None:
-            names = predictor.get_output_names()
-            if (outputs := _read(names, results, predictor.get_output_handle)) is not None:
-                with self._status.own_work():
-                    kept.save_arrays(files.OUTPUTS.format(call), outputs)
+        with self._lock, self.status.own_work():
+            kept = self._kept_of(predictor)
+            asked = self._is_asked_for(kept.facts.calls)
+            inputs = (
+                _read(predictor.get_input_names(), tensors, predictor.get_input_handle) if asked else None
+            )
+            kept.facts.not_asked += not asked
+            kept.facts.handles = tensors is None
+            call = kept.begin(inputs)
+            if inputs is not None:
+                self.on_call(kept.facts.model, inputs)
+        try:
+            with self.status.doing("running a Predictor"):
+                results = original(predictor, *args, **kwargs)
+        except Exception as error:  # the script may catch it, or a thread swallow it
+            with self._lock, self.status.own_work():
+                kept.end(call, None, error_line(f"{type(error).__name__}: {error}").rstrip("."))
+            raise
+        if inputs is not None:
+            outputs = _read(predictor.get_output_names(), results, predictor.get_output_handle)
+            with self._lock, self.status.own_work():
+                kept.end(call, outputs)
         return results
 
-    def _keep_inputs(self, kept: _Kept, predictor: Any, tensors: Any) -> int | None:
-        """Return the number of the call, if it is kept."""
-        call, names = kept.facts["calls"], predictor.get_input_names()
-        kept.facts["calls"] += 1
-        shapes, asked = _shapes(names, tensors, predictor.get_input_handle), self._settings.records(call)
-        wanted = asked or (shapes not in kept.shapes and kept.more_shapes < MORE_SHAPES)
-        inputs = _read(names, tensors, predictor.get_input_handle) if wanted else None
-        if inputs is not None:
-            kept.save_arrays(files.INPUTS.format(call), inputs)
-            kept.shapes.add(shapes)
-            kept.more_shapes += not asked
-            kept.facts["kept_calls"].append(call)
-            kept.facts["handles"] = tensors is None
-        if inputs is not None or call < self._settings.last_step:
-            self._last_kept = time.monotonic()
-        kept.save()
-        return None if inputs is None else int(call)
+    def _is_asked_for(self, call: int) -> bool:
+        """Say whether a Predictor's call is to be checked, and set the time to stop the script."""
+        settings, now = self.settings, time.monotonic()
+        if call <= settings.last_step:
+            self._deadline = now + (settings.watch_seconds if settings.watch_steps else PATIENCE_SECONDS)
+        is_watched = 0 < call - settings.last_step <= settings.watch_steps
+        return settings.records(call) or is_watched or not settings.bounded
 
-    def _stop_unless_recording(self) -> None:
+    def _stop_if_late(self) -> None:
         """A script that also compiles programs is stopped by its steps."""
-        if not self._recorder.has_joined and os.getpid() == self._status.pid:
+        is_late = time.monotonic() > self._deadline
+        if is_late and not self._recorder.has_joined and os.getpid() == self.status.pid:
             self._recorder.stop()
 
 
@@ -232,18 +265,10 @@ def _setting(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sett
     return setting if method in REPEATED else method
 
 
-def _shapes(names: list[str], tensors: Any, handle_of: Any) -> object:
-    try:
-        given = [handle_of(name).shape() for name in names] if tensors is None else [t.shape for t in tensors]
-    except Exception:  # as in `_read`
-        return None
-    return tuple(map(tuple, given))
-
-
-def _read(names: list[str], tensors: Any, handle_of: Any) -> dict[str, Any] | None:
+def _read(names: list[str], tensors: Any, handle_of: Any) -> Arrays | None:
     """Reading an input's handle gives what the Predictor will read, however the script put it there."""
     try:
-        if tensors is None:
+        if not isinstance(tensors, (list, tuple)):
             return {name: handle_of(name).copy_to_cpu() for name in names}
         return {name: tensor.numpy() for name, tensor in zip(names, tensors)}
     except Exception:  # an input that was never set, say; Paddle is about to tell the script so itself

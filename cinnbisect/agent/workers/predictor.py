@@ -40,8 +40,8 @@ def _predict(request: Json, arrays: wire.Arrays, say: Say) -> None:
         Setting(**setting).apply(config)
     predictor = inference.create_predictor(config)
     say({"created": True})
-    paddle.seed(0)
     for call, numbers in enumerate(request["calls"]):
+        paddle.seed(0)
         feeds = {name: arrays[number] for name, number in numbers.items()}
         outputs = _call(predictor, feeds, request["outputs"], request["handles"])
         say({"calls": call + 1}, dict(enumerate(outputs, call * len(outputs))))
