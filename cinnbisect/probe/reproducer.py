@@ -1,43 +1,38 @@
-"""``reduce`` for a fault of the Predictor: the cut-down model, and a script that runs it."""
+"""The subject of ``reduce`` for a fault of the Predictor, and the cut-down model that it starts from."""
 
 from __future__ import annotations
 
-import math
+import re
 import shutil
-import textwrap
 from pathlib import Path
 
-import jinja2
 from msgspec import Struct
 
-from cinnbisect.agent.common.agreement import DEFAULT_RTOL
-from cinnbisect.agent.common.minimize import FLAKY_RUNS
 from cinnbisect.agent.common.predictor_config import PARAMETERS, PROGRAM, REPEATED, Setting
 from cinnbisect.formats import run_files
+from cinnbisect.formats.foreign.paddle_tensor import read_tensors
 from cinnbisect.model.comparison import Tolerance
-from cinnbisect.model.errors import InconclusiveError
+from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
-from cinnbisect.pipeline.out_dir import OutDir, claim
+from cinnbisect.model.tensor import ArrayTensor
+from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.probe.inputs import read_inputs, write_inputs
 from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.locate import ModelShrinker
+from cinnbisect.probe.model_cuts import ModelCutter
 from cinnbisect.probe.model_files import checked_copy, open_model
 from cinnbisect.probe.pass_search import Cause
 from cinnbisect.probe.predictor import Case, PredictorWorker, deleting
-from cinnbisect.report import wording
+from cinnbisect.report.wording import listed
 from cinnbisect.runner.env import COMPILE_SECONDS
-from cinnbisect.runner.launch import Progress
-from cinnbisect.search.handover import DIRECTORY, check_room, run_reproducer, surroundings
+from cinnbisect.search.journal import Journal
 from cinnbisect.search.replay_trials import switches
-from cinnbisect.search.reproducer import SCRIPT, TEMPLATES
+from cinnbisect.search.reproducer import Reproducer, of_ops
+from cinnbisect.search.subject import Subject
+from cinnbisect.search.worker import TrialWorker, switches_a_stage
 
 SMALLEST = "predictor-fault"  # in a result
 _FAULT, _INPUTS = "fault.json", "inputs-{}.npz"
-_TEMPLATES = TEMPLATES.overlay(
-    loader=jinja2.ChoiceLoader([jinja2.PackageLoader(f"cinnbisect.{name}") for name in ("probe", "search")]),
-    cache_size=0,
-)
-_LINE_WIDTH = 100  # of the list of deleted passes in the script
 
 
 class PredictorFault(Struct):
@@ -55,11 +50,24 @@ class PredictorFault(Struct):
     minimal: bool
 
 
-def keep_smallest(smallest: ModelShrinker, cause: Cause, advice: list[str], out: OutDir) -> None:
-    """Save the case that ``reduce`` starts from, so that it needs neither the model nor the script."""
-    directory = out.renew(SMALLEST)
-    judge, case = smallest.judge, smallest.judge.case
-    _write_case(case, directory)
+def fault_name(number: int) -> str:
+    return f"{SMALLEST}-{number}" if number else SMALLEST
+
+
+def has_fault(result: Path, number: int = 0) -> bool:
+    return (result / fault_name(number) / _FAULT).exists()
+
+
+def keep_smallest(
+    smallest: ModelShrinker, cause: Cause, advice: list[str], out: OutDir, number: int = 0
+) -> None:
+    """Save the case of a result's fault, so that ``reduce`` needs neither the model nor the script."""
+    judge, case, directory = smallest.judge, smallest.judge.case, out.renew(fault_name(number))
+    checked_copy(case.model, directory)
+    if case.model.parameters:
+        shutil.copyfile(case.model.parameters, directory / PARAMETERS)
+    for call, feeds in enumerate(case.calls):
+        write_inputs(feeds, directory / _INPUTS.format(call))
     fault = PredictorFault(
         settings=list(case.settings),
         reference=list(case.reference),
@@ -73,59 +81,7 @@ def keep_smallest(smallest: ModelShrinker, cause: Cause, advice: list[str], out:
         minimal=smallest.finished,
     )
     run_files.write(directory / _FAULT, fault)
-    out.note_checksums(SMALLEST)
-
-
-def _write_case(case: Case, directory: Path) -> None:
-    checked_copy(case.model, directory)
-    if case.model.parameters:
-        shutil.copyfile(case.model.parameters, directory / PARAMETERS)
-    for call, feeds in enumerate(case.calls):
-        write_inputs(feeds, directory / _INPUTS.format(call))
-
-
-def has_fault(result: Path) -> bool:
-    return (result / SMALLEST / _FAULT).exists()
-
-
-def reduce_fault(
-    path: Path, result: Result, python: str, timeout: float | None, force: bool, progress: Progress
-) -> tuple[str, list[tuple[str, str]], Path]:
-    """Return the reproducer's title, lines for the terminal, and its directory."""
-    fault = _read_fault(path / SMALLEST)
-    with claim(path, keep=True) as out, PredictorWorker(python, switches(fault.variables), timeout) as worker:
-        check_room(out, force)
-        judge = PredictorJudge(worker, _read_case(path / SMALLEST, fault, worker.scratch), fault.tolerance)
-        smallest = ModelShrinker(judge, fault.answer, fault.cause.flaky, progress)
-        if not fault.minimal:
-            smallest.run()
-        progress("verifying the reproducer in a fresh process")
-        directory = worker.scratch / DIRECTORY
-        ops = [smallest.cutter.model.program.values[number].op for number in smallest.cutter.ops]
-        title = _title(ops, fault)
-        _write_case(smallest.judge.case, directory)
-        _write_script(directory, smallest.judge, fault, title)
-        printed = _verify(directory, worker, fault.cause.flaky)
-        report = _TEMPLATES.get_template("report.md.jinja").render(
-            surroundings(result, python),
-            title=title,
-            paddle=worker.paddle,
-            device="gpu" if any(s.method == "enable_use_gpu" for s in fault.settings) else "cpu",
-            ops=wording.op_chain(ops),
-            fault=fault,
-            printed=printed,
-        )
-        (directory / "report.md").write_text(wording.printable(report), "utf-8")
-        shutil.move(directory, out.renew(DIRECTORY))
-        out.note_checksums(DIRECTORY)
-    rows = [
-        ("ops", f"{len(ops)}, as a saved model: {wording.op_chain(ops)}"),
-        ("passes", wording.listed(fault.cause.passes)),
-        ("prints", "\n".join(printed)),
-        ("flaky", "the fault does not show in every run" if fault.cause.flaky else ""),
-        ("checked", "in a fresh process, on Paddle Inference's Predictor"),
-    ]
-    return title, rows, path / DIRECTORY
+    out.note_checksums(fault_name(number))
 
 
 def _read_fault(directory: Path) -> PredictorFault:
@@ -145,55 +101,71 @@ def _read_case(directory: Path, fault: PredictorFault, scratch: Path) -> Case:
     return Case(model, calls, fault.settings, fault.reference, fault.handles)
 
 
-def _title(ops: list[str], fault: PredictorFault) -> str:
-    what = "Different values from" if fault.answer.outcome == "differs" else "Crash in"
-    names = wording.listed([name.partition(".")[2] for name in ops], " + ")
-    passes = [name for name in fault.cause.passes if name.isidentifier()]
-    return f"{what} {names} in Paddle Inference" + (f" with {wording.listed(passes)}" if passes else "")
+class ModelSubject(Subject):
+    def __init__(
+        self,
+        result: Result,
+        worker: TrialWorker,
+        journal: Journal,
+        scratch: Path,
+        timeout: float | None,
+        kept: Path,
+    ) -> None:
+        """``kept`` is what ``keep_smallest`` wrote."""
+        super().__init__(result, worker, journal, scratch, timeout or COMPILE_SECONDS)
+        self._fault = fault = _read_fault(kept)
+        self._case = _read_case(kept, fault, scratch)
+        self._env = {n: value for n, value in switches(fault.variables).items() if not switches_a_stage(n)}
+        self.tolerance, self.flaky, self.workaround = fault.tolerance, fault.cause.flaky, fault.advice
+        self.crashes = fault.answer.outcome == "crashes"
 
+    def shrink(self) -> list[Reproducer]:
+        with PredictorWorker(self.worker.python, self._env, self.timeout) as worker:
+            case = self._case
+            if not self._fault.minimal:  # the time of `probe` ran out
+                judge = PredictorJudge(worker, case, self.tolerance)
+                smallest = ModelShrinker(judge, self._fault.answer, self.flaky, self.journal.progress)
+                smallest.run()
+                case = smallest.judge.case
+            saved, spelt = self._reproducer(case, in_python=False), self._reproducer(case, in_python=True)
+        if not self.shows(saved, "the saved model"):
+            raise ReplayError("the Predictor is right here. oneDNN picks its kernels by processor")
+        self.failure = self.check.failure
+        return [spelt, saved]
 
-def _write_script(directory: Path, judge: PredictorJudge, fault: PredictorFault, title: str) -> None:
-    case, program, tolerance = judge.case, judge.case.model.program, judge.tolerance
-    deleted = [s.args[0] for s in case.settings if s.method == "delete_pass" and s.args]
-    deleted = [name for name in dict.fromkeys(deleted) if isinstance(name, str) and name.isidentifier()]
-    kinds = {name: program.values[number].type for name, number in program.outputs.items()}
-    rtols = {name: DEFAULT_RTOL.get(kind.dtype if kind else "", 0) for name, kind in kinds.items()}
-    text = _TEMPLATES.get_template("repro.py.jinja").render(
-        title=title,
-        variables=judge.worker.variables,
-        passes=[name for name in fault.cause.passes if name.isidentifier()],
-        deleted=textwrap.wrap(" ".join(deleted), _LINE_WIDTH, break_long_words=False),
-        settings=[s.as_python() for s in case.settings if s not in deleting(deleted)],
-        reference=[setting.as_python() for setting in case.reference],
-        parameters=case.model.parameters is not None,
-        calls=len(case.calls),
-        handles=case.uses_handles,
-        dtypes={name: kind.dtype for name, kind in program.inputs.items()},
-        crash=fault.answer.outcome == "crashes",
-        timeout=_time_limit(judge.worker),
-        rtols=rtols if tolerance.rtol is None else dict.fromkeys(rtols, tolerance.rtol),
-        bfloat16=False,  # the script turns such outputs into float32
-        atol=tolerance.atol,
-    )
-    (directory / SCRIPT).write_text(text, "utf-8")
-
-
-def _time_limit(worker: PredictorWorker) -> int:
-    return math.ceil(min(worker.time_limit, COMPILE_SECONDS))
-
-
-def _verify(directory: Path, worker: PredictorWorker, flaky: bool) -> list[str]:
-    """Return what the script prints."""
-    limit = 2 * _time_limit(worker)  # the script has two sides
-    for _ in range(FLAKY_RUNS if flaky else 1):
-        status, printed = run_reproducer(worker.python, directory, limit)
-        if status == 1 and printed:
-            break
-    else:
-        raise InconclusiveError(
-            f"in a fresh process the reproducer exits {status} without showing the fault. Check that "
-            "--python and the processor are those of the run, since oneDNN picks its kernels by processor."
+    def _reproducer(self, case: Case, in_python: bool) -> Reproducer:
+        program, spelling = case.model.program, None
+        names = {name: f"x{n}" for n, name in enumerate(program.inputs)}
+        names |= {name: f"w{n}" for n, name in enumerate(program.parameters)}
+        if in_python:
+            spelling = self.spell({"program": str(case.model.path), "names": names}, self._env)
+        if spelling is None:
+            names = {name: name for name in names}
+        stored = read_tensors(case.model.parameters) if case.model.parameters else []
+        weights = {names[name]: ArrayTensor(w.array()) for name, w in zip(sorted(program.parameters), stored)}
+        deleted = [s.args[0] for s in case.settings if s.method == "delete_pass" and s.args]
+        deleted = [name for name in dict.fromkeys(deleted) if isinstance(name, str) and name.isidentifier()]
+        fields = {
+            "parameters": list(weights),
+            "deleted": deleted,
+            "settings": [s.as_python() for s in case.settings if s not in deleting(deleted)],
+            "reference": [setting.as_python() for setting in case.reference],
+            "handles": case.uses_handles,
+            "device": "gpu" if any(s.method == "enable_use_gpu" for s in case.settings) else "cpu",
+        }
+        ops = [
+            re.sub(r"\W", "_", program.values[n].op.partition(".")[2]) for n in ModelCutter(case.model).ops
+        ]
+        passes = [name for name in self._fault.cause.passes if name.isidentifier()]
+        return of_ops(
+            "predictor",
+            fields,
+            {names[name]: value.shape for name, value in (program.inputs | program.parameters).items()},
+            [{names[name]: ArrayTensor(a) for name, a in feeds.items()} | weights for feeds in case.calls],
+            spelling,
+            about=f"{listed(ops, ' + ')} in Paddle Inference" + (f" with {listed(passes)}" if passes else ""),
+            env=self._env,
+            ops=ops,
+            passes=passes,
+            files={} if spelling else {PROGRAM: program.text},
         )
-    if run_reproducer(worker.python, directory, limit, "--no-compile")[0] != 0:
-        raise InconclusiveError("the reproducer fails in the unoptimised Predictor too, so it shows nothing.")
-    return printed

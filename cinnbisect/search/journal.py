@@ -59,7 +59,7 @@ class JournalFile(Struct):
 class Journal:
     def __init__(self, progress: Progress, path: Path | None = None, question: str = "") -> None:
         """Without a ``path``, nothing is kept."""
-        self._progress, self._path = progress, path
+        self.progress, self._path = progress, path
         self._asked: Counter[str] = Counter()
         self.file = JournalFile(question)
         if path is not None and path.exists():
@@ -82,12 +82,12 @@ class Journal:
         if self._asked[key] <= len(earlier):
             return earlier[self._asked[key] - 1].outcome
         title, started = f"trial {len(self.file.trials) + 1}, {way}: {label}", time.monotonic()
-        self._progress(title)
+        self.progress(title)
         outcome = trial()
         self.file.trials.append(Trial(key, way, label, outcome, round(time.monotonic() - started, 2)))
         self.save()
         why = f" ({outcome.text})" if outcome.answer == "cannot tell" else ""
-        self._progress(f"{title}: {outcome.answer}{why}" + ("\n" if self._path else ""))
+        self.progress(f"{title}: {outcome.answer}{why}" + ("\n" if self._path else ""))
         return outcome
 
 

@@ -1,12 +1,12 @@
-"""Trials that compile and run a cut of the recorded program, without the script."""
+"""The subject whose trials compile and run a cut of the recorded program, without the script."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
-import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,39 +14,39 @@ from typing import Any
 
 import msgspec
 
-from cinnbisect.agent.common.error_text import error_class, error_line
-from cinnbisect.agent.common.minimize import Choice
+from cinnbisect.agent.common.minimize import (
+    Answer,
+    Choice,
+    Oracle,
+    clean_calls_needed,
+    needed_steps,
+    smallest_subset,
+)
 from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.report_file import REPORT
 from cinnbisect.formats.run_dir import open_run
+from cinnbisect.model import secrets
 from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.model.tensor import DTYPES, ArrayTensor
-from cinnbisect.numerics.compare import compare
-from cinnbisect.report.wording import difference, plural
-from cinnbisect.runner import cinn_log
+from cinnbisect.model.tensor import is_inexact
+from cinnbisect.report.wording import listed, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.runner.worker import Reply
-from cinnbisect.search.cuts import Site, crash_sites, finding_site
-from cinnbisect.search.journal import CRASHES, Journal, Kind, TrialOutcome, crash_cause
+from cinnbisect.search.cuts import MAX_CALLS, Site, crash_sites, finding_site
+from cinnbisect.search.journal import CRASHES, Journal, TrialOutcome, crash_cause
 from cinnbisect.search.kernel_site import kernel_site
-from cinnbisect.search.reproducer import SCRIPT, Reproducer
+from cinnbisect.search.reproducer import Reproducer, of_ops
+from cinnbisect.search.subject import MAX_ERROR_RATIO, Subject
 from cinnbisect.search.worker import TrialWorker, switches_a_stage
-
-# A cut's error may be smaller than the finding's, since it feeds other inputs to some ops. One that is
-# smaller by more than this factor is taken for rounding, and not for the fault.
-MAX_ERROR_RATIO = 100
-_ERROR_CHARACTERS = 200  # of an error in a trial's line of progress
 
 # A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
 _SWITCH = re.compile(r"FLAGS_(?!\w*(path|dir|file|lib|prefix|selected|_cuda_arch))\w+|NVIDIA_TF32_OVERRIDE")
 _SETTING = re.compile(r"[\w;,.+-]*")
-_INCIDENTAL_FLAGS = (
-    "FLAGS_tensor_operants_mode",
-    "FLAGS_low_precision_op_list",
-)  # Paddle and the agent set these
+_INCIDENTAL_FLAGS = ("FLAGS_tensor_operants_mode", "FLAGS_low_precision_op_list")  # set by Paddle or by us
+MAX_REPEATS, MAX_REPEATED_ELEMENTS = 40, 1 << 25  # a trial keeps the results of all its calls
+UNLUCKY_RUNS = 3  # a race that shows this often in a row with fewer calls is none
+_TITLE_PASSES, _TITLE_OPS = 3, 6  # more names would not fit the one line of an issue's title
 
 
 def switches(variables: dict[str, str]) -> dict[str, str]:
@@ -84,40 +84,64 @@ class Candidate:
         return dataclasses.replace(self, **changes)
 
 
-class ReplayTrials:
+class ReplayTrials(Subject):
     """Looks for the first fault of ``result``. The first cut that shows it says what "the same" means."""
 
     def __init__(
-        self, result: Result, worker: TrialWorker, journal: Journal, scratch: Path, timeout: float | None
+        self,
+        result: Result,
+        worker: TrialWorker,
+        journal: Journal,
+        scratch: Path,
+        timeout: float | None,
+        profile: Profile | None = None,  # for `shrink`
     ) -> None:
-        self._result, self._worker, self._journal, self._scratch = result, worker, journal, scratch
         hung = result.other.seconds if result.other.ending == "timeout" else None
         usual = result.other.seconds if result.base.ended_early else result.base.seconds
-        self._timeout = timeout or hung or SLOWDOWN * usual + COMPILE_SECONDS
-        self._decomposes = decomposes(result.other) and not decomposes(result.base)
+        super().__init__(
+            result, worker, journal, scratch, timeout or hung or SLOWDOWN * usual + COMPILE_SECONDS
+        )
+        found = result.findings[0].output if result.findings and result.verdict != "crash" else None
+        self.least_error = min(found.error, 1.0) / MAX_ERROR_RATIO if found else 0.0
+        self._kind = "type" if found and found.base_type else "values"
+        self._profile, self._decomposes = profile, decomposes(result.other) and not decomposes(result.base)
         self._absent: list[str] = []
         self._flags: dict[str, str] = {}
         self._trainable: frozenset[int] = frozenset()
-        self.paddle = ""
-        self.failure: TrialOutcome | None = None
+        self._plugin: dict[str, bytes] = {}
 
     def reproduce(self, profile: Profile) -> Candidate:
         """Return the first of the growing cuts that fails. Raise ``ReplayError`` if none does."""
         unclear, tried = "no op can be replayed", 0
-        for site in self._sites(profile):
-            self._survey(site, profile)
-            for ops in site.growing() if site.suspects else ():
-                for candidate in self._variants(Candidate(site, ops, profile, len(site.calls))):
-                    outcome = self.run(candidate, plural(len(ops), "op"))
-                    if outcome.answer == "bad":
-                        self.failure = outcome
-                        return candidate
-                    unclear = outcome.text or unclear
-                    tried = max(tried, len(ops) if outcome.answer == "good" else 0)
+        for candidate in self._first_candidates(profile):
+            outcome = self.run(candidate, plural(len(candidate.ops), "op"))
+            if outcome.answer == "bad":
+                self.failure = outcome
+                return candidate
+            unclear = outcome.text or unclear
+            tried = max(tried, len(candidate.ops) if outcome.answer == "good" else 0)
         raise ReplayError(f"cuts of up to {plural(tried, 'op')} give the right result" if tried else unclear)
 
+    def _first_candidates(self, given: Profile) -> Iterator[Candidate]:
+        likelier = [given.replace(env={**given.env, **given.kind.to_repeat})] if given.kind.to_repeat else []
+        for profile in (given, *likelier):
+            for site in self._sites(profile):
+                self._survey(site, profile)
+                site.calls += site.calls[-1:] * self._repeats(site)
+                for ops in site.growing() if site.suspects else ():
+                    yield from self._variants(Candidate(site, ops, profile, len(site.calls)))
+
+    def _repeats(self, site: Site) -> int:
+        """Where only some of the script's calls went wrong, as in a race, one call could be right by luck."""
+        symptom = self.result.symptom
+        if not (symptom and 0 < symptom.wrong_calls < symptom.calls):
+            return 0
+        largest = max((math.prod(map(abs, value.shape)) for value in site.graph.values), default=1)
+        affordable = min(MAX_REPEATS, MAX_REPEATED_ELEMENTS // max(largest, 1))
+        return min(clean_calls_needed(symptom.wrong_calls, symptom.calls), affordable)
+
     def _sites(self, profile: Profile) -> Iterator[Site]:
-        result = self._result
+        result = self.result
         base = open_run(Path(result.base.path))
         if result.verdict == "crash":
             yield from crash_sites(base, self._decomposes, result.other.failed_group_sources)
@@ -131,11 +155,11 @@ class ReplayTrials:
         yield finding_site(result, base, other, self._decomposes)
 
     def _kernel_site(self, other: Run, profile: Profile) -> Site:
-        path = self._scratch / "kernel.pir.json"
-        site, body = kernel_site(self._result, other, path)
+        path = self.scratch / "kernel.pir.json"
+        site, body = kernel_site(self.result, other, path)
         request = {"body": msgspec.to_builtins(body), "path": str(path)}
-        saved = _fields(self._worker.ask("save_body", request, self._running(profile, site).env))
-        write_sealed(self._scratch / "kernel.json", {"replay_values": saved["replay_values"]})
+        saved = self.ask("save_body", request, self._running(profile, site).env).fields
+        write_sealed(self.scratch / "kernel.json", {"replay_values": saved["replay_values"]})
         return site
 
     @staticmethod
@@ -152,15 +176,14 @@ class ReplayTrials:
     def _survey(self, site: Site, profile: Profile) -> None:
         """Ask Paddle which of the site's ops it can run, which passes it lacks, and what its flags are."""
         request = {"program": str(site.program.replay), "passes": list(profile.passes)}
-        facts = _fields(self._worker.ask("survey", request, self._running(profile, site).env))
-        self.paddle, self._absent = facts["paddle"], facts["absent"]
-        self._trainable = frozenset(facts["trainable"])
+        facts = self.ask("survey", request, self._running(profile, site).env).fields
+        self._absent, self._trainable = facts["absent"], frozenset(facts["trainable"])
         computed = set(facts["computed"])
         site.barred |= {i for i, node in enumerate(site.graph.nodes) if not computed.issuperset(node.outputs)}
-        if self._result.verdict == "crash":
+        if self.crashes:
             site.suspects = tuple(index for index in site.suspects if index not in site.barred)
         # The script or its shell may have set flags that the profile does not know of.
-        for name, value in switches(self._result.other.flags).items():
+        for name, value in switches(self.result.other.flags).items():
             changed = name in os.environ or facts["flags"].get(name, value) != value
             if changed and name not in _INCIDENTAL_FLAGS:
                 self._flags[name] = {"True": "1", "False": "0"}.get(value, value)
@@ -177,134 +200,140 @@ class ReplayTrials:
         passes = tuple(name for name in profile.passes if name not in skipped)
         return profile.replace(prim=self._decomposes, passes=passes, env=env)
 
-    def reproducer(self, candidate: Candidate) -> Reproducer:
-        site, device = candidate.site, self._result.other.device or self._result.base.device
-        return Reproducer(
-            site,
-            site.cut(candidate.ops, candidate.lean),
-            self._running(candidate.profile, site),
-            device if re.fullmatch(r"[a-z_]+:\d+", device) else "cpu",
-            self._result.tolerance,
-            candidate.calls,
-            self._trainable,
-            self._timeout,
-        )
-
-    def build(self, reproducer: Reproducer, task: str, directory: Path) -> dict[str, Any]:
-        """Have the cut saved as ``program.json`` or, by the task ``spell``, turned into Python."""
-        request = {
-            "program": str(reproducer.site.program.replay),
-            "inputs": list(reproducer.input_names.items()),
-            "outputs": list(reproducer.output_names.items()),
-            "written": list(reproducer.cut.written),
-            "path": str(directory.absolute() / "program.json"),
-        }
-        return _fields(self._worker.ask(task, request, reproducer.profile.env))
-
-    def plugin_files(self, profile: Profile, env: dict[str, str]) -> list[str]:
-        files: list[str] = _fields(self._worker.ask("plugin_files", {"plugin": profile.compiler}, env))[
-            "files"
-        ]
-        return files
-
     def run(self, candidate: Candidate, label: str) -> TrialOutcome:
-        site = candidate.site
-        traits = (
-            site.program.key,
-            site.block,
-            candidate.ops,
-            candidate.profile,
-            candidate.calls,
-            candidate.lean,
-        )
-
         def trial() -> TrialOutcome:
             try:
-                return self._run(self.reproducer(candidate))
+                return self.run_script(self._reproducer(candidate))
             except ReplayError as error:
                 return TrialOutcome("cannot tell", text=str(error))
 
-        return self._journal.run("replay", msgspec.json.encode(traits).decode(), label, trial)
+        site, (_, *traits) = candidate.site, vars(candidate).values()
+        key = msgspec.json.encode([site.program.key, site.block, *traits]).decode()
+        return self.journal.run("replay", key, label, trial)
 
-    def _run(self, reproducer: Reproducer) -> TrialOutcome:
-        if not (reproducer.judged or reproducer.cut.written):
-            return TrialOutcome("cannot tell", text="the cut has no result to compare")
-        self.build(reproducer, "save", self._scratch)
-        reproducer.write_script(self._scratch)
-        calls = reproducer.arrays()
-        arrays = {n: (a, a.dtype.name) for n, a in enumerate(a for call in calls for a in call.values())}
-        log = self._scratch / "trial.log"
-        log.write_bytes(b"")
+    def is_sought(self, outcome: TrialOutcome) -> bool:
+        other = self.result.other
+        if not self.crashes:
+            return outcome.kind == self._kind
+        # All of CINN's errors raise the same exception, and only its log tells them apart.
+        alike = not other.failed_in_cinn or crash_cause(outcome.logged) in crash_cause(other.detail)
+        return alike and outcome.kind in CRASHES and (outcome.kind == "hang") == (other.ending == "timeout")
+
+    def shrink(self) -> list[Reproducer]:
+        assert self._profile is not None
+        best = self.reproduce(self._profile)
+        self.flaky = self._answer(best) != "bad"
+        best = self._with_fewer_ops(best)
+        if len(best.profile.active_passes) > 1:
+            best = self._with_fewer_ops(self._with_fewer_passes(best))
+        shorter = (best.replace(calls=calls) for calls in range(1, min(best.calls, MAX_CALLS + 1)))
+        times = range(UNLUCKY_RUNS if self._repeats(best.site) else 1)
+        best = next((case for case in shorter if all(self._answer(case) == "bad" for _ in times)), best)
+        if not best.lean and self._answer(best.replace(lean=True)) == "bad":
+            best = self._with_fewer_ops(best.replace(lean=True))
+        return [self._reproducer(best, in_python=True), self._reproducer(best)]
+
+    def _answer(self, candidate: Candidate) -> Answer:
+        return self.run(candidate, plural(len(candidate.ops), "op")).answer
+
+    def _with_fewer_ops(self, best: Candidate) -> Candidate:
+        oracle = Oracle(lambda ops: self._answer(best.replace(ops=ops)))
+        oracle.flaky = self.flaky
+        return best.replace(ops=smallest_subset(best.ops, oracle))
+
+    def _with_fewer_passes(self, best: Candidate) -> Candidate:
+        passes = best.profile.passes
+
+        def keeping(choice: Choice) -> Candidate:
+            return best.replace(profile=best.profile.replace(passes=tuple(passes[n] for n in choice)))
+
+        oracle = Oracle(lambda choice: self._answer(keeping(choice)))
+        oracle.flaky = self.flaky
+        oracle.note(tuple(range(len(passes))), "bad")
+        needed = needed_steps(len(passes), oracle).steps
+        self.flaky = oracle.flaky
+        return keeping(needed)
+
+    def _reproducer(self, candidate: Candidate, in_python: bool = False) -> Reproducer:
+        site, values = candidate.site, candidate.site.graph.values
+        cut, profile = site.cut(candidate.ops, candidate.lean), self._running(candidate.profile, site)
+        weights = [v for v in cut.inputs if v in site.parameters and -1 not in values[v].shape]
+        inputs = {v: f"x{n}" for n, v in enumerate(v for v in cut.inputs if v not in weights)}
+        inputs |= {v: f"w{n}" for n, v in enumerate(weights)}
+        outputs = {v: f"out{n}" for n, v in enumerate(cut.outputs if site.gradients is None else cut.judged)}
+        feeds = {name: value for value, name in inputs.items()}
+        declared = {name: values[value].shape for name, value in feeds.items()}
+        judged, trainable = [outputs[value] for value in cut.judged], []
+        if site.gradients is not None:
+            feeds |= {f"{name}_grad": site.gradients[value] for value, name in outputs.items()}
+            declared |= {f"{name}_grad": values[value].shape for value, name in outputs.items()}
+            trainable = [
+                name for v, name in inputs.items() if v in self._trainable and is_inexact(values[v].dtype)
+            ]
+            judged = [f"{name}_grad" for name in trainable]
+        if not (judged or cut.written):
+            raise ReplayError("the cut has no result to compare")
         request = {
-            "log": str(log),
-            "script": str(self._scratch / SCRIPT),
-            "inputs": [list(call) for call in calls],
-            "judged": reproducer.judged,
+            "program": str(site.program.replay),
+            "inputs": list(inputs.items()),
+            "outputs": list(outputs.items()),
+            "written": list(cut.written),
+            "path": str(self.scratch / "program.json"),
         }
-        reply = self._worker.ask("run", request, reproducer.profile.env, arrays, self._timeout)
-        if reply.done:
-            return self._weigh(self._compare(reply, reproducer))
-        return self._weigh(_crash(reply, cinn_log.cause(log.read_text(errors="replace"))))
-
-    def _compare(self, reply: Reply, reproducer: Reproducer) -> TrialOutcome:
-        if self._result.verdict == "crash":
-            return TrialOutcome("good")
-        found = self._result.findings[0].output
-        least = min(found.error, 1.0) / MAX_ERROR_RATIO if found else 0.0
-        tensors = [
-            ArrayTensor(array.view(DTYPES[dtype])) for _, (array, dtype) in sorted(reply.arrays.items())
+        files = dict(self._plugin_files(profile))
+        spelling = self.spell(request, profile.env) if in_python else None
+        if spelling is None:
+            self.ask("save", request, profile.env)
+            files["program.json"] = (self.scratch / "program.json").read_bytes()
+        file, _, function = profile.compiler.rpartition(":")
+        device = self.result.other.device or self.result.base.device
+        fields = {
+            "profile": profile,
+            "plugin": {"file": Path(file).name, "function": function},
+            "device": device if re.fullmatch(r"[a-z_]+:\d+", device) else "cpu",
+            "parameters": [inputs[value] for value in weights],
+            "trainable": trainable,
+            "backward": site.block.startswith("backward"),
+        }
+        calls = [
+            {name: call.get(value, site.calls[-1][value]) for name, value in feeds.items()}
+            for call in site.calls[-candidate.calls :]
         ]
-        half = len(tensors) // 2
-        for number, (expected, actual) in enumerate(zip(tensors[:half], tensors[half:])):
-            seen = compare(expected, actual, reproducer.tolerance)
-            if not seen.agrees and seen.error >= least:
-                kind: Kind = "type" if seen.base_type else "values"
-                return TrialOutcome("bad", kind, text=difference(seen), call=number // len(reproducer.judged))
-        return TrialOutcome("good")
-
-    def _weigh(self, outcome: TrialOutcome) -> TrialOutcome:
-        """Count a failure only if it is the one that is sought. Any other may hide it, and cannot tell."""
-        if self.failure is not None:
-            same = (outcome.kind, outcome.cause) == (self.failure.kind, self.failure.cause)
-        else:
-            other = self._result.other  # all of CINN's errors raise the same exception
-            alike = not other.failed_in_cinn or crash_cause(outcome.logged) in crash_cause(other.detail)
-            same = alike and outcome.kind in _kinds_of(self._result)
-        if outcome.answer != "bad" or same:
-            return outcome
-        return TrialOutcome("cannot tell", text=f"it fails in another way: {outcome.text}")
-
-
-def _kinds_of(result: Result) -> tuple[str, ...]:
-    if result.verdict != "crash":
-        output = result.findings[0].output
-        return ("type",) if output and output.base_type else ("values",)
-    return ("hang",) if result.other.ending == "timeout" else tuple(k for k in CRASHES if k != "hang")
-
-
-def _fields(reply: Reply) -> dict[str, Any]:
-    if not reply.done:
-        raise ReplayError(
-            error_line(reply.error, _ERROR_CHARACTERS) or "Paddle crashed or hung while it read the program"
+        nodes = (site.graph.nodes[index] for index in cut.ops)
+        ops = [re.sub(r"\W", "_", n.name.removeprefix("pd_op.")) for n in nodes if n.kind != "constant"]
+        return of_ops(
+            "executor",
+            fields,
+            declared,
+            calls,
+            spelling,
+            about=_about(ops, profile, bool(trainable)),
+            # The Executor of a CINN build would otherwise compile the reference too.
+            env=profile.env | ({"FLAGS_use_cinn": "0"} if profile.cinn_backend else {}),
+            ops=ops,
+            passes=profile.active_passes,
+            judged=judged,
+            files=files,
         )
-    return reply.fields
+
+    def _plugin_files(self, profile: Profile) -> dict[str, bytes]:
+        """Return a plugin, with the modules that it imports from its own directory."""
+        if profile.kind.is_users_code and not self._plugin:
+            home = Path(profile.compiler.rpartition(":")[0]).parent
+            for name in self.ask("plugin_files", {"plugin": profile.compiler}, profile.env).fields["files"]:
+                content = (home / name).read_bytes()
+                if name.endswith(".py"):
+                    content = secrets.hide(content.decode("latin-1")).encode("latin-1")  # keeps other bytes
+                self._plugin[f"compiler/{name}"] = content
+        return self._plugin
 
 
-def _crash(reply: Reply, logged: str) -> TrialOutcome:
-    kind: Kind
-    if reply.timed_out:
-        kind, what = "hang", "it hangs"
-    elif reply.error:
-        kind, what = "error", error_line(reply.error, _ERROR_CHARACTERS)
-    else:
-        kind, what = "signal" if reply.status < 0 else "error", reply.death
-    doing = reply.fields.get("doing", "")
-    # Before the worker says what it is doing, it runs the uncompiled side. SIGKILL comes from outside.
-    if not doing or (reply.status == -signal.SIGKILL and not reply.timed_out):
-        return TrialOutcome(
-            "cannot tell", text=f"{what}, {'while ' + doing if doing else 'even without the compiler'}"
-        )
-    text = f"{logged or what}, while {doing}"
-    return TrialOutcome(
-        "bad", kind, crash_cause(text), text, logged=logged, error_class=error_class(reply.error)
-    )
+def _about(ops: list[str], profile: Profile, gradient: bool) -> str:
+    stages = ["prim decomposition"] if profile.prim else []
+    if profile.kind.has_passes:
+        few = len(profile.passes) <= _TITLE_PASSES
+        stages.append(listed(profile.passes) if few else f"{len(profile.passes)} passes")
+    elif profile.kind.compiles:
+        stages.append(profile.replace(prim=False).describe())
+    names = listed(ops, " + ") if len(ops) <= _TITLE_OPS else f"{len(ops)} ops"
+    return f"{'the gradient of ' * gradient}{names} with {' and '.join(stages) or 'no compiler'}"

@@ -1,9 +1,11 @@
-"""Write a cut as a standalone script. Trials run this very script, so it is what was reduced."""
+"""A fault as a standalone script. Trials run this very script, so it is what was reduced."""
 
 from __future__ import annotations
 
 import json
 import re
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,21 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cinnbisect.model.comparison import Tolerance
-from cinnbisect.model.tensor import Array, is_inexact
-from cinnbisect.numerics.compare import DEFAULT_RTOL
+from cinnbisect.model import secrets
+from cinnbisect.model.tensor import Tensor
 from cinnbisect.report.wording import listed
-from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.cuts import ProgramPart, Site
+from cinnbisect.search.inputs import Inputs, of_calls
 from cinnbisect.search.journal import CRASHES, TrialOutcome
 
-SCRIPT = "repro.py"
+SCRIPT, DATA = "repro.py", "inputs.npz"
 MAX_LINES = 120  # a reproducer is to be read in an issue, on two screens
-_TITLE_PASSES, _TITLE_OPS = 3, 6  # more names would not fit the one line of an issue's title
+_MODULES = "ctypes faulthandler importlib.util os pathlib random signal sys tempfile unittest"
+_WHAT = {"values": "Different values from", "type": "Different shape or dtype from", "hang": "Hang in"}
+_SIDES = {
+    "executor": ("without the compiler", "with the compiler"),
+    "to_static": ("in eager mode", "under to_static"),
+    "predictor": ("in the unoptimised Predictor", "in the optimised Predictor"),
+}
 
 
 def literal(value: object) -> str:
@@ -44,175 +50,125 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters["py"] = literal
 
 
-@dataclass
-class Reproducer:
-    site: Site
-    cut: ProgramPart
-    profile: Profile  # with the passes that run on this program, and `prim` only if the base lacks it
-    device: str
-    tolerance: Tolerance
-    calls: int  # how many of the site's calls, from the last
-    trainable: frozenset[int]
-    timeout: float
+@dataclass(frozen=True)
+class Check:
+    """How a script knows the fault. Trials need none: they compare its results themselves."""
+
     failure: TrialOutcome = field(default_factory=lambda: TrialOutcome("bad", "values"))
+    # The `rtol` and `atol` of each result, as the comparator computed them. So the script needs no rules.
+    tolerances: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    bfloat16: bool = False
+    timeout: float = 0
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Some ops as Python. Their constant tensors have become arguments, so that they can be generated too."""
+
+    code: list[str]
+    constants: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    template: str  # executor, to_static or predictor
+    fields: Mapping[str, Any]  # of that template
+    about: str  # what fails, as the end of a title
+    inputs: Inputs
+    env: Mapping[str, str]
+    calls: int
+    code: Sequence[str] = ()  # what the report shows of the script
+    ops: Sequence[str] = ()
+    passes: Sequence[str] = ()
+    judged: Sequence[str] | None = None  # the results that must show the fault, where not any will do
+    files: Mapping[str, bytes] = field(default_factory=dict)  # to put beside the script
+    literals: Sequence[str] = ()  # recorded numbers and text that stand in the code
+    tests_rounding: bool = False  # its trial also asks whether rounding explains a difference
 
     @property
-    def input_names(self) -> dict[int, str]:
-        names: dict[int, str] = {}
-        for value in self.cut.inputs:
-            letter = "w" if self._is_parameter(value) else "x"
-            names[value] = f"{letter}{sum(name[0] == letter for name in names.values())}"
-        return names
+    def sides(self) -> tuple[str, str]:
+        return _SIDES[self.template]
 
     @property
-    def output_names(self) -> dict[int, str]:
-        outputs = self.cut.outputs if self.site.gradients is None else self.cut.judged
-        return {value: f"out{number}" for number, value in enumerate(outputs)}
+    def recorded(self) -> list[str]:
+        """Name what it holds of the user's data."""
+        # This op holds the elements of a tensor that the script made from a list or an array.
+        program = [text for name, text in self.files.items() if name.endswith(".json")]
+        constants = any(b".assign_value" in text for text in (*program, *map(str.encode, self.code)))
+        inputs = [name for name, x in self.inputs.items() if x.draw is None]
+        return [*inputs, *self.literals, *(["the program's constants"] if constants else [])]
 
-    @property
-    def judged(self) -> dict[str, str]:
-        """Return the dtype of each result that is compared, by its name."""
-        values = self.site.graph.values
-        if self.site.gradients is None:
-            return {self.output_names[value]: values[value].dtype for value in self.cut.judged}
-        return {f"{name}_grad": values[value].dtype for value, name in self._trainable().items()}
+    def title(self, check: Check) -> str:
+        return re.sub(r"[^\w +,.:'-]", "_", f"{_WHAT.get(check.failure.kind, 'Crash in')} {self.about}")
 
-    @property
-    def op_names(self) -> list[str]:
-        nodes = (self.site.graph.nodes[index] for index in self.cut.ops)
-        return [
-            re.sub(r"\W", "_", node.name.removeprefix("pd_op.")) for node in nodes if node.kind != "constant"
-        ]
-
-    @property
-    def title(self) -> str:
-        profile, kind = self.profile, self.failure.kind
-        stages = ["prim decomposition"] if profile.prim else []
-        if profile.kind.has_passes:
-            stages.append(
-                listed(profile.passes)
-                if len(profile.passes) <= _TITLE_PASSES
-                else f"{len(profile.passes)} passes"
-            )
-        elif profile.kind.compiles:
-            stages.append(profile.replace(prim=False).describe())
-        what = {"values": "Different values from", "type": "Different shape or dtype from", "hang": "Hang in"}
-        ops = (
-            listed(self.op_names, " + ") if len(self.op_names) <= _TITLE_OPS else f"{len(self.op_names)} ops"
-        )
-        ops = ops if self.site.gradients is None else f"the gradient of {ops}"
-        title = f"{what.get(kind, 'Crash in')} {ops} with {' and '.join(stages) or 'no compiler'}"
-        return re.sub(r"[^\w +,.:'-]", "_", title)
-
-    @property
-    def _fills_memory(self) -> bool:
-        """A generated kernel may read memory that it never wrote, and a later call memory that was freed."""
-        return self.calls > 1 or self.profile.kind.generates_kernels
-
-    def _is_parameter(self, value: int) -> bool:
-        return value in self.site.parameters and min(self.site.graph.values[value].shape, default=0) >= 0
-
-    def _trainable(self) -> dict[int, str]:
-        values = self.site.graph.values
-        names = self.input_names.items()
-        return {
-            value: name
-            for value, name in names
-            if value in self.trainable and is_inexact(values[value].dtype)
+    def script(self, check: Check, test: str = "", inline: bool = True) -> str:
+        """With ``test``, return a unit test of that name. Without ``inline``, it loads all of its inputs."""
+        drawn = {n: x.as_python(seed) for seed, (n, x) in enumerate(self.inputs.items()) if x.draw and inline}
+        hidden = secrets.hidden_in(dict(self.env))
+        fields = {
+            **self.fields,
+            **vars(check),
+            "title": self.title(check),
+            "recorded": re.sub(r"[^\w ,.]", "_", listed(self.recorded)),
+            "sides": self.sides,
+            "calls": self.calls,
+            "code": self.code,
+            "passes": list(self.passes),
+            "env": {name: value for name, value in self.env.items() if value == hidden[name]},
+            "generated": drawn,
+            "open_shapes": {
+                name: [-1 if is_open else size for is_open, size in zip(axes, self.inputs[name].shape)]
+                for name, axes in self.fields.get("open_axes", {}).items()
+            },
+            "stored": len(drawn) < len(self.inputs),
+            "reads_files": self.files or len(drawn) < len(self.inputs),
+            "crash": check.failure.kind if check.failure.kind in CRASHES else "",
+            "error_mark": check.failure.error_class,
+            "timeout": max(round(check.timeout), 1),
+            "test": test,
         }
+        template = TEMPLATES.get_template(f"{self.template}.py.jinja")
+        draft = template.render(fields, modules=[])
+        used = [name for name in _MODULES.split() if re.search(rf"(?<![\w.]){name}\.\w", draft)]
+        return template.render(fields, modules=used)
 
-    def _feeds(self) -> dict[str, tuple[int, int]]:
-        """Return, for each input of the script, the value that gives its type and the one that fills it."""
-        feeds = {name: (value, value) for value, name in self.input_names.items()}
-        if (gradients := self.site.gradients) is not None:
-            feeds |= {f"{name}_grad": (value, gradients[value]) for value, name in self.output_names.items()}
-        return feeds
-
-    def arrays(self) -> list[dict[str, Array]]:
-        """Return each call's inputs, as Paddle takes them."""
-        last = self.site.calls[-1]
-        return [
-            {
-                name: carried(call.get(value, last[value]).array())
-                for name, (_, value) in self._feeds().items()
-            }
-            for call in self.site.calls[-self.calls :]
-        ]
-
-    def write_data(self, directory: Path) -> None:
-        for number, arrays in enumerate(self.arrays()):
-            np.savez_compressed(directory / f"inputs-{number}.npz", **arrays)  # type: ignore[arg-type]
-
-    def write_script(self, directory: Path, code: list[str] | None = None, plugins: str | None = None) -> int:
-        """Return its lines' count. Without ``code`` it loads a saved program. ``plugins`` is a directory."""
-        values, parameters = self.site.graph.values, self.input_names
-        inputs = {
-            name: (
-                list(values[v].shape),
-                values[v].dtype,
-                parameters.get(v) == name and self._is_parameter(v),
-            )
-            for name, (v, _) in self._feeds().items()
+    def write(self, directory: Path, check: Check) -> int:
+        """Return the script's count of lines. If the lines that generate inputs make it too long, they go."""
+        inline = self.script(check).count("\n") <= MAX_LINES
+        text = self.script(check, inline=inline)
+        for name, content in {**self.files, SCRIPT: text.encode()}.items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).write_bytes(content)
+        stored = {
+            n: x.array(seed) for seed, (n, x) in enumerate(self.inputs.items()) if not (x.draw and inline)
         }
-        if code is None:
-            (directory / "inputs.json").write_text(json.dumps(inputs), "utf-8")
-        text = TEMPLATES.get_template("repro.py.jinja").render(
-            self._compiling(plugins, saved=code is None) | self._judging(),
-            title=self.title,
-            code=code,
-            inputs=inputs,
-            arguments=list(parameters.values()),
-            calls=self.calls,
-            fills_memory=self._fills_memory,
-            device=self.device,
-            gradients=self.site.gradients is not None,
-            trainable=list(self._trainable().values()),
-            backward=self.site.block.startswith("backward"),
-        )
-        (directory / SCRIPT).write_text(text, "utf-8")
+        if stored:
+            with zipfile.ZipFile(directory / DATA, "w") as archive:  # `savez` refuses an input named "file"
+                for name, array in stored.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array)
         return text.count("\n")
 
-    def _compiling(self, plugins: str | None, saved: bool) -> dict[str, Any]:
-        profile, kind = self.profile, self.failure.kind
-        file, _, function = profile.compiler.rpartition(":")
-        # The Executor of a CINN build would otherwise compile the reference too.
-        env = profile.env | ({"FLAGS_use_cinn": "0"} if profile.cinn_backend else {})
-        modules = {
-            "ctypes": kind == "signal" or self._fills_memory,
-            "faulthandler": kind == "hang",
-            "importlib.util": file,
-            "json": saved,
-            "os": env or kind in CRASHES,
-            "signal": kind == "signal",
-            "sys": True,
-        }
-        return {
-            "modules": [name for name, used in modules.items() if used],
-            "env": env,
-            "decomposes": profile.prim,
-            "compiler": profile.kind.name,
-            "passes": list(profile.passes),
-            "plugin": {
-                "directory": plugins or str(Path(file).parent),
-                "file": Path(file).name,
-                "function": function,
-            },
-        }
 
-    def _judging(self) -> dict[str, Any]:
-        rtol, failure = self.tolerance.rtol, self.failure
-        return {
-            "crash": failure.kind if failure.kind in CRASHES else "",
-            "error_mark": failure.error_class,
-            "timeout": max(round(self.timeout), 1),
-            "rtols": {
-                name: DEFAULT_RTOL.get(kind, 0) if rtol is None else rtol
-                for name, kind in self.judged.items()
-            },
-            "atol": self.tolerance.atol,
-            "bfloat16": "bfloat16" in self.judged.values(),
-        }
+def of_ops(
+    template: str,
+    fields: Mapping[str, Any],
+    declared: Mapping[str, Sequence[int]],
+    calls: Sequence[Mapping[str, Tensor]],
+    spelling: Spelling | None,
+    **rest: Any,
+) -> Reproducer:
+    """Make the reproducer of a cut. ``declared`` has each input's shape, with -1 for a size that is open.
 
-
-def carried(array: Array) -> Array:
-    return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+    Without a ``spelling`` it loads a saved program, whose other sizes cannot change.
+    """
+    constants = spelling.constants if spelling else {}
+    parameters = [*fields["parameters"], *constants]
+    own = {
+        "fed": [name for name in declared if name not in parameters],
+        "parameters": parameters,
+        "open_axes": {name: [size < 0 for size in shape] for name, shape in declared.items() if -1 in shape},
+    }
+    inputs = of_calls([{**call, **constants} for call in calls], None if spelling else declared)
+    code = spelling.code if spelling else ()
+    return Reproducer(template, {**fields, **own}, inputs=inputs, calls=len(calls), code=code, **rest)

@@ -159,7 +159,7 @@ def test_bisect_takes_a_script_and_its_profile_cures_that_script(tmp_path):
 def test_a_crash_of_the_predictor_has_a_reproducer(models, tmp_path):
     assert cinnbisect("bisect", models / "leaky", "--out", tmp_path / "out").returncode == 1
     done = cinnbisect("reduce", tmp_path / "out")
-    assert done.returncode == 0 and "killed by signal 11" in done.stdout
+    assert done.returncode == 0 and "killed by SIGSEGV" in done.stdout
     assert (
         report(tmp_path / "out")["details"]["deployed"][0]["faults"][0]["place"]["ops"][-1]
         == "pd_op.leaky_relu"

@@ -181,6 +181,8 @@ def test_a_fault_that_needs_its_neighbours_takes_them_in(tmp_path):
 def test_an_overwritten_output_is_reduced_with_its_writer(tmp_path):
     script, out = TESTS / "agent" / "scripts" / "watched.py", tmp_path / "out"
     cinnbisect("run", script, "--profile", "onednn", "--out", out, "--", "returned_and_used")
+    assert report(out)["findings"][0]["kind"] == "overwrite"
+    assert f"cinnbisect reduce {out}" in report(out)["next_commands"]
     moved, printed = reduced(out)
     assert "scale → sin" in printed
     assert run(sys.executable, "repro.py", cwd=moved).returncode == 1
@@ -258,4 +260,4 @@ def test_a_saved_model_is_bisected_and_reduced(tmp_path):
     result = report(tmp_path / "out")
     assert (done.returncode, result["passes"]) == (1, ["onednn_placement_pass"])
     assert result["details"]["bisect"]["first_bad"].startswith("cinnbisect probe")
-    assert "1, as a saved model: softplus" in cinnbisect("reduce", tmp_path / "out").stdout
+    assert "1, in Python: softplus" in cinnbisect("reduce", tmp_path / "out").stdout

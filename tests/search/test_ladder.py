@@ -1,7 +1,5 @@
 """Which rungs a profile has, and which profiles a search tries."""
 
-import ast
-
 import pytest
 
 from cinnbisect.model.errors import InputError
@@ -13,7 +11,6 @@ from cinnbisect.runner.profiles import load_profile
 from cinnbisect.search.bisect.profile_files import references_for, runs_alike
 from cinnbisect.search.bisect.stages import rungs
 from cinnbisect.search.replay_trials import switches
-from cinnbisect.search.reproducer import MAX_LINES, TEMPLATES, literal
 from cinnbisect.search.worker import on_the_runs_card
 
 
@@ -65,33 +62,6 @@ def test_a_written_profile_loads_as_it_was(tmp_path):
 def test_a_run_from_elsewhere_sets_only_switches():
     named = {"FLAGS_deny_cinn_ops": "a;b", "LD_PRELOAD": "x.so", "FLAGS_mkl_dir": "here", "FLAGS_x": "/etc"}
     assert switches(named) == {"FLAGS_deny_cinn_ops": "a;b"}
-
-
-def test_text_stays_text_in_a_reproducer():
-    data = {'a"\n\\': ["中文 🙂", (1, 2.5, True)]}
-    assert ast.literal_eval(literal(data)) == data
-
-
-@pytest.mark.parametrize("compiler", ["none", "passes", "cinn", "plugin"])
-@pytest.mark.parametrize("crash", ["", "signal", "error", "hang"])
-@pytest.mark.parametrize("gradients", [False, True])
-def test_the_longest_forms_of_a_reproducer_are_python_and_fit(compiler, crash, gradients):
-    plugin = {"directory": "compiler", "file": "mine.py", "function": "compile"}
-    text = TEMPLATES.get_template("repro.py.jinja").render(
-        {"modules": ["sys"] * (6 if crash else 4), "env": {"A": "1"}, "calls": 3, "code": None, "title": ""},
-        compiler=compiler,
-        crash=crash,
-        gradients=gradients,
-        decomposes=gradients,
-        backward=not gradients,
-        plugin=plugin,
-        bfloat16=True,
-        fills_memory=True,
-        atol=None,
-        **dict.fromkeys(("rtols", "passes", "trainable", "device", "error_mark", "timeout"), 1),
-    )
-    ast.parse(text)
-    assert len(text.splitlines()) <= MAX_LINES
 
 
 def test_reduce_uses_the_card_of_the_run_unless_the_user_chose_one(monkeypatch):

@@ -29,10 +29,10 @@ from .function_source import source_of_function
 from .library_names import home_of, import_statement, is_the_users_code, names_used_by
 from .reachable import MAX_ITEMS, attributes, is_layer, is_tensor
 
-# The names of the reproducer's own code, and those of `numpy.savez`'s arguments.
+# The names of the reproducer's own code.
 _RESERVED = (
-    "np paddle DATA RTOL TENSORS LAYERS GRADIENTS "
-    "make tensor parameter calls to_static compiled result leaves run differences die main file allow_pickle"
+    "np paddle DATA HERE TOLERANCES TENSORS LAYERS GRADIENTS "
+    "make tensor parameter calls to_static compiled result leaves run differs numbers die main"
 )
 _TEMPLATE_MODULES = ("os", "sys", "random", "ctypes", "signal", "faulthandler", "collections")
 # Python and Paddle call these without the code naming them.

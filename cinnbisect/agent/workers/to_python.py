@@ -45,16 +45,19 @@ class _PythonCall:
 
 
 def spell_program(program: Any, inputs: dict[str, Any], outputs: dict[str, Any]) -> list[str] | None:
-    """Return the body of a function of ``inputs``, or None if some op has no spelling."""
-    speller = OpSpeller({value.hash(): name for name, value in inputs.items()})
+    """Return the lines of the function ``model``, or None if some op has no spelling."""
+    given = {value.hash(): name for name, value in inputs.items()}
+    speller = OpSpeller(dict(given))
     try:
         for op in program.global_block().ops:
-            if op.name() not in (*_PACKING, *_CONSTANTS, "pd_op.data"):
+            is_input = op.num_results() == 1 and op.result(0).hash() in given
+            if not is_input and op.name() not in (*_PACKING, *_CONSTANTS, "pd_op.fetch"):
                 speller.add(op)
         results = ", ".join(f'"{name}": {speller.text(_Operand(value))}' for name, value in outputs.items())
     except LookupError:
         return None
-    return [*speller.lines, f"return {{{results}}}"]
+    body = [*speller.lines, f"return {{{results}}}"]
+    return [f"def model({', '.join(inputs)}):", *(f"    {line}" for line in body)]
 
 
 class OpSpeller:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ..common import wire
 from ..pir import ir
-from ..pir.patching import wrap
 from ..pir.taps import TO_HOST
 from ..programs.compilers import load_plugin, pass_exists
 from ..recording import environment
 from .from_body import build_body
-from .function_trial import cut_function, run_function
 from .replay import CannotReplay, RecordedProgram
+from .script_trial import cut_function, run_script
 from .serve import Json, Say, serve
 from .to_python import spell_program
 
@@ -83,7 +81,25 @@ def _save_body(request: Json, _: wire.Arrays, say: Say) -> None:
 
 
 def _spell(request: Json, _: wire.Arrays, say: Say) -> None:
-    say({"code": spell_program(*_cut(request))})
+    """A constant tensor may hold the user's data, so it becomes an argument, and its elements are sent."""
+    program, inputs, outputs = _saved_model(request) if "names" in request else _cut(request)
+    constants: wire.Arrays = {}
+    for op in program.global_block().ops:
+        if op.name().startswith("pd_op.assign_value") and op.result(0).dtype != paddle.bfloat16:
+            dtype, attrs = ir.dtype_name(op.result(0).dtype), ir.attributes(op)
+            inputs[f"c{len(constants)}"] = op.result(0)
+            constants[len(constants)] = np.array(attrs["values"], dtype).reshape(attrs["shape"]), dtype
+    say({"code": spell_program(program, inputs, outputs)}, constants)
+
+
+def _saved_model(request: Json) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Like ``_cut``, for a whole saved model. The request has a new name for each input and parameter."""
+    program = ir.load_program(request["program"])
+    ops = program.global_block().ops
+    fed = (op.result(0) for op in ops if op.name() in ("pd_op.data", "pd_op.feed", "builtin.parameter"))
+    fetched = (op.operand_source(0) for op in ops if op.name() == "pd_op.fetch")
+    inputs = {request["names"][value.name]: value for value in fed}
+    return program, inputs, {f"out{number}": value for number, value in enumerate(fetched)}
 
 
 def _plugin_files(request: Json, _: wire.Arrays, say: Say) -> None:
@@ -101,37 +117,15 @@ def _plugin_files(request: Json, _: wire.Arrays, say: Say) -> None:
     say({"files": [str(path.relative_to(home)) for path in own]})
 
 
-def _run(request: Json, arrays: wire.Arrays, say: Say) -> None:
-    """Run a reproducer's two sides. Until it says what it is doing, no failure is the compiler's."""
-    script, feeds = runpy.run_path(request["script"]), (array for array, _ in arrays.values())
-    calls = [{name: next(feeds) for name in names} for names in request["inputs"]]
-    results = list(script["run"](*script["build"](False), calls))
-
-    def add_pass(original: Any, manager: Any, name: str, *rest: Any) -> Any:
-        say({"doing": f"running {name}"})
-        return original(manager, name, *rest)
-
-    wrap(paddle.pir.PassManager, "add_pass", add_pass)
-    with open(request["log"], "wb") as log:  # CINN only logs why it fails
-        os.dup2(log.fileno(), 2)
-    say({"doing": "compiling"})
-    compiled = script["build"](True)
-    say({"doing": "running the compiled program"})
-    results += script["run"](*compiled, calls)
-    found = [result[name] for result in results for name in request["judged"]]
-    dtypes = ("bfloat16" if array.dtype == "uint16" else array.dtype.name for array in found)
-    say({}, dict(enumerate(zip(found, dtypes))))
-
-
 _TASKS = {
     "survey": _survey,
     "save": _save,
     "save_body": _save_body,
     "spell": _spell,
     "plugin_files": _plugin_files,
-    "run": _run,
+    "run": run_script,
+    "cut_function": cut_function,
 }
-_TASKS |= {"run_function": run_function, "cut_function": cut_function}
 
 
 def main(answers: int) -> None:
@@ -146,7 +140,7 @@ def main(answers: int) -> None:
         try:
             _TASKS[message["task"]](message["request"], arrays, say)
         finally:
-            if message["task"].startswith("run") and not forks:
+            if message["task"] == "run" and not forks:
                 say({"spent": True})
 
     serve(answers, start, perform, forks)

@@ -2,6 +2,5 @@
 
 Such a fault arises while Python is turned into a program, so no recorded program shows it. The reproducer is
 therefore cut from the user's source: ``case`` builds it from the eager run's snapshot of a call, ``edits``
-proposes smaller versions, ``trials`` runs them, ``shrink`` keeps those that still fail, and ``job`` does the
-rest.
+proposes smaller versions, and ``subject`` keeps those that still fail.
 """

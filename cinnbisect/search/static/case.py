@@ -38,6 +38,10 @@ class FunctionCase:
     def headers(self) -> set[str]:
         return {header(node) for function in functions_of(self.tree()) for node in statements_in(function)}
 
+    @property
+    def statements(self) -> int:
+        return sum(len(statements_in(function)) for function in functions_of(self.tree()))
+
     def used_data(self) -> dict[str, Tensor]:
         return {name: self.data[name] for _, name in _LOADS_DATA.findall(self.code) if name in self.data}
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from cinnbisect.agent.common.eager_format import CUT_HOOK
+from cinnbisect.model import secrets
 from cinnbisect.search.static.case import SELF, FunctionCase, functions_of, header, statements_in
 
 _CUT_FUNCTION = "__rest__"
+_LONGEST_SHAPE = 5  # a longer list of numbers is taken for data
 _CALLED_BY_PADDLE = ("forward", "backward")
 
 
@@ -270,3 +273,39 @@ def _drop_attributes(call: ast.Call, own_classes: set[str], words: set[str]) -> 
         call.keywords = [
             k for k in call.keywords if k.arg in (*words, None, "training") or str(k.arg)[0] == "_"
         ]
+
+
+def without_secrets(case: FunctionCase) -> FunctionCase:
+    secrets.hide(case.code)  # this learns the values of attributes such as `token`
+    tree = case.tree()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = secrets.hide(node.value)
+    return case.edited(tree)
+
+
+def literals(tree: ast.Module) -> list[ast.Constant]:
+    """Return the recorded numbers and text in the driver that may be data, as opposed to settings."""
+    nodes = list(ast.walk(tree.body[-1]))
+    lists = (
+        node for node in nodes if isinstance(node, (ast.List, ast.Tuple)) and len(node.elts) > _LONGEST_SHAPE
+    )
+    in_lists = {part for node in lists for part in ast.walk(node)}
+
+    def is_data(node: ast.Constant) -> bool:
+        value = node.value
+        if isinstance(value, (str, bytes)):
+            return not re.fullmatch(r"b?'[\w.<>-]*'", ascii(value))  # a name, such as 'NCHW', is a setting
+        if not isinstance(value, (int, float)) or value in (0, 1):
+            return False
+        return node in in_lists or float(f"{value:.3g}") != value
+
+    return [node for node in nodes if isinstance(node, ast.Constant) and is_data(node)]
+
+
+def with_plain_literals(case: FunctionCase, kept: Collection[int]) -> FunctionCase:
+    tree = case.tree()
+    for number, node in enumerate(literals(tree)):
+        if number not in kept:
+            node.value = {str: "text", bytes: b"text", int: 1}.get(type(node.value), 1.0)  # type: ignore[assignment]
+    return case.edited(tree)

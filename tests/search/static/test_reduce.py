@@ -50,6 +50,11 @@ def test_a_reproducer_meets_what_the_scorer_demands(tmp_path, case, needed, line
     assert [part for part in needed if part not in "\n".join(body)] == []
     issue = (tmp_path / "elsewhere/report.md").read_text()
     assert "- Source: `model.py:2" in issue
+    assert {path.name for path in (tmp_path / "elsewhere").glob("*.*")} == {
+        "repro.py",
+        "report.md",
+        "test_to_static.py",
+    }
     assert f"- Python {sys.version.split()[0]}, on Linux" in issue
 
 

@@ -1,1 +1,0 @@
-"""Shrink a fault to a standalone script."""
