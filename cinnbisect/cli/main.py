@@ -14,6 +14,7 @@ from typing import NoReturn
 from cinnbisect.cli import memory
 from cinnbisect.cli.parsers import build_parser
 from cinnbisect.model.errors import CinnbisectError, InconclusiveError
+from cinnbisect.runner.guard import temporary_files
 
 BAD_INPUT, INCONCLUSIVE = 2, 125
 
@@ -77,8 +78,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.SIGHUP, _terminate if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else signal.SIG_IGN
     )
     memory.tune()
+    from cinnbisect.model import secrets  # it imports msgspec, which --help does not need
+
+    secrets.learn(words)
     try:
-        status = _dispatch(args)
+        with temporary_files():
+            status = _dispatch(args)
         print(end="", flush=True)  # an answer that cannot be written must fail here
         return status
     except CinnbisectError as error:
