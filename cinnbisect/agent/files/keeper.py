@@ -101,7 +101,9 @@ class Keeper:
         if now and change in WRITES and not (now.is_file and os.access(path, os.W_OK)):
             return False  # a device or a pipe, or else the script's call will fail
         entry = self._entry(path, now, change)
-        if now and entry.was and not entry.kept and change is not Change.ATTRIBUTES:
+        # A directory or a link needs nothing kept, and the file that took its place is no original.
+        is_original = now and entry.was and stat.S_IFMT(now.mode) == stat.S_IFMT(entry.was.mode)
+        if now and is_original and not entry.kept and change is not Change.ATTRIBUTES:
             entry = entry._replace(kept=self._keep(path, now, change))
         parent = os.path.dirname(path)
         if parent not in self.journal.entries and (state := state_of(parent)):
