@@ -103,7 +103,8 @@ def probe(request: Request, progress: Progress = lambda _: None, finish: Finish 
             other_env=other_env,
             progress=progress,
         )
-        env.watches = env.every_stage = False
+        # Where the Predictor has the profile's passes, it is what checks the model's outputs.
+        env.every_stage, env.watches = False, request.no_predictor or not stands_for_predictor(env.profile)
         if env.other_path.absolute() == directory:  # the user's profile is model.yaml
             env.other_name = "compiled"
         details = Details(subject.name, signature(subject.inputs.arrays), origin, devices)
@@ -220,7 +221,7 @@ def _executor_counts(
     # Where both have the same single fault, the Executor's finding says more: it has a proof in float64.
     first, *others = examination.summary.faults
     has_its_passes = set(first.cause.passes) <= set(profile.passes)
-    is_the_same = bool(answer.shows_finding) and has_its_passes and not others and len(result.findings) == 1
+    is_the_same = bool(answer.shows_finding) and has_its_passes and not others and len(result.findings) <= 1
     return is_the_same or not stands_for_predictor(profile)
 
 

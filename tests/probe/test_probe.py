@@ -180,6 +180,7 @@ def test_an_amplified_miscompile_is_not_excused_as_rounding(tmp_path):
     done = cinnbisect("probe", "model", "--inputs", "in.npz", "--out", "out", cwd=tmp_path)
     answer = report(tmp_path / "out")["details"]["deployed"][0]["answer"]
     assert (done.returncode, answer["outcome"], answer["comparison"]["off"]) == (1, "differs", 43)
+    assert cinnbisect("probe", "model", "--inputs", "in.npz", "--no-predictor", cwd=tmp_path).returncode == 1
 
 
 @pytest.mark.slow
