@@ -16,7 +16,6 @@ from pathlib import Path
 from cinnbisect.runner.entry_points import BOOT
 
 _NAMES = ("python", "python3", *(f"python3.{minor}" for minor in range(9, 20)))
-_SCRIPT_BYTES = 1 << 20  # of a launcher, that are searched for the variable's name
 
 _RESTORE = """case ":${{PYTHONPATH-}}:" in
   *:{boot}:*) ;;
@@ -56,16 +55,6 @@ def inject(env: dict[str, str], command: Sequence[str], scratch: Path) -> dict[s
         (wrappers / name).write_bytes(os.fsencode(text))
         (wrappers / name).chmod(0o700)
     env["PATH"] = os.pathsep.join([str(wrappers), path])
-    if any(map(_mentions_the_variable, command)):
-        chained = f". {shlex.quote(env['BASH_ENV'])}" if env.get("BASH_ENV") else ""
-        (scratch / "bash_env").write_bytes(os.fsencode(_TRAP.format(chained=chained, restore=restore)))
-        env["BASH_ENV"] = str(scratch / "bash_env")
-    return env
-
-
-def _mentions_the_variable(word: str) -> bool:
-    """A word of the command is a script's path, or its text."""
-    if not (os.path.isfile(word) and os.access(word, os.R_OK)):
-        return "PYTHONPATH" in word
-    with open(word, "rb") as file:
-        return b"PYTHONPATH" in file.read(_SCRIPT_BYTES)
+    chained = f". {shlex.quote(env['BASH_ENV'])}" if env.get("BASH_ENV") else ""
+    (scratch / "bash_env").write_bytes(os.fsencode(_TRAP.format(chained=chained, restore=restore)))
+    return env | {"BASH_ENV": str(scratch / "bash_env")}

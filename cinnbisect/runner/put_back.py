@@ -17,7 +17,16 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cinnbisect.agent.common.file_journal import Entry, Journal, State, copy, move, same_content, state_of
+from cinnbisect.agent.common.file_journal import (
+    Entry,
+    Journal,
+    State,
+    copy,
+    move,
+    parent_is_real,
+    same_content,
+    state_of,
+)
 
 WRITTEN = "written"  # in a run: the files that the launch wrote, under their absolute paths
 WRITTEN_LIST = ".list"  # in there: each of them as a line of JSON, also those that the budget left out
@@ -177,7 +186,7 @@ class PutBack:
                 file.write(self._others_lines.get(path, b""))
         elif was is None:
             return
-        elif not _parent_is_real(path) or (
+        elif not parent_is_real(path) or (
             (there := state_of(path)) and there.is_directory > was.is_directory
         ):
             self.journal.displaced |= {entry.kept: path} if entry.kept else {}
@@ -235,14 +244,8 @@ class PutBack:
             )
 
 
-def _parent_is_real(path: str) -> bool:
-    parent = os.path.dirname(path)
-    return os.path.isdir(parent) and os.path.realpath(parent) == parent
-
-
 def _state_at(path: str) -> State | None:
-    """Where a link has taken a directory's place, the path leads to some other file."""
-    return state_of(path) if _parent_is_real(path) else None
+    return state_of(path) if parent_is_real(path) else None
 
 
 def _free_names(path: Path) -> Iterator[Path]:

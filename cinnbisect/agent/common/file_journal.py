@@ -60,6 +60,12 @@ def state_of(path: str) -> State | None:
     return State(s.st_mode, s.st_size, *times, s.st_ino, s.st_nlink, s.st_uid, s.st_gid, target)
 
 
+def parent_is_real(path: str) -> bool:
+    """Where a link has taken a directory's place, the path leads to some other file."""
+    parent = os.path.dirname(path)
+    return os.path.isdir(parent) and os.path.realpath(parent) == parent
+
+
 def same_content(a: State | None, b: State | None) -> bool:
     """Judge as ``make`` and ``rsync`` do. What a directory holds has entries of its own."""
     if a is None or b is None:

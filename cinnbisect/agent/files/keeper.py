@@ -13,7 +13,17 @@ from enum import Enum
 from typing import NoReturn
 
 from ..common import file_journal
-from ..common.file_journal import Entry, Journal, Registry, State, copy, move, state_of, with_parents
+from ..common.file_journal import (
+    Entry,
+    Journal,
+    Registry,
+    State,
+    copy,
+    move,
+    parent_is_real,
+    state_of,
+    with_parents,
+)
 
 _POLL_SECONDS = 0.05
 
@@ -96,7 +106,7 @@ class Keeper:
 
     def _begin(self, path: str, change: Change) -> bool:
         now = state_of(path)
-        if now and change is Change.CREATE:
+        if now and (change is Change.CREATE or not parent_is_real(path)):
             return False
         if now and change in WRITES and not (now.is_file and os.access(path, os.W_OK)):
             return False  # a device or a pipe, or else the script's call will fail

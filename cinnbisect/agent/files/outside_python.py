@@ -167,13 +167,13 @@ def _before_command(hooks: Hooks, command: Sequence[Any], cwd: Any) -> list[str]
     words, here = [os.fsdecode(word) for word in command], os.fsdecode(cwd or ".")
     is_shell = os.path.basename(words[0]) in ("sh", "bash") and words[1:2] == ["-c"] and words[2:]
     begun = []
-    for program, *rest in _simple_commands(words[2], here) if is_shell else [words]:
+    for program, *rest in simple_commands(words[2], here) if is_shell else [words]:
         operands = [os.path.join(here, word) for word in rest if not word.startswith("-")]
         begun += hooks.hand_over(dict(_changes_by(hooks, os.path.basename(program), operands)))
     return begun
 
 
-def _simple_commands(line: str, here: str) -> Iterator[list[str]]:
+def simple_commands(line: str, here: str) -> Iterator[list[str]]:
     """Split a shell line, with its patterns expanded. A redirection comes out as a command named ``>``."""
     import glob
     import shlex
@@ -209,6 +209,7 @@ def _changes_by(hooks: Hooks, program: str, operands: list[str]) -> Iterator[tup
             yield from ((top + rest, Change.UNLINK) for rest in tree(top))
     elif program in ("mv", "cp", "ln") and len(operands) > 1:
         *sources, target = operands
+        change = Change.EDIT if program == "cp" else Change.UNLINK
         for source in sources:
             old = hooks.resolve(source, follow=program == "cp")
             below = [""] if program == "ln" else list(tree(old))
@@ -216,5 +217,5 @@ def _changes_by(hooks: Hooks, program: str, operands: list[str]) -> Iterator[tup
                 yield from ((old + rest, Change.UNLINK) for rest in below)
             # Whether the target is a directory may depend on options, or on an earlier command of the line.
             for place in (target, os.path.join(target, os.path.basename(source.rstrip("/")))):
-                new = hooks.resolve(place, follow=program == "cp")
-                yield from ((new + rest, Change.EDIT if program == "cp" else Change.UNLINK) for rest in below)
+                if new := hooks.resolve(place, follow=program == "cp"):
+                    yield from ((new + rest, change) for rest in below)
