@@ -32,7 +32,7 @@ DIRECTORY = "repro"
 @dataclass(frozen=True)
 class ReduceRequest:
     out: Path  # a result
-    finding: int = 0  # a crash has none
+    finding: int = 0  # a crash counts as the first
     to: Path | None = None  # a new directory, in place of OUT/repro
     python: str | None = None
     profile: str | None = None
@@ -69,7 +69,10 @@ def _subject(
 ) -> Iterator[Subject]:
     result, number = read_report(request.out), request.finding
     in_predictor = has_fault(request.out, number)
-    if not in_predictor and result.verdict != "crash" and number >= len(result.findings):
+    position = number
+    if result.verdict == "crash" and number:  # a fault that was found beside the crash
+        result, position = msgspec.structs.replace(result, verdict="mismatch"), number - 1
+    if not in_predictor and result.verdict != "crash" and position >= len(result.findings):
         why = "names no wrong group" if result.verdict == "mismatch" else f"has the verdict {result.verdict}"
         raise InconclusiveError(f"there is nothing to reduce: {request.out / REPORT} {why}.")
     if not in_predictor and not (result.other.settings and result.base.path and result.other.path):
@@ -77,7 +80,7 @@ def _subject(
             f"{request.out / REPORT} compares runs that hold no Paddle program to replay."
         )
     findings = result.findings
-    result = msgspec.structs.replace(result, findings=findings[number:] + findings[:number])
+    result = msgspec.structs.replace(result, findings=findings[position:] + findings[:position])
     with contextlib.ExitStack() as stack:
         python = on_the_runs_card(find_python(request.python), result.other)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cinnbisect-")))
@@ -88,12 +91,8 @@ def _subject(
             elif result.base.settings.get("eager"):
                 yield FunctionSubject(*common, request.timeout, request.trust)
             else:
-                profile = (
-                    load_profile(request.profile)
-                    if request.profile
-                    else recorded_profile(result, request.out)
-                )
-                yield ReplayTrials(*common, request.timeout, profile)
+                given = load_profile(request.profile) if request.profile else None
+                yield ReplayTrials(*common, request.timeout, given or recorded_profile(result, request.out))
         except ReplayError as error:
             raise InconclusiveError(
                 f"nothing reproduces the fault outside the script: {error}. Check that --python and the "

@@ -118,6 +118,7 @@ class ModelSubject(Subject):
         self._env = {n: value for n, value in switches(fault.variables).items() if not switches_a_stage(n)}
         self.tolerance, self.flaky, self.workaround = fault.tolerance, fault.cause.flaky, fault.advice
         self.crashes = fault.answer.outcome == "crashes"
+        self.aim_at(fault.answer.comparison)
 
     def shrink(self) -> list[Reproducer]:
         with PredictorWorker(self.worker.python, self._env, self.timeout) as worker:

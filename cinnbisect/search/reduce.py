@@ -49,7 +49,7 @@ class Reduction:
 
 
 def _warning(recorded: list[str]) -> str:
-    text = "This reproducer holds your own data, since the fault did not show on generated values: {}."
+    text = "This reproducer holds your own data, which generated values could not replace: {}."
     return f"{text.format(wording.listed(recorded))} Check it before you share it." if recorded else ""
 
 
@@ -61,9 +61,7 @@ def reduce_subject(subject: Subject, directory: Path, progress: Callable[[str], 
         directory.mkdir()
         reproducer.write(directory, subject.check)
         if output := _verify(subject, directory):
-            return _describe(
-                subject, reproducer, directory, output, _write_test(subject, reproducer, directory)
-            )
+            return _describe(subject, reproducer, directory, output)
     raise ReplayError("it shows in the trials, but not in a fresh process, so it may come and go")
 
 
@@ -146,8 +144,7 @@ def _wrong_side(subject: Subject, reproducer: Reproducer) -> tuple[str, str]:
 
     The bug is then filed against the right part.
     """
-    findings, (base, other) = subject.result.findings, reproducer.sides
-    proof = findings[0].proof if findings and not subject.crashes else None
+    proof, (base, other) = subject.finding.proof if subject.finding else None, reproducer.sides
     measured = proof is not None and proof.ops_error is not None
     side = {"compiled": base, "base": other if measured else ""}.get(proof.favours, "") if proof else ""
     sentences = [f"The result {side} is the wrong one."] if side else []
@@ -158,10 +155,9 @@ def _wrong_side(subject: Subject, reproducer: Reproducer) -> tuple[str, str]:
     return side, " ".join(sentences)
 
 
-def _describe(
-    subject: Subject, reproducer: Reproducer, directory: Path, output: list[str], test: Path | None
-) -> Reduction:
-    result, title = subject.result, reproducer.title(subject.check)
+def _describe(subject: Subject, reproducer: Reproducer, directory: Path, output: list[str]) -> Reduction:
+    title, test = reproducer.title(subject.check), _write_test(subject, reproducer, directory)
+    ops, passes = list(reproducer.ops), list(reproducer.passes)
     side, evidence = _wrong_side(subject, reproducer)
     form = "in Python" if reproducer.code else "as a saved program"
     inputs = [
@@ -170,19 +166,16 @@ def _describe(
     ]
     caller = {"executor": "executor", "to_static": "function", "predictor": "Predictor"}[reproducer.template]
     case = [
-        (
-            "ops",
-            f"{len(reproducer.ops)}, {form}: {wording.op_chain(reproducer.ops)}" if reproducer.ops else "",
-        ),
-        ("passes", wording.listed(reproducer.passes)),
+        ("ops", f"{len(ops)}, {form}: {wording.op_chain(ops)}" if ops else ""),
+        ("passes", wording.listed(passes)),
         ("inputs", wording.listed(inputs)),
         ("calls", f"{reproducer.calls} of the same {caller}" if reproducer.calls > 1 else ""),
         ("flaky", "the fault does not show in every run" if subject.flaky else ""),
     ]
     # The text of the user's lines stays out of the report, which is to be public.
     origin = [
-        ("source", wording.places(result.sources_of_fault)),
-        ("layer", result.findings[0].layer if result.findings and not subject.crashes else ""),
+        ("source", wording.places(subject.result.sources_of_fault)),
+        ("layer", subject.finding.layer if subject.finding else ""),
         ("variables", " ".join(f"{name}={value}" for name, value in reproducer.env.items())),
     ]
     text = TEMPLATES.get_template("report.md.jinja").render(
@@ -199,19 +192,11 @@ def _describe(
         workaround=[] if side == reproducer.sides[0] else _shown(subject.workaround),
     )
     (directory / "report.md").write_text(text, "utf-8")
-    code = reproducer.code if not reproducer.ops and len(reproducer.code) <= _CODE_LINES else ()
-    trials = wording.plural(len(subject.journal.file.trials), "trial")
-    rows = [
-        ("code", "\n".join(code)),
-        *case,
-        *subject.notes,
-        ("prints", "\n".join(output)),
-        ("side", evidence),
-    ]
-    rows = [row for row in [*rows, ("checked", f"in a fresh process, after {trials}")] if row[1]]
-    return Reduction(
-        directory, title, rows, reproducer.recorded, test, [*reproducer.ops], [*reproducer.passes]
-    )
+    code = "\n".join(reproducer.code) if not ops and len(reproducer.code) <= _CODE_LINES else ""
+    checked = f"in a fresh process, after {wording.plural(len(subject.journal.file.trials), 'trial')}"
+    rows = [("code", code), *case, *subject.notes, ("prints", "\n".join(output)), ("side", evidence)]
+    rows = [(label, text) for label, text in [*rows, ("checked", checked)] if text]
+    return Reduction(directory, title, rows, reproducer.recorded, test, ops, passes)
 
 
 def _shown(lines: list[str]) -> list[str]:

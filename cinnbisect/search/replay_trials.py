@@ -37,7 +37,7 @@ from cinnbisect.search.cuts import MAX_CALLS, Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, TrialOutcome, crash_cause
 from cinnbisect.search.kernel_site import kernel_site
 from cinnbisect.search.reproducer import Reproducer, of_ops
-from cinnbisect.search.subject import MAX_ERROR_RATIO, Subject
+from cinnbisect.search.subject import Subject
 from cinnbisect.search.worker import TrialWorker, switches_a_stage
 
 # A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
@@ -101,8 +101,8 @@ class ReplayTrials(Subject):
         super().__init__(
             result, worker, journal, scratch, timeout or hung or SLOWDOWN * usual + COMPILE_SECONDS
         )
-        found = result.findings[0].output if result.findings and result.verdict != "crash" else None
-        self.least_error = min(found.error, 1.0) / MAX_ERROR_RATIO if found else 0.0
+        found = self.finding.output if self.finding else None
+        self.aim_at(found)
         self._kind = "type" if found and found.base_type else "values"
         self._profile, self._decomposes = profile, decomposes(result.other) and not decomposes(result.base)
         self._absent: list[str] = []
@@ -143,8 +143,10 @@ class ReplayTrials(Subject):
     def _sites(self, profile: Profile) -> Iterator[Site]:
         result = self.result
         base = open_run(Path(result.base.path))
-        if result.verdict == "crash":
-            yield from crash_sites(base, self._decomposes, result.other.failed_group_sources)
+        secrets.learn_from_launch(base.info.command)
+        if self.crashes:
+            lines = self.finding.sources if self.finding else result.other.failed_group_sources
+            yield from crash_sites(base, self._decomposes, lines)
             return
         if not result.findings:
             raise ReplayError("a result is wrong, but no group was named")
@@ -301,6 +303,7 @@ class ReplayTrials(Subject):
         ]
         nodes = (site.graph.nodes[index] for index in cut.ops)
         ops = [re.sub(r"\W", "_", n.name.removeprefix("pd_op.")) for n in nodes if n.kind != "constant"]
+        ops = [name for name in ops if not name.startswith("assign_value")] or ops  # a constant too
         return of_ops(
             "executor",
             fields,

@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cinnbisect.agent.common.agreement import DEFAULT_RTOL
+from cinnbisect.agent.common.compare import Comparison, Tolerance
 from cinnbisect.agent.common.error_text import error_class, error_line
 from cinnbisect.agent.common.minimize import FLAKY_RUNS
 from cinnbisect.model.errors import ReplayError
@@ -42,15 +44,16 @@ class Subject(ABC):
     ) -> None:
         self.result, self.worker, self.journal, self.scratch = result, worker, journal, scratch
         self.timeout, self.tolerance = timeout, result.tolerance
-        self.crashes, self.flaky = result.verdict == "crash", False
+        # Beside a crash, the findings are other faults.
+        self.finding = result.findings[0] if result.findings and result.verdict != "crash" else None
+        self.crashes = result.verdict == "crash" or bool(self.finding and self.finding.kind == "raises")
+        self.flaky = self._is_subtle = False
         self.failure: TrialOutcome | None = None  # once set, a trial is bad only if it fails in this way
         self.least_error = 0.0
         self.check, self.error = Check(), 0.0  # of the last trial that was bad
         self.paddle = ""
         self.notes: list[tuple[str, str]] = []  # labelled lines for the answer
-        self.workaround = (
-            result.findings[0].workaround if result.findings else result.workaround
-        ).splitlines()
+        self.workaround = (self.finding or result).workaround.splitlines()
         self._deadline = time.monotonic() + MAX_SECONDS
 
     @abstractmethod
@@ -59,6 +62,13 @@ class Subject(ABC):
 
         Raise ``ReplayError`` if nothing shows the fault.
         """
+
+    def aim_at(self, seen: Comparison | None) -> None:
+        """Take the size of the error that is sought. It may be within the tolerance, yet no rounding."""
+        if seen is not None:
+            self.least_error = min(seen.error, 1.0) / MAX_ERROR_RATIO
+            if self.tolerance.is_default and 0 < seen.error < DEFAULT_RTOL.get(seen.dtype, 0):
+                self.tolerance, self._is_subtle = Tolerance(float(f"{seen.error / 4:.1g}")), True
 
     def is_sought(self, outcome: TrialOutcome) -> bool:
         """Say whether a failure may be the result's own."""
@@ -102,7 +112,7 @@ class Subject(ABC):
             "log": str(log),
             "judged": [] if self.crashes else reproducer.judged,
             "tolerance": vars(self.tolerance),
-            "tests_rounding": reproducer.tests_rounding,
+            "tests_rounding": reproducer.tests_rounding or self._is_subtle,
         }
         reply = self.worker.ask("run", request, reproducer.env, timeout=self.timeout)
         self.paddle = reply.fields.get("paddle", self.paddle)
@@ -113,9 +123,8 @@ class Subject(ABC):
             outcome = _crashed(reply, cinn_log.cause(log.read_text(errors="replace")))
         outcome = self.weigh(outcome, reply, reproducer)
         if outcome.answer == "bad":
-            self.check = Check(
-                outcome, _tolerances(results), any(r.get("bfloat16") for r in results), self.timeout
-            )
+            bfloat16 = any(result.get("bfloat16") for result in results)
+            self.check = Check(outcome, _tolerances(results), bfloat16, self.timeout)
             self.error = results[0]["error"] if results else 0.0
         return outcome
 
