@@ -25,11 +25,12 @@ from cinnbisect.probe.pass_search import Cause
 from cinnbisect.probe.predictor import Case, PredictorWorker, deleting
 from cinnbisect.report.wording import listed
 from cinnbisect.runner.env import COMPILE_SECONDS
+from cinnbisect.runner.profiles import switches_a_stage
 from cinnbisect.search.journal import Journal
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.reproducer import Reproducer, of_ops
 from cinnbisect.search.subject import Subject
-from cinnbisect.search.worker import TrialWorker, switches_a_stage
+from cinnbisect.search.worker import TrialWorker
 
 SMALLEST = "predictor-fault"  # in a result
 _FAULT, _INPUTS = "fault.json", "inputs-{}.npz"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.runner.compilers import BY_NAME, NONE, PASSES, Compiler, compiler_named
 
 MAX_EXTENDS = 16
+_STAGES = ("eager", "static", "prim", "compiler")
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = (
@@ -46,6 +47,11 @@ class Profile(Struct, frozen=True):
     @property
     def decomposes(self) -> bool:
         return self.prim or self.cinn_backend
+
+    @property
+    def runs_cinn(self) -> bool:
+        """Behind CINN's front end, a plugin may call CINN too."""
+        return self.cinn_backend and (self.kind.is_backend or self.kind.is_users_code)
 
     @property
     def is_unfused(self) -> bool:
@@ -89,6 +95,30 @@ class Profile(Struct, frozen=True):
         elif self.is_unfused:
             name = f"{name}'s rewrites, without its kernels"
         return f"decomposition, then {name}" if self.prim else name
+
+
+def stage_of(profile: Profile) -> str:
+    """Return the last stage that a profile goes through."""
+    if profile.kind.compiles:
+        return "compiler"
+    return "eager" if profile.eager else "prim" if profile.decomposes else "static"
+
+
+def stages_between(base: Profile, profile: Profile) -> Iterator[Profile]:
+    """Yield the profile with one stage fewer each time, down to the one above the base."""
+    plain = {name: value for name, value in profile.env.items() if not switches_a_stage(name)}
+    uncompiled = profile.uncompiled()
+    lower = {
+        stage_of(p): p for p in (uncompiled, uncompiled.replace(prim=False, cinn_backend=False, env=plain))
+    }
+    for stage in reversed(_STAGES[_STAGES.index(stage_of(base)) + 1 : _STAGES.index(stage_of(profile))]):
+        if stage in lower:
+            yield lower[stage].replace(name=stage)
+
+
+def switches_a_stage(variable: str) -> bool:
+    prim = ("FLAGS_prim_all", "FLAGS_prim_forward", "FLAGS_prim_backward")
+    return variable in (*prim, "FLAGS_use_cinn", "ENABLE_CINN_IN_DY2ST")
 
 
 _KEYS = [name for name in Profile.__struct_fields__ if name not in ("name", "reference")]

@@ -32,13 +32,13 @@ from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.tensor import is_inexact
 from cinnbisect.report.wording import listed, plural
 from cinnbisect.runner.env import COMPILE_SECONDS, SLOWDOWN
-from cinnbisect.runner.profiles import Profile
+from cinnbisect.runner.profiles import Profile, switches_a_stage
 from cinnbisect.search.cuts import MAX_CALLS, Site, crash_sites, finding_site
 from cinnbisect.search.journal import CRASHES, Journal, TrialOutcome, crash_cause
 from cinnbisect.search.kernel_site import kernel_site
 from cinnbisect.search.reproducer import Reproducer, of_ops
 from cinnbisect.search.subject import Subject
-from cinnbisect.search.worker import TrialWorker, switches_a_stage
+from cinnbisect.search.worker import TrialWorker
 
 # A run from elsewhere is data, so of its variables only Paddle's switches are taken, and no path.
 _SWITCH = re.compile(r"FLAGS_(?!\w*(path|dir|file|lib|prefix|selected|_cuda_arch))\w+|NVIDIA_TF32_OVERRIDE")

@@ -11,6 +11,7 @@ from cinnbisect.agent.common import wire
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.entry_points import Entry
 from cinnbisect.runner.environment import Interpreter, environment, script_variables
+from cinnbisect.runner.profiles import switches_a_stage
 from cinnbisect.runner.worker import START_SECONDS, Reply, Worker
 
 _CARDS = "CUDA_VISIBLE_DEVICES"
@@ -61,8 +62,3 @@ def plain_environment() -> dict[str, str]:
         "FLAGS_use_cinn": "0",
         "PYTHONDONTWRITEBYTECODE": "1",
     }
-
-
-def switches_a_stage(variable: str) -> bool:
-    prim = ("FLAGS_prim_all", "FLAGS_prim_forward", "FLAGS_prim_backward")
-    return variable in (*prim, "FLAGS_use_cinn", "ENABLE_CINN_IN_DY2ST")

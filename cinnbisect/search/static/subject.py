@@ -24,6 +24,7 @@ from cinnbisect.model.run import Call
 from cinnbisect.report.wording import listed, plural
 from cinnbisect.runner.compilers import compiler_of
 from cinnbisect.runner.env import SLOWDOWN
+from cinnbisect.runner.profiles import switches_a_stage
 from cinnbisect.runner.worker import Reply
 from cinnbisect.search.inputs import fewest_kept, of_calls
 from cinnbisect.search.journal import Journal, TrialOutcome
@@ -32,7 +33,7 @@ from cinnbisect.search.reproducer import SCRIPT, Check, Reproducer
 from cinnbisect.search.static import edits
 from cinnbisect.search.static.case import FunctionCase, build_case, functions_of, header, statements_at
 from cinnbisect.search.subject import Subject, error_cause, tensors_of
-from cinnbisect.search.worker import TrialWorker, switches_a_stage
+from cinnbisect.search.worker import TrialWorker
 
 # A crash in the backward pass does not say which call is at fault, so the last few are tried.
 MAX_SUSPECT_CALLS = 4
