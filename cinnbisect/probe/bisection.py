@@ -61,7 +61,8 @@ def _executor_counts(checked: Checked, env: Env) -> bool:
 
 def _add_predictor(stages: Checked, checked: Checked, out: OutDir) -> None:
     summary, result = checked.examinations[0].summary, stages.result
-    out.remove(out.path / reproducer.SMALLEST)  # `reduce` is to take the fault that the result names
+    for kept in out.path.glob(f"{reproducer.SMALLEST}*"):
+        out.remove(kept)  # `reduce` is to take the fault that the result names
     result.details["deployed"] = checked.result.details["deployed"]
     stages.rows.append(("deployed ", "\n".join(filter(None, [summary.answer.text, summary.avoid()]))))
     if summary.answer.outcome == "agrees" and result.verdict in ("mismatch", "crash"):

@@ -5,6 +5,7 @@ Each fault is a group, with the ops that it was cut down to. A model without any
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -70,9 +71,8 @@ def assess(examinations: Sequence[Examination], profile: str, tolerance: Toleran
     first = worst(examinations)
     for examination in examinations:
         summary, judge = examination.summary, examination.judge
-        for number, (fault, cut) in enumerate(zip(summary.faults, examination.cuts)):
-            is_the_crash = examination is first and not number and summary.answer.outcome == "crashes"
-            _add_fault(seen, summary, fault, cut, is_the_crash)
+        for fault, cut in zip(summary.faults, examination.cuts):
+            _add_fault(seen, summary, fault, cut, _is_the_crash(fault, first))
         if not summary.faults:
             _add_model(seen, examination)
         seen.notices += examination.notices
@@ -188,12 +188,26 @@ def result_of(seen: Assessment, examinations: Sequence[Examination], judged: boo
     if judged and first.answer.is_wrong:
         result.stage = "static" if first.summary.layer else "compiler"
         result.workaround = first.summary.avoid() if result.verdict == "crash" else ""
-    if judged and first.summary.faults:
-        fault = first.summary.faults[0]
-        result.passes = fault.cause.passes or None
-        if fault.place is not None:
-            reproducer.keep_smallest(first.cuts[0], fault.cause, first.summary.advice, out)
+        result.passes = next((fault.cause.passes for fault in first.summary.faults), None) or None
+        _keep_for_reduce(examinations, first, out)
     return result
+
+
+def _keep_for_reduce(examinations: Sequence[Examination], first: Examination, out: OutDir) -> None:
+    """``reduce`` counts the verdict's crash as 0, and then the findings."""
+    numbers = itertools.count(int(first.answer.outcome == "crashes"))
+    for examination in examinations:
+        summary = examination.summary
+        if not summary.faults and summary.answer.outcome == "differs":
+            next(numbers)  # a finding that has no cut
+        for fault, cut in zip(summary.faults, examination.cuts):
+            number = 0 if _is_the_crash(fault, first) else next(numbers)
+            if fault.place is not None:
+                reproducer.keep_smallest(cut, fault.cause, summary.advice, out, number)
+
+
+def _is_the_crash(fault: Fault, first: Examination) -> bool:
+    return first.answer.outcome == "crashes" and any(fault is each for each in first.summary.faults[:1])
 
 
 def rows(summary: Summary, result: Result) -> Rows:

@@ -217,7 +217,7 @@ def _rows(summary: Summary, result: Result) -> deployed.Rows:
             "model",
             summary.model + (f", {verb} at {wording.places([summary.source])}" if summary.source else ""),
         ),
-        ("calls", "" if summary.layer else summary.coverage),
+        ("calls", summary.coverage if summary.answer.is_wrong and not summary.layer else ""),
         ("ids", "; ".join(wording.ranges(place.ids) for place in places)),
         *deployed.rows(summary, result),
     ]

@@ -12,6 +12,7 @@ from support import TESTS, cinnbisect, report
 
 from cinnbisect.agent.common.predictor_config import Facts
 from cinnbisect.formats import run_files
+from cinnbisect.probe.reproducer import PredictorFault, fault_name
 
 FAULTS = TESTS / "data" / "faults"
 HEAD = """
@@ -106,6 +107,11 @@ def test_three_faults_are_three_findings_each_with_its_own_passes(pipeline):
     advice = [finding["workaround"].splitlines()[0] for finding in pipeline.report["findings"]]
     assert advice == [f'config.delete_pass("{passes[-1]}")' for _, passes in found]
     assert sorted(pipeline.models[2]["advice"]) == sorted(advice)
+    kept = [
+        run_files.read(pipeline.out / fault_name(n) / "fault.json", pipeline.out, PredictorFault)
+        for n in range(3)
+    ]
+    assert [fault.cause.passes for fault in kept] == [passes for _, passes in found]
 
 
 def test_a_group_holds_the_tensor_that_its_finding_names(pipeline):
