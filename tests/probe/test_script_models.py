@@ -178,13 +178,13 @@ def test_healthy_exports_old_models_and_bad_requests_match(models, tmp_path):
             def __init__(self):
                 super().__init__()
                 self.places, self.norm, self.drop = nn.Embedding(16, 4), nn.BatchNorm1D(4), nn.Dropout()
-                self.calls = 0
+                self.calls, self.gru = 0, nn.GRU(4, 4)
 
             def forward(self, batch, scale):
                 self.calls += 1
                 ids = batch["ids"]
                 h = self.places(paddle.arange(ids.shape[1])) * ids.unsqueeze(2).astype("float32")
-                h = self.drop(self.norm(h.mean(1))) * scale
+                h = self.drop(self.norm(self.gru(h)[0].mean(1))) * scale
                 return {{"b": h, "a": h.argmax(1)}}
 
         net = Text()

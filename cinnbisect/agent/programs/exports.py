@@ -17,6 +17,7 @@ import paddle
 from paddle.jit.dy2static.program_translator import ASTStaticFunction, ProgramTranslator
 
 from ..common.error_text import error_line
+from ..common.op_kinds import why_unsafe
 from ..common.predictor_config import PARAMETERS, PROGRAM, Facts
 from ..pir.patching import wrap
 from ..watch.execution import generator_states, generators_at
@@ -77,7 +78,10 @@ class Export:
             generator = np.random.default_rng(0)
             if not (error := self.call({x.name: x.generate(size, generator) for x in wanted})):
                 return
-        self._kept.facts.why_not_kept = f"on generated inputs the layer raises {error}"
+        self.give_up(f"on generated inputs the layer raises {error}")
+
+    def give_up(self, why: str) -> None:
+        self._kept.facts.why_not_kept = why
         self._kept.save()
 
     def call(self, inputs: Arrays) -> str:
@@ -110,9 +114,9 @@ def _layers_in(layer: Any) -> list[Any]:
 
 
 def _fingerprint(layer: Any) -> list[bytes]:
-    tensors = [] if layer is None else layer.state_dict().values()
+    tensors = [] if layer is None or not paddle.in_dynamic_mode() else layer.state_dict().values()
     with paddle.no_grad():
-        return [tensor.astype("float32").sum().numpy().tobytes() for tensor in tensors]
+        return [t.astype("float32").sum().numpy().tobytes() for t in tensors if t._is_initialized()]
 
 
 @contextlib.contextmanager
@@ -125,7 +129,7 @@ def _without_a_trace(layer: Any) -> Iterator[None]:
             (part._buffers, name, tensor, tensor.clone())
             for part in parts
             for name, tensor in part._buffers.items()
-            if tensor is not None
+            if tensor is not None and tensor._is_initialized()  # a recurrent layer has an empty one
         ]
         try:
             translator.enable_to_static = False
@@ -199,8 +203,12 @@ class Exports:
         key = saved.trace.function.__qualname__, users_line().get("line"), ops
         if key not in self._programs:
             self._programs.add(key)
-            self._by_path[path] = Export(saved, self._predictors)
-            self._by_path[path].call_on_generated_inputs()
+            export = Export(saved, self._predictors)
+            if unsafe := next(filter(why_unsafe, ops), None):  # a call might wait for the other ranks, say
+                export.give_up(f"it holds the op {unsafe}, which {why_unsafe(unsafe)}")
+            else:
+                self._by_path[path] = export
+                export.call_on_generated_inputs()
 
     def _predictor_called(self, path: str, inputs: Arrays) -> None:
         if export := self._by_path.get(os.path.realpath(path)):
