@@ -94,8 +94,12 @@ class ModelTrace:
         return (slot for call in descend(self.calls) for slot in (*call.inputs, *call.outputs))
 
     @property
+    def has_input_gradients(self) -> bool:
+        return any(slot.grad for slot in self.slots())
+
+    @property
     def has_backward(self) -> bool:
-        return any((self.grads or {}).values()) or any(slot.grad is not None for slot in self.slots())
+        return any((self.grads or {}).values()) or self.has_input_gradients
 
 
 def descend(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:

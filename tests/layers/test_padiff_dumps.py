@@ -56,6 +56,12 @@ def test_a_flipped_output_and_a_transposed_weight():
         assert diff(BASE, OTHER).findings[0].layer == layer
 
 
+def test_without_torchs_input_gradients_check_report_looks_at_the_weights():
+    path = OTHER / "auto_diff/grads/grads_0.npy"
+    np.save(path, np.load(path) * 2)
+    assert (check_report(BASE, OTHER), check_report(BASE, OTHER, diff_phase="forward")) == (False, True)
+
+
 def test_paths_from_windows_and_a_byte_order_mark():
     text = REPORT.read_text().replace("./", "C:/runs/").replace("/", "\\\\").replace("\n", "\r\n")
     REPORT.write_bytes(codecs.BOM_UTF8 + text.encode())

@@ -186,8 +186,8 @@ def _notices(step: StepGraph, result: Assessment) -> list[str]:
             )
     if parts & {BACKWARD, GRADS} and not (base.has_backward or other.has_backward) and not result.findings:
         found.append("neither model has a backward pass, so no gradient was compared")
-    elif BACKWARD in parts and len({any(slot.grad for slot in t.slots()) for t in (base, other)}) > 1:
-        found.append("only one dump holds the gradients of layers' inputs, so those were not compared")
+    elif BACKWARD in parts and base.has_input_gradients != other.has_input_gradients:
+        found.append("only one side has the gradients of layers' inputs, so the weights' stood in for them")
     blamed = {finding.layer for finding in result.findings}
     for pair in step.pairs:
         layers = base.layers[pair.base.path], other.layers[pair.other.path]

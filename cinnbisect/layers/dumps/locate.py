@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from cinnbisect.analysis.verdict import Assessment
@@ -79,6 +80,9 @@ def _judge(directories: list[tuple[Path, Path]], rules: LayerRules, drifted: boo
         ranks.append((base, other))
         if drop_unpaired_statistics(base, other) and WEIGHTS in rules.parts:
             notices.append("PaDiff does not save torch's running statistics, so they were not compared")
+        if BACKWARD in rules.parts and base.has_input_gradients != other.has_input_gradients:
+            # PaDiff saves none for torch. A wrong one shows in the gradients of the weights before it.
+            rules = replace(rules, parts=tuple(part for part in PARTS if part in (*rules.parts, GRADS)))
         held = _held(base), _held(other)
         for part in rules.parts:
             lacking = [path for path, parts in zip(paths, held) if part not in parts]
