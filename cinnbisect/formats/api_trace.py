@@ -1,4 +1,4 @@
-"""A trace of API calls. ``docs/ops.md`` describes the files."""
+"""A trace of API calls, and its replay at one dtype on one device. ``docs/ops.md`` describes the files."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from cinnbisect.agent.common.api_options import MARKER, TRACE_FORMAT
+from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import Count, TensorEntry, damaged
 from cinnbisect.formats.tensor_files import TensorFiles
 from cinnbisect.model.errors import InputError
-from cinnbisect.model.graph import Source
-from cinnbisect.model.tensor import DTYPES, Array
+from cinnbisect.model.graph import Phase, Source
+from cinnbisect.model.tensor import DTYPES, Array, Tensor
 
 MAX_NESTING = 16
 PART = re.compile(r"rank([0-9]{1,9})_step([0-9]{1,12})(?:_([0-9]{1,9}))?")
+REPLAY_FORMAT = 1
+REPLAY_MARKER, CALLS = "replay.json", "calls.json"
+
+State = Literal["ran", "no kernel", "failed", "crashed", "not cast", "skipped"]
 
 
 class Argument(Struct, omit_defaults=True):
@@ -118,7 +124,7 @@ def part_files(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: part_order(file.stem))
 
 
-def check_format(marker: Path, kind: str, readable: int) -> None:
+def _check_format(marker: Path, kind: str, readable: int) -> None:
     """A marker is plain JSON, as in ``{"cinnbisect_trace": 1}``, so that any release can read it."""
     content = run_files.decode(marker, run_files.read_bytes(marker, marker.parent), dict[str, Any], False)
     if (found := content.get(f"cinnbisect_{kind}")) != readable:
@@ -126,7 +132,7 @@ def check_format(marker: Path, kind: str, readable: int) -> None:
 
 
 def read_trace(path: Path) -> Trace:
-    check_format(path / MARKER, "trace", TRACE_FORMAT)
+    _check_format(path / MARKER, "trace", TRACE_FORMAT)
     parts = {file.stem: run_files.read(file, path, Part) for file in part_files(path)}
     for name, part in parts.items():
         try:
@@ -140,3 +146,61 @@ def read_trace(path: Path) -> Trace:
         return None if tensor.data is None else files.open(tensor.data, path / f"{part}.json").array()
 
     return Trace(parts, data)
+
+
+class Outcome(Struct, omit_defaults=True):
+    """One direction of one call."""
+
+    state: State
+    message: str = ""
+    outputs: list[TensorEntry] = []
+    # For each output: how far it moves, at most, per relative change of the inputs. 0 if unknown.
+    sensitivity: list[float] = []
+    inputs: str = ""  # a digest of what went in, before the cast
+    microseconds: float | None = None
+    peak_bytes: int | None = None
+
+
+class ReplayedCall(Struct, omit_defaults=True):
+    api: str
+    name: str
+    rank: int = 0
+    step: int = 0
+    source: Source | None = None
+    random: bool = False  # its result depends on the seed
+    dtype: str = ""  # the least exact of its floating inputs
+    outcomes: dict[Phase, Outcome] = {}
+
+
+class ReplayFile(Struct):
+    dtype: str  # or "recorded"
+    device: str
+    paddle: str
+    calls: list[ReplayedCall]
+    complete: bool = True
+
+
+@dataclass
+class Replay:
+    path: Path
+    content: ReplayFile
+    outputs: Callable[[ReplayedCall, Phase], list[Tensor] | None]  # None where the call gave nothing
+
+
+def is_replay(path: Path) -> bool:
+    return (path / REPLAY_MARKER).is_file()
+
+
+def write_replay(path: Path, content: ReplayFile) -> None:
+    run_files.write(path / CALLS, content)
+    write_atomically(path / REPLAY_MARKER, msgspec.json.encode({"cinnbisect_replay": REPLAY_FORMAT}))
+
+
+def read_replay(path: Path) -> Replay:
+    _check_format(path / REPLAY_MARKER, "replay", REPLAY_FORMAT)
+    files = TensorFiles(run_files.inside(path / "tensors", path))
+
+    def outputs(call: ReplayedCall, phase: Phase) -> list[Tensor]:
+        return [files.open(entry, path / CALLS) for entry in call.outcomes[phase].outputs]
+
+    return Replay(path, run_files.read(path / CALLS, path, ReplayFile), outputs)

@@ -20,7 +20,7 @@ from functools import cached_property
 
 import msgspec
 
-from cinnbisect.layers import identity_weights
+from cinnbisect.layers import layouts
 from cinnbisect.layers.trace import Layer, LayerCall, ModelTrace, ancestors, descend, plain_kind
 from cinnbisect.report import wording
 
@@ -38,7 +38,7 @@ class LayerPairing:
     unpaired_other: list[Layer] = field(default_factory=list)
     map_problem: str = ""
     # The ones and zeros of norms that only the base has, and those that only the other model has.
-    set_aside: tuple[identity_weights.SetAside, identity_weights.SetAside] = ({}, {})
+    set_aside: tuple[layouts.SetAside, layouts.SetAside] = ({}, {})
 
 
 def pair_layers(base: ModelTrace, other: ModelTrace) -> LayerPairing:
@@ -48,7 +48,7 @@ def pair_layers(base: ModelTrace, other: ModelTrace) -> LayerPairing:
         pairing.map_problem = f"the layer maps have {len(entries[0])} and {len(entries[1])} entries"
     buckets: dict[object, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
     ordered = _in_running_order(base), _in_running_order(other)
-    pairing.set_aside = identity_weights.one_sided(*ordered)
+    pairing.set_aside = layouts.one_sided(*ordered)
     for side, (layers, set_aside) in enumerate(zip(ordered, pairing.set_aside)):
         for layer in layers:
             shapes = {n: shape for n, shape in layer.shapes.items() if n not in set_aside.get(layer.path, ())}
@@ -73,7 +73,7 @@ def map_entries(trace: ModelTrace) -> dict[int, str]:
 
 def _in_running_order(trace: ModelTrace) -> list[Layer]:
     """Return the norms and the layers with weights. Those that did not run stay where they were defined."""
-    wanted = {path: x for path, x in trace.layers.items() if x.shapes or identity_weights.norm_kind(x)}
+    wanted = {path: x for path, x in trace.layers.items() if x.shapes or layouts.norm_kind(x)}
     ran = dict.fromkeys(call.path for call in descend(trace.calls) if call.path in wanted)
     queue = iter(ran)
     return [wanted[next(queue)] if path in ran else layer for path, layer in wanted.items()]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cinnbisect.agent.common.compare import Tolerance
-from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall
+from cinnbisect.formats.api_trace import Outcome, Replay, ReplayedCall
 from cinnbisect.model.graph import Phase
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import type_name

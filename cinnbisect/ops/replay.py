@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats import api_trace
-from cinnbisect.formats.api_replay import ReplayedCall, ReplayFile, write_replay
-from cinnbisect.formats.api_trace import Trace, TracedCall
+from cinnbisect.formats.api_trace import Part, ReplayedCall, ReplayFile, Trace, TracedCall, write_replay
 from cinnbisect.formats.foreign import apex_trace
 from cinnbisect.formats.yaml_file import suggestion
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Phase
 from cinnbisect.ops.draw_inputs import FLOATS
-from cinnbisect.ops.replay_call import CallReplay, CallWorker, ReplaySetup
+from cinnbisect.ops.replay_call import CallReplay, ReplaySetup, TensorData
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.tables import write_csv
 from cinnbisect.report.wording import plural
@@ -32,8 +31,9 @@ _SHOWN = 4  # failed calls that are named on the screen; the table has all
 @dataclass
 class ChosenCall:
     name: str  # prefixed by `rank0_step0/` or the like, if the trace has several ranks or steps
-    part: str
+    part: Part
     call: TracedCall
+    data: TensorData
 
     def fits(self, pattern: str) -> bool:
         """A pattern is a call's name, an API's, its last word, or a wildcard."""
@@ -72,7 +72,7 @@ def parse_dtypes(text: str) -> list[str]:
 def choose(trace: Trace, patterns: Sequence[str]) -> list[ChosenCall]:
     several = len(trace.parts) > 1
     calls = [
-        ChosenCall(f"{name}/{call.name}" if several else call.name, name, call)
+        ChosenCall(f"{name}/{call.name}" if several else call.name, part, call, partial(trace.data, name))
         for name, part in trace.parts.items()
         for call in part.calls
     ]
@@ -85,28 +85,19 @@ def choose(trace: Trace, patterns: Sequence[str]) -> list[ChosenCall]:
     return [call for call in calls if not patterns or call.name in wanted]
 
 
-def replay(
-    trace: Trace,
-    calls: list[ChosenCall],
-    dtype: str,
-    out: OutDir,
-    worker: CallWorker,
-    round_to: str | None,
-    repeat: int,
-    progress: Progress,
-) -> ReplayFile:
+def replay(calls: list[ChosenCall], setup: ReplaySetup, out: OutDir, progress: Progress) -> ReplayFile:
     """If this is interrupted, the calls so far are kept, and marked incomplete."""
+    worker, dtype = setup.worker, setup.dtype or RECORDED
     worker.start()
     directory = out.own(dtype)
     store = TensorStore(directory / "tensors")
-    setup = ReplaySetup(worker, store, None if dtype == RECORDED else dtype, round_to, repeat)
     content = ReplayFile(dtype, worker.device, worker.paddle, [], complete=False)
     try:
         for number, chosen in enumerate(calls, 1):
             progress(f"{dtype}: call {number} of {len(calls)}, {chosen.name}")
-            part, call = trace.parts[chosen.part], chosen.call
+            part, call = chosen.part, chosen.call
             result = ReplayedCall(call.api, chosen.name, part.rank, part.step, call.source)
-            CallReplay(call, functools.partial(trace.data, chosen.part), setup).run(result)
+            CallReplay(call, chosen.data, setup, store).run(result)
             content.calls.append(result)
         content.complete = True
     finally:

@@ -15,8 +15,15 @@ from cinnbisect.agent.common.agreement import machine_epsilon
 from cinnbisect.agent.common.error_text import error_line
 from cinnbisect.agent.common.rounding import Nudge
 from cinnbisect.agent.common.store import TensorStore
-from cinnbisect.formats.api_replay import Outcome, ReplayedCall, State
-from cinnbisect.formats.api_trace import Argument, TracedCall, TracedTensor, arguments
+from cinnbisect.formats.api_trace import (
+    Argument,
+    Outcome,
+    ReplayedCall,
+    State,
+    TracedCall,
+    TracedTensor,
+    arguments,
+)
 from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.model.errors import InputError, ReplayError
@@ -29,6 +36,7 @@ from cinnbisect.runner.environment import environment
 from cinnbisect.runner.worker import Worker
 
 Feeds = dict[int, Array]  # inputs from 0 up, the outputs' gradients from -1 down
+TensorData = Callable[[TracedTensor], Array | None]  # gives a tensor's elements, if the trace kept them
 
 # To measure sensitivity, a call is rerun with its inputs moved by up to this many times epsilon.
 _SMALL_NUDGE, _LARGE_NUDGE = 4, 32
@@ -85,15 +93,14 @@ class CallWorker:
 @dataclass
 class ReplaySetup:
     worker: CallWorker
-    store: TensorStore
-    dtype: str | None
+    dtype: str | None  # None keeps the recorded ones
     round_to: str | None
     repeat: int
 
 
 class CallReplay:
-    def __init__(self, call: TracedCall, data: Callable[[TracedTensor], Array | None], setup: ReplaySetup):
-        self._call, self._data, self._setup = call, data, setup
+    def __init__(self, call: TracedCall, data: TensorData, setup: ReplaySetup, store: TensorStore) -> None:
+        self._call, self._data, self._setup, self._store = call, data, setup, store
         self._arguments = msgspec.to_builtins({"args": call.args, "kwargs": call.kwargs})
         self._originals: Feeds = {}
 
@@ -118,7 +125,7 @@ class CallReplay:
         """Run one direction. Also return its outputs, and which of them have a gradient."""
         answer, outputs = self._ask(phase, feeds, repeat=self._setup.repeat)
         self._check_cast(feeds, outputs)
-        stored = (self._setup.store.put(out, out.dtype.name) for out in outputs)
+        stored = (self._store.put(out, out.dtype.name) for out in outputs)
         outcome = Outcome("ran", outputs=[msgspec.convert(entry, TensorEntry) for entry in stored])
         outcome.sensitivity = [min(max(s, floor), 1e300) for s in self._sensitivity(phase, feeds, outputs)]
         outcome.inputs = digest(self._originals.values(), msgspec.json.encode(self._arguments))

@@ -7,22 +7,18 @@ from typing import Any
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 
+from ..common.agreement import NARROW_EPSILON, Copy
+from ..common.status import Refusal
 from ..pir.ir import dtype_name
 
 MAX_NESTING = 16
-_CARRIED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # NumPy holds these as integers
-
-
-class Unsupported(Exception):
-    """An argument that a trace cannot hold."""
 
 
 def encode(value: Any, tensors: list[Any], depth: int = 0) -> Any:
     """Append each tensor and NumPy array in ``value`` to ``tensors``."""
     if depth > MAX_NESTING:
-        raise Unsupported(f"an argument nests deeper than {MAX_NESTING} levels")
+        raise Refusal(f"an argument nests deeper than {MAX_NESTING} levels")
     if isinstance(value, (paddle.Tensor, np.ndarray)):
         tensors.append(value)
         return {"kind": "array" if isinstance(value, np.ndarray) else "tensor", "index": len(tensors) - 1}
@@ -48,7 +44,7 @@ def _encode_scalar(value: Any) -> Any:
         return {"kind": "dtype", "text": np.dtype(value).name}
     if isinstance(value, paddle.base.core.Place) or type(value).__name__.endswith("Place"):
         return {"kind": "place"}
-    raise Unsupported(f"an argument is a {type(value).__name__}, which a trace cannot hold")
+    raise Refusal(f"an argument is a {type(value).__name__}, which a trace cannot hold")
 
 
 def decode(value: Any, tensors: list[Any]) -> Any:
@@ -71,23 +67,23 @@ def decode(value: Any, tensors: list[Any]) -> Any:
 def paddle_dtype(name: str) -> Any:
     found = getattr(paddle, name, None) if name.isidentifier() else None
     if not isinstance(found, (paddle.dtype, paddle.base.core.VarDesc.VarType)):
-        raise Unsupported(f"this Paddle has no dtype {name}")
+        raise Refusal(f"this Paddle has no dtype {name}")
     return found
 
 
-def snapshot(tensor: Any) -> tuple[NDArray[Any], str]:
+def snapshot(tensor: Any) -> Copy:
     """Copy a tensor to the host, without running a kernel, and return it with its true dtype."""
     if isinstance(tensor, np.ndarray):
         if tensor.dtype.kind not in "biufc":
-            raise Unsupported(f"an argument is an array of {tensor.dtype}, which a trace cannot hold")
+            raise Refusal(f"an argument is an array of {tensor.dtype}, which a trace cannot hold")
         return tensor.astype(tensor.dtype.newbyteorder("=")), tensor.dtype.name
     dtype = dtype_name(tensor.dtype)
     if not tensor.is_dense() or tensor.is_dist():
-        raise Unsupported("a tensor is sparse or distributed")
+        raise Refusal("a tensor is sparse or distributed")
     if 0 in tensor.shape:
-        return np.empty(tensor.shape, "uint16" if dtype in _CARRIED else dtype), dtype
+        return np.empty(tensor.shape, "uint16" if dtype in NARROW_EPSILON else dtype), dtype
     if not tensor._is_initialized():
-        raise Unsupported("a tensor holds no data")
+        raise Refusal("a tensor holds no data")
     return tensor.numpy(), dtype
 
 

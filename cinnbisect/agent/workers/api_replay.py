@@ -90,13 +90,11 @@ def _measure(prepare: Callable[[], Callable[[], Any]], repeat: int) -> dict[str,
         run()
         _synchronize()
         seconds.append(time.perf_counter() - started)
-    return {
-        "peak_bytes": peak,
-        "microseconds": round(statistics.median(seconds) * 1e6, 2) if seconds else None,
-    }
+    microseconds = round(statistics.median(seconds) * 1e6, 2) if seconds else None
+    return {"peak_bytes": peak, "microseconds": microseconds}
 
 
-def _answer(request: dict[str, Any], arrays: wire.Arrays) -> tuple[dict[str, Any], wire.Arrays]:
+def _task(request: Json, arrays: wire.Arrays, say: Say) -> None:
     call = ApiCall(request, arrays)
     prepare = call.prepare_backward if request["phase"] == "backward" else call.prepare
     results = prepare()()
@@ -105,14 +103,7 @@ def _answer(request: dict[str, Any], arrays: wire.Arrays) -> tuple[dict[str, Any
     copies = {number: values.snapshot(tensor) for number, tensor in enumerate(results)}
     if request["repeat"] is not None:
         answer.update(_measure(prepare, request["repeat"]))
-    return answer, copies
-
-
-def _task(request: Json, arrays: wire.Arrays, say: Say) -> None:
-    try:
-        say(*_answer(request, arrays))
-    except values.Unsupported as error:
-        raise Refusal(str(error)) from error
+    say(answer, copies)
 
 
 def main(answers: int, device: str) -> None:

@@ -14,7 +14,7 @@ from cinnbisect.cli import output
 from cinnbisect.model.errors import InputError
 from cinnbisect.ops import replay as replaying
 from cinnbisect.ops import tracing
-from cinnbisect.ops.replay_call import CallWorker
+from cinnbisect.ops.replay_call import CallWorker, ReplaySetup
 from cinnbisect.ops.tracing import load_options, steps_of
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.report.terminal import Screen
@@ -63,17 +63,14 @@ def replay(args: argparse.Namespace) -> int:
         contextlib.closing(worker),
     ):
         for dtype in dtypes:
-            content = replaying.replay(
-                found, calls, dtype, out, worker, round_to, args.repeat, output.progress
-            )
+            setup = ReplaySetup(worker, None if dtype == replaying.RECORDED else dtype, round_to, args.repeat)
+            content = replaying.replay(calls, setup, out, output.progress)
             output.end_progress()
             screen.labelled(f"{out.path / dtype}: ", replaying.summary(content), "bold")
             screen.rows(replaying.failures(content))
             done.append(content)
             replaying.write_table(out, done)
     if len(dtypes) > 1:
-        paths = [
-            str(out.path / dtype) for dtype in sorted(dtypes, key=lambda name: machine_epsilon(name) or 1)
-        ]
-        screen.line(f"Next: {shlex.join(['cinnbisect', 'diff', *paths[:2]])}")
+        finest = sorted(dtypes, key=lambda name: machine_epsilon(name) or 1)[:2]
+        screen.line(f"Next: cinnbisect diff {shlex.join(str(out.path / dtype) for dtype in finest)}")
     return 0 if any(map(replaying.ran, done)) else 125

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from cinnbisect.formats import run_files
-from cinnbisect.formats.api_replay import Outcome, Replay, ReplayedCall, ReplayFile
+from cinnbisect.formats.api_trace import Outcome, Replay, ReplayedCall, ReplayFile
 from cinnbisect.formats.foreign import safe_pickle
 from cinnbisect.formats.foreign.apex_trace import dtype_named
 from cinnbisect.formats.run_files import damaged

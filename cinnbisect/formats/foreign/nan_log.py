@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -18,8 +19,6 @@ _BLOCK = 1 << 20  # characters; of a longer line only the end is kept
 # A file is a log if it has a row within this many bytes of either end, so a huge file of another kind
 # is refused at once. At level 3 the rows begin with training, and at level 0 they end the file.
 SEARCHED_BYTES = 256 << 20
-_HOPELESS_ROWS = 1000  # unreadable rows before any readable one: the file is in another format
-_MAX_HEADERS = 200_000  # headers kept parsed: far more than one step has, yet a bound on memory
 _MAX_HEAD = 1100  # characters; `_ROW` accepts no longer header, so the quick path must not either
 
 _NUMBER = r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?(?:[eE][-+]?[0-9]{1,3})?|inf|nan))(?:\([a-z]+\))?"
@@ -116,8 +115,9 @@ class StepCounter:
         return self._step - is_late_update
 
 
+@functools.lru_cache(maxsize=200_000)  # far more than one step has, yet a bound on memory
 def _header(text: str) -> RowHeader | None:
-    found = _HEADER.fullmatch(text)
+    found = _HEADER.fullmatch(text) if len(text) <= _MAX_HEAD else None
     if found is None:
         return None
     op, tensor, dtype, numel = found.groups()
@@ -154,14 +154,13 @@ class WorkerLog:
         self.path, self._extract = path, extract
         self.damaged = 0  # rows that were cut short or garbled
         self.first_damaged = 0
-        self._headers: dict[str, RowHeader | None] = {}
 
     def __iter__(self) -> Iterator[LogRow]:
-        headers, plain = self._headers, _PLAIN_ROW.fullmatch
+        plain = _PLAIN_ROW.fullmatch
         for n, line in self._numbered_lines():
             if found := plain(line):
                 head, zero, high, low, mean = found.groups()
-                if header := headers.get(head) or self._parse_header(head):
+                if header := _header(head):
                     yield LogRow(header, n, 0, 0, float(high), float(low), float(mean), zero, high, low, mean)
                     continue
             if "PRECISION" in line:
@@ -173,40 +172,25 @@ class WorkerLog:
             return enumerate(lines, 1)
         return ((int(number), text) for number, _, text in (line.partition(" ") for line in lines if line))
 
-    def begins_readably(self) -> bool:
-        """Say whether a readable row comes, and before very many unreadable ones."""
-        for number, line in self._numbered_lines():
-            if MARK in line and self._any_rows(line, number):
-                return True
-            if self.damaged > _HOPELESS_ROWS:
-                break
-        return False
-
     def describe_damage(self) -> str:
         rows = f"{self.damaged:,} unreadable row{'s' * (self.damaged != 1)}"
         return f"{self.path} has {rows}, the first at line {self.first_damaged}"
 
-    def _parse_header(self, head: str) -> RowHeader | None:
-        if len(self._headers) > _MAX_HEADERS:
-            self._headers.clear()
-        header = self._headers[head] = _header(head) if len(head) <= _MAX_HEAD else None
-        return header
-
     def _any_rows(self, line: str, number: int) -> list[LogRow]:
         """Take the rows of any line, even one that a launcher has prefixed or two threads have shared."""
-        rows = [row for found in _ROW.finditer(" ".join(line.split())) if (row := self._row(found, number))]
+        rows = [row for found in _ROW.finditer(" ".join(line.split())) if (row := _row(found, number))]
         if (lost := len(_OPENING.findall(line)) - len(rows)) > 0:
             self.damaged += lost
             self.first_damaged = self.first_damaged or number
         return rows
 
-    def _row(self, found: re.Match[str], number: int) -> LogRow | None:
-        head, nan, inf, zero, high, low, mean = found.groups("")
-        header = self._headers.get(head) or self._parse_header(head)
-        if header is None or _was_cut(mean, high):
-            return None
-        nans, infs = (int(nan), int(inf)) if nan else (0, 0)
-        return LogRow(header, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
+
+def _row(found: re.Match[str], number: int) -> LogRow | None:
+    head, nan, inf, zero, high, low, mean = found.groups("")
+    if (header := _header(head)) is None or _was_cut(mean, high):
+        return None
+    nans, infs = (int(nan), int(inf)) if nan else (0, 0)
+    return LogRow(header, number, nans, infs, float(high), float(low), float(mean), zero, high, low, mean)
 
 
 def _was_cut(mean: str, high: str) -> bool:
@@ -276,11 +260,8 @@ def workers(path: Path) -> list[Path]:
                 f"{file} has no {MARK} line in its first or last {SEARCHED_BYTES >> 20} MB, so it is not "
                 "taken for a NaN/Inf log. If it is one, give a file with only its PRECISION lines."
             )
-        if not (marked and log.begins_readably()):
+        if not (marked and next(iter(log), None)):
             if log.damaged:
-                raise InputError(
-                    f"{file} has {MARK} lines, but none is in Paddle's format; the first is line "
-                    f"{log.first_damaged}. Use the log as Paddle wrote it."
-                )
+                raise InputError(f"{log.describe_damage()}, and no other. Use the log as Paddle wrote it.")
             raise InputError(f"{file} has no {MARK} line. {advice}")
     return files

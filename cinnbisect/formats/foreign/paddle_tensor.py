@@ -73,7 +73,7 @@ def read_tensor(path: Path) -> Tensor:
         return tensor
 
 
-def read_tensors(path: Path) -> list[Tensor]:
+def read_tensors(path: Path) -> list[FileTensor]:
     """Read a file of concatenated tensors, such as a ``.pdiparams``."""
     tensors = []
     with _opened(path) as (file, size):
@@ -84,11 +84,7 @@ def read_tensors(path: Path) -> list[Tensor]:
 
 def copy_tensors(path: Path, positions: Collection[int], target: Path) -> None:
     """Write a file that holds some of another's concatenated tensors."""
-    with _opened(path) as (file, size):
-        ends = [0]
-        while file.tell() < size:
-            _record(path, file, size)
-            ends.append(file.tell())
+    ends = [0, *(t.offset + t.size * DTYPES[t.dtype].itemsize for t in read_tensors(path))]
     with open(path, "rb") as file, open(target, "wb") as copy:
         for position in sorted(positions):
             file.seek(ends[position])
@@ -115,12 +111,10 @@ def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, int]]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check its name and permissions.") from error
     except ValueError as error:
-        raise InputError(
-            f"{path} is not a whole Paddle tensor: {error}. Copy it again, or save it again."
-        ) from error
+        raise InputError(f"{path} is not a whole Paddle tensor: {error}. Copy or save it again.") from error
 
 
-def _record(path: Path, file: io.BufferedReader, size: int) -> Tensor:
+def _record(path: Path, file: io.BufferedReader, size: int) -> FileTensor:
     dtype, shape = _header(file, size)
     start, needed = file.tell(), math.prod(shape) * DTYPES[dtype].itemsize
     if needed > size - start:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import re
 from pathlib import Path
 from tokenize import TokenError
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_files import damaged
+from cinnbisect.formats.text_file import decode
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Source
 from cinnbisect.model.tensor import DTYPES, Array
@@ -73,14 +74,11 @@ class Parameters(Struct):
 def is_dump(directory: Path) -> bool:
     """``report.json`` is a common name, so look for PaDiff's first keys."""
     for name in (REPORT, *PARAMETER_FILES):
-        try:
+        with contextlib.suppress(OSError):
             if (directory / name).is_file():
                 with open(directory / name, "rb") as file:
-                    start = file.read(4096)
-                if b'"model_name"' in start and b'"framework"' in start:
-                    return True
-        except OSError:
-            continue
+                    if b'"model_name"' in (start := file.read(4096)) and b'"framework"' in start:
+                        return True
     return False
 
 
@@ -88,9 +86,7 @@ def read(directory: Path, name: str, kind: type[T]) -> T | None:
     path = directory / name
     if not path.exists():
         return None
-    found = run_files.decode(
-        path, run_files.read_bytes(path, directory).removeprefix(codecs.BOM_UTF8), kind, False
-    )
+    found = run_files.decode(path, decode(run_files.read_bytes(path, directory), path).encode(), kind, False)
     tree = getattr(found, "tree", [])
     level = tree if isinstance(tree, list) else [tree]
     for _ in range(MAX_DEPTH):

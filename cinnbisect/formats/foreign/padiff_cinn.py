@@ -182,10 +182,8 @@ def _fusion_groups(dot: _Dot) -> list[Computation]:
     names = {node: re.sub(r"/\d+$", "", label[0]) for node, label in dot.labels.items()}
     variables = {node for node, label in dot.labels.items() if any(line[:1] == "[" for line in label[1:])}
     for node in (node for node in names if node not in variables and dot.subgraphs[node]):
-        subgraph = dot.subgraphs[node]
-        groups.setdefault(subgraph, Computation(subgraph.replace("cluster", "group"), [], [], [])).ops.append(
-            names[node]
-        )
+        group = Computation(dot.subgraphs[node].replace("cluster", "group"), [], [], [])
+        groups.setdefault(dot.subgraphs[node], group).ops.append(names[node])
     written: dict[str, dict[str, bool]] = defaultdict(dict)  # by variable and group: is it a recomputation?
     for tail, head in dot.edges:
         if head in variables and tail not in variables and dot.subgraphs.get(tail):

@@ -84,18 +84,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if known not in _STAND_INS:
-            raise ValueError(
-                f"it refers to {module[:60]}.{name[:60]}, and only arrays and plain values are read"
-            )
+            raise ValueError(f"it refers to {module[:60]}.{name[:60]}, and only plain values are read")
         return _STAND_INS[known]
 
 
 def _check_opcodes(content: bytes) -> None:
     for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
         if _REFUSED.search(opcode.name):
-            raise ValueError(
-                f"it uses the opcode {opcode.name}, and only arrays, lists and plain values are read"
-            )
+            raise ValueError(f"it uses the opcode {opcode.name}, and only lists and plain values are read")
         if count > MAX_OPCODES or (opcode.name.endswith("PUT") and int(argument or 0) > MAX_OPCODES):
             raise ValueError(f"it holds more than {MAX_OPCODES:,} items")
 
@@ -103,9 +99,7 @@ def _check_opcodes(content: bytes) -> None:
 def _plain(value: object, depth: int, room: list[int]) -> Any:
     room[0] -= 1  # a pickle can refer to one list many times
     if depth > MAX_NESTING or room[0] < 0:
-        raise ValueError(
-            f"it nests deeper than {MAX_NESTING} levels, or holds more than {MAX_OPCODES:,} items"
-        )
+        raise ValueError(f"it nests deeper than {MAX_NESTING} levels, or holds over {MAX_OPCODES:,} items")
     if isinstance(value, (list, tuple)):
         return type(value)(_plain(item, depth + 1, room) for item in value)
     if isinstance(value, _Array) and value.array is not None:
@@ -126,6 +120,4 @@ def load(path: Path) -> Any:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         cause = str(error)[:200] or type(error).__name__
-        raise InputError(
-            f"{path} is not a pickle of arrays: {cause}. Copy it again, or write it again."
-        ) from error
+        raise InputError(f"{path} is not a pickle of arrays: {cause}. Copy or write it again.") from error

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cinnbisect.layers import identity_weights, layouts
+from cinnbisect.layers import layouts
 from cinnbisect.layers.capture.frameworks import RUNNING, Framework, patched
 from cinnbisect.layers.trace import STATISTICS, Layer, Weights, ancestors
 from cinnbisect.model.graph import Source
@@ -33,7 +33,7 @@ class LayerList:
     below: list[Any] = field(default_factory=list)
 
     def covers(self, layer: Any, above: list[Any]) -> bool:
-        return _holds(self.own, layer) or any(_holds(self.below, parent) for parent in above)
+        return id(layer) in map(id, self.own) or not set(map(id, self.below)).isdisjoint(map(id, above))
 
 
 @dataclass
@@ -47,10 +47,6 @@ class Selection:
         if not above:
             return False
         return self.black.covers(layer, above) if self.white is None else not self.white.covers(layer, above)
-
-
-def _holds(layers: list[Any], layer: Any) -> bool:
-    return any(item is layer for item in layers)
 
 
 def sublayers(layer: Any) -> Iterator[Any]:
@@ -155,9 +151,9 @@ class Inventory:
 
     def find_identity_weights(self) -> None:
         for path, layer in self.layers.items():
-            if layer.shapes and identity_weights.norm_kind(layer):
+            if layer.shapes and layouts.norm_kind(layer):
                 arrays = {name: self.framework.host(tensor) for name, tensor in self.tensors[path].items()}
-                layer.identity = identity_weights.identity_names(self.in_common_layout(path, arrays))
+                layer.identity = layouts.identity_names(self.in_common_layout(path, arrays))
 
     def asks_about_gradients(self) -> bool:
         """Say whether one of the user's ``forward`` methods looks at whether a tensor needs a gradient."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.verdict import Assessment, conclude, not_compared
-from cinnbisect.layers import identity_weights
+from cinnbisect.layers import layouts
 from cinnbisect.layers.compare import explain
 from cinnbisect.layers.compare.step_graph import NodeOrigin, StepGraph
 from cinnbisect.layers.match_layers import unpaired_weights
@@ -166,7 +166,7 @@ def _trained_extra_weights(step: StepGraph) -> Iterator[str]:
     for name, trace, set_aside in zip(("base", "other"), (step.base, step.other), step.pairing.set_aside):
         for path, names in set_aside.items():
             after = {n: w.array() for n, w in (trace.after or {}).get(path, {}).items() if n in names}
-            if len(identity_weights.identity_names(after)) < len(after):
+            if len(layouts.identity_names(after)) < len(after):
                 yield (
                     f"only the {name}'s {trace.layers[path].title} has {' and '.join(names)}, which its "
                     "optimizer trains. Build both norms with weights, or both without"

@@ -9,7 +9,7 @@ import numpy as np
 
 from cinnbisect.formats.foreign import padiff
 from cinnbisect.formats.run_files import damaged
-from cinnbisect.layers import identity_weights, layouts
+from cinnbisect.layers import layouts
 from cinnbisect.layers.trace import STATISTICS, Layer, LayerCall, ModelTrace, Slot, Weights, plain_kind
 from cinnbisect.model.tensor import Array, ArrayTensor
 
@@ -66,8 +66,8 @@ def _weights(trace: ModelTrace, directory: Path, root: padiff.LayerNode, part: s
         own = layouts.common_layout(trace.framework, node.name, arrays(node, whole))
         found[path] = {name: ArrayTensor(array) for name, array in own.items()}
         layer.shapes = layer.shapes | {name: array.shape for name, array in own.items()}
-        if part == "weights" and identity_weights.norm_kind(layer):
-            layer.identity = identity_weights.identity_names(own)
+        if part == "weights" and layouts.norm_kind(layer):
+            layer.identity = layouts.identity_names(own)
         for number, child in enumerate([] if whole else node.children):
             visit(child, _path(trace, child.route), (number, len(node.children)))
 
