@@ -96,7 +96,7 @@ def test_a_traces_paths_stay_in_its_directory(tmp_path):
     trace = open_trace(file)
     (chosen,) = choose(trace, ["paddle.abs*1"])
     with pytest.raises(InputError, match="lacks the real data"):
-        trace.data(chosen.part, chosen.call.inputs[0])
+        chosen.data(chosen.call.inputs[0])
 
 
 WORDS = st.sampled_from(["type", "value", "dtype", "shape", "Max", "paddle.Tensor", "slice", "FP32"])
