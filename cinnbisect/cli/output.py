@@ -59,15 +59,24 @@ def finish(
     from cinnbisect.pipeline.publish import publish
     from cinnbisect.report.terminal import print_result
 
-    publish(result, out, runs, rows)
-    end_progress()
     page = out.path / "report.html"
+    try:
+        publish(result, out, runs, rows)
+        whereabouts = f"The report is {page}"
+    except Exception as error:  # the verdict took long to reach, and does not depend on its files
+        cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+        whereabouts = f"Could not write {page}: {cause}"
+        # Programs read report.json, and must not take its absence for this verdict's exit status.
+        if not (out.path / "report.json").exists():
+            print_result(result, rows=rows)
+            raise
+    end_progress()
     try:
         print_result(result, rows=rows)
         sys.stdout.flush()
     except BrokenPipeError:
         raise
     except OSError as error:  # or it would pass for a fault of --out
-        raise InputError(f"cannot print the answer: {error.strerror}. It is in {page}.") from error
-    progress(f"The report is {page}\n")
+        raise InputError(f"cannot print the answer: {error.strerror}. {whereabouts}.") from error
+    progress(f"{whereabouts}\n")
     return result.exit_code

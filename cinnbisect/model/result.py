@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cinnbisect.model.comparison import Comparison, Tolerance
+from cinnbisect.model.comparison import Comparison, Element, Tolerance
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import Symptom, Watch
@@ -42,6 +42,19 @@ class Pair(Struct, frozen=True, array_like=True):
     base_value: int | None
 
 
+class ErrorMap(Struct):
+    """Where the wrong elements of a tensor lie. Each byte is the percentage that is off in one block."""
+
+    shape: tuple[int, ...]
+    off: int
+    pattern: list[str]  # in words
+    rows: int  # the tensor as a matrix, whose columns are its last axis longer than 1
+    columns: int
+    cells: list[bytes]  # the blocks of that matrix
+    axes: dict[int, bytes]  # the blocks along each axis longer than 1
+    worst: list[Element]
+
+
 class Check(Struct, omit_defaults=True):
     """A group's outcome in one call."""
 
@@ -53,6 +66,7 @@ class Check(Struct, omit_defaults=True):
     error: float | None = 0.0  # the largest `needed_rtol` against the base run; None if infinite or unknown
     reason: str = ""  # why it could not be judged; an inheriting group has one too, unless replay cleared it
     summarized: bool = False
+    replayed: bool = False  # the base run lacks its output, so `error` is against its ops on the same inputs
 
 
 class Group(Struct):
@@ -116,6 +130,8 @@ class Finding(Struct):
     passes: list[str] = []  # the smallest set of passes that makes this fault, where that was searched
     occurrences: int = 1  # how many kernels of the call are this same fault; the cure replaces them together
     repeats: list[int] = []  # the groups of the other occurrences
+    map: ErrorMap | None = None  # against the replay, where the base run did not keep that output
+    overwritten: Pair | None = None  # for an overwrite: the value that it destroys, which `output` describes
     stage: str | None = None  # static, prim or compiler, where one result has faults of several stages
     table: list[list[str]] = []  # evidence as a small table, whose first row is its header
 

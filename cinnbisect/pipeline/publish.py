@@ -28,9 +28,9 @@ def publish(result: Result, out: OutDir, runs: tuple[Run, Run] | None = None, ro
     rows = secrets.hidden_in(rows)
     write_report(result, out.own(REPORT))
     try:
-        page = _page(result, runs or (open_runs(result) if result.groups else None), rows)
+        page = _page(result, out, runs or (open_runs(result) if result.groups else None), rows)
     except InputError as error:  # the verdict stands without the runs
-        page = _page(result, None, rows, f"this page shows no tensors or programs, because {error}")
+        page = _page(result, out, None, rows, f"this page shows no tensors or programs, because {error}")
     write_atomically(out.own(PAGE), page.encode())
 
 
@@ -43,6 +43,7 @@ def _hide_secrets(result: Result) -> None:
         setattr(result, name, getattr(hidden, name))
 
 
-def _page(result: Result, runs: tuple[Run, Run] | None, rows: Rows, *notices: str) -> str:
+def _page(result: Result, out: OutDir, runs: tuple[Run, Run] | None, rows: Rows, *notices: str) -> str:
     evidence = Evidence(result, runs)
-    return html.render(result, evidence.page_views(), evidence.usual_rtol(), notices, __version__, rows)
+    views, rtol = evidence.page_views(), evidence.usual_rtol()
+    return html.render(result, views, rtol, notices, __version__, rows, out.path)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cinnbisect.agent.common.labels import OUTPUT
+from cinnbisect.agent.common.watch import CurvePoint
 from cinnbisect.model.result import Result
-from cinnbisect.model.watch import CurvePoint
 from cinnbisect.report import wording
 
 # In pixels. The means are drawn in an upper panel, and the errors in a lower one.
@@ -56,8 +57,10 @@ class _Scale:
 
 def step_chart(result: Result) -> StepChart | None:
     points = result.watch.curve if result.watch else []
-    if not points:
+    if len(points) < 2:
         return None
+    if result.symptom and result.symptom.result != f"{OUTPUT}0":  # the means are of a result that is right
+        points = [CurvePoint(point.step, point.error) for point in points]
     wrong = [result.symptom.step] if result.symptom else []
     x = _Scale([*(point.step for point in points), *wrong], LEFT + 12, RIGHT - 12)
     means = [mean for point in points for mean in (point.expected, point.actual) if mean is not None]

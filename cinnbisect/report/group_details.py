@@ -17,13 +17,13 @@ from cinnbisect.formats.run_dir import is_run, open_run
 from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Check, Finding, Group, Pair, Result
+from cinnbisect.model.result import Check, ErrorMap, Finding, Group, Pair, Result
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import Tensor, View, is_inexact
 from cinnbisect.numerics.compare import DEFAULT_RTOL, compare, rms_of
+from cinnbisect.numerics.error_map import error_map
 from cinnbisect.report import wording
-from cinnbisect.report.error_map import error_map
-from cinnbisect.report.views import ErrorMap, GroupView, TensorView
+from cinnbisect.report.listing import GroupView, TensorView
 
 Runs = tuple[Run, Run]
 
@@ -33,6 +33,7 @@ PAGE_ELEMENTS, PAGE_MAP_ELEMENTS = 1 << 24, 1 << 25
 # A tensor that agrees is compared far faster, so this share of its cost is given back to the allowance.
 REFUND = 0.75
 TENSOR_OVERHEAD, MAP_OVERHEAD = 1 << 14, 1 << 19  # what each costs however small it is, in elements
+PAGE_CALLS = 2000  # further calls of groups, beside the one at which each opens
 PAGE_SOURCES = 20  # the most wrong groups whose generated source the page holds
 OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
@@ -78,6 +79,7 @@ class Evidence:
         self._base_calls, self._calls = (run.calls for run in runs) if runs else ([], [])
         self._programs = {call.program.key: call.program for call in self._base_calls}
         self._findings = wording.findings_by_group(result)
+        self._faulty_calls = {finding.call for finding in result.findings}
         self._aligned: dict[Program, Alignment] = {}
         self._base_values: dict[int, Mapping[int, Tensor]] = {}
         self._seen: dict[tuple[Tensor, Tensor], tuple[Comparison, str]] = {}
@@ -87,13 +89,14 @@ class Evidence:
         return self._findings.get(group.id)
 
     def check_to_show(self, group: Group, checks: list[Check]) -> Check | None:
-        """Choose the call of the group's finding, or else the first with its worst status."""
+        """Choose the call of the group's finding, or else one with its worst status, best a fault's."""
         finding = self.finding(group)
         return min(
             checks,
             key=lambda check: (
                 not finding or check.call != finding.call,
                 wording.WORST_FIRST.index(check.status),
+                check.call not in self._faulty_calls,
             ),
             default=None,
         )
@@ -152,20 +155,24 @@ class Evidence:
         if call is None or check is None:
             return GroupView(check)
         view = GroupView(check, self._before(check, call), call.program.kernels)
-        base = self._base(check)
+        base, finding = self._base(check), self.finding(group)
+        blamed = finding.value if finding and finding.call == check.call else None
         for name, pair in self._named_values(group):
             tensor = call.tensors.get(pair.value)
             base_tensor = None if pair.base_value is None else base.get(pair.base_value)
-            shown = self._tensor_view(name, pair.value, call, base_tensor, reads or Allowance())
+            shown = self._tensor_view(name, pair, call, base_tensor, reads or Allowance())
+            shown.known_as = group.value_names.get(pair.value, "")
             if tensor and base_tensor and maps and name.startswith("output"):
                 shown.map = self._map(shown, base_tensor, tensor, maps)
+            if finding and finding.map and pair == blamed and not shown.map:
+                shown.map, shown.against = finding.map, "its unfused ops on the same inputs"
             view.tensors.append(shown)
         return view
 
     def _tensor_view(
-        self, name: str, value: int, call: Call, base_tensor: Tensor | None, reads: Allowance
+        self, name: str, pair: Pair, call: Call, base_tensor: Tensor | None, reads: Allowance
     ) -> TensorView:
-        graph, tensor = call.program.kernels, call.tensors.get(value)
+        graph, value, tensor = call.program.kernels, pair.value, call.tensors.get(pair.value)
         if call.program not in self._labels:
             labelled = (graph.outputs | graph.inputs).items()
             self._labels[call.program] = {v: label for label, v in labelled if not label.startswith("saved:")}
@@ -178,17 +185,17 @@ class Evidence:
         view.type, view.rms = wording.tensor_type(tensor.dtype, tensor.shape), tensor.rms
         if view.rms is None and tensor.stored and is_inexact(tensor.dtype) and reads.take(_cost(tensor)):
             view.rms = rms_of(tensor)
-        if self._compared:
+        if self._compared and base_tensor is not None:
             self._compare(view, base_tensor, tensor, reads)
+        elif self._compared and pair.base_value is not None and pair.base_value in tensor.compared:
+            view.comparison, view.note = tensor.compared[pair.base_value], "compared in memory and not kept"
+        elif self._compared:
+            view.note = "the base program has no such value" if pair.base_value is None else "not kept"
         return view
 
-    def _compare(
-        self, view: TensorView, base_tensor: Tensor | None, tensor: Tensor, reads: Allowance
-    ) -> None:
+    def _compare(self, view: TensorView, base_tensor: Tensor, tensor: Tensor, reads: Allowance) -> None:
         tolerance = self._result.tolerance
-        if base_tensor is None:
-            view.note = "no counterpart"
-        elif base_tensor.digest and (base_tensor.digest, base_tensor.shape, base_tensor.dtype) == (
+        if base_tensor.digest and (base_tensor.digest, base_tensor.shape, base_tensor.dtype) == (
             tensor.digest,
             tensor.shape,
             tensor.dtype,
@@ -220,9 +227,13 @@ class Evidence:
             return None
         return error_map(base_tensor, View(tensor, base_tensor.shape), self._result.tolerance)
 
-    def page_views(self) -> Iterator[tuple[Group, GroupView]]:
-        """Yield every group, those nearest to a finding first, since the limits may end the reading."""
+    def page_views(self) -> Iterator[tuple[Group, list[GroupView]]]:
+        """Yield every group with its calls, of which the first is the one to open.
+
+        Those nearest to a finding come first, since the limits may end the reading.
+        """
         reads, maps = Allowance(PAGE_ELEMENTS), Allowance(PAGE_MAP_ELEMENTS)
+        more_calls, more_reads = Allowance(PAGE_CALLS), Allowance(PAGE_ELEMENTS / 4)
         order = {finding.group: place for place, finding in enumerate(self._result.findings)}
         _, rtol = self.usual_rtol() or ("", math.inf)
         centre, sources = next(iter(order), 0), Allowance(PAGE_SOURCES if self._calls else 0)
@@ -230,13 +241,20 @@ class Evidence:
             self._result.groups, key=lambda g: (order.get(g.id, math.inf), abs(g.id - centre))
         ):
             check = self.check_to_show(group, group.checks)
-            if group.status == "agrees" and (error := wording.largest_error(group) or 0) > rtol:
+            if not order and group.status == "agrees" and (error := wording.largest_error(group) or 0) > rtol:
                 # Its high point in the plot is what a reader will want explained.
                 check = next(c for c in group.checks if wording.measured_error(group, c) == error)
-            view = self.view(group, check, reads, maps if group.status == "wrong" else None)
+            views = [self.view(group, check, reads, maps if group.status == "wrong" else None)]
             if group.status == "wrong" and group.function and sources.take(1):
-                view.code = generated_source(self._result.other, group)
-            yield group, view
+                views[0].code = generated_source(self._result.other, group)
+            seen = {(check.step, check.rank)} if check else set()
+            for other in sorted(group.checks, key=lambda c: wording.WORST_FIRST.index(c.status)):
+                if (other.step, other.rank) not in seen and more_calls.take(1):
+                    seen.add((other.step, other.rank))
+                    views.append(
+                        self.view(group, other, more_reads, more_reads if other.status == "wrong" else None)
+                    )
+            yield group, views
 
     def usual_rtol(self) -> tuple[str, float] | None:
         """Return the commonest floating dtype, with its ``rtol``."""

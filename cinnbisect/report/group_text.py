@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from cinnbisect.model.graph import Graph
-from cinnbisect.model.result import Finding, Group
+from cinnbisect.model.result import ErrorMap, Group
 from cinnbisect.report import listing, wording
+from cinnbisect.report.listing import GroupView
 from cinnbisect.report.terminal import Screen
-from cinnbisect.report.views import ErrorMap, GroupView
 
 _STYLES = {"wrong": "bold red", "inherits": "yellow", "unchecked": "", "agrees": ""}
 MAX_CHECKS = 24
@@ -51,30 +51,10 @@ def print_fusions(screen: Screen, groups: Sequence[Group], views: Sequence[Group
     screen.table(["group", "program" * programs, "reads", "outputs", "ops"], rows)
 
 
-def print_group(
-    screen: Screen, group: Group, readers: Sequence[int], finding: Finding | None, compared: bool, why: str
-) -> None:
+def print_group(screen: Screen, group: Group, facts: wording.Rows, compared: bool) -> None:
     status = f"  {group.status}" if compared else ""
     screen.line(f"Group {group.id}{status}", _STYLES[group.status] or "bold")
-    evidence = wording.evidence_rows(finding) if finding else []
-    rows = [
-        ("program", group.program),
-        ("phase", group.phase * (compared or bool(group.sources))),
-        ("kernel" if len(group.kernels) == 1 else "kernels", ", ".join(group.kernels)),
-        ("function", group.function),
-        ("role", group.role),
-        ("ops", " → ".join(name.removeprefix("pd_op.") for name in group.ops)),
-        ("members", " → ".join(group.members)),
-        ("layer", group.layer),
-        ("reads", wording.counted("group", group.parents) if group.parents else ""),
-        ("read by", wording.counted("group", readers) if readers else ""),
-        ("reason", group.reason * compared),
-        ("cause", f"group {group.cause}" if group.status == "inherits" and group.cause is not None else ""),
-        ("why", why),
-        ("with", wording.blamed_with(group, finding)),
-        *evidence,
-    ]
-    screen.rows(row for row in rows if row[1])
+    screen.rows([("phase", group.phase), *facts] if compared or group.sources else facts)
     if group.sources:
         _heading(screen, "Source")
         for source in group.sources:
@@ -124,7 +104,7 @@ def print_view(
         screen.table(header, ((row, "") for row in cells))
     for tensor in view.tensors:
         if tensor.map:
-            _print_map(screen, tensor.name, tensor.map)
+            _print_map(screen, tensor.map_title, tensor.map)
     _print_program(screen, titles[0], view.before, group.op_nodes)
     _print_program(screen, titles[1], view.after, group.kernel_nodes)
 
@@ -135,8 +115,8 @@ def print_source(screen: Screen, code: str) -> None:
         screen.line(f"  {line}")
 
 
-def _print_map(screen: Screen, name: str, found: ErrorMap) -> None:
-    _heading(screen, f"Where {name} differs from the base run")
+def _print_map(screen: Screen, title: str, found: ErrorMap) -> None:
+    _heading(screen, title)
     for sentence in found.pattern:
         screen.labelled("  ", sentence)
     screen.labelled("  ", f"as {found.rows:,} × {found.columns:,}, with # all off, + some, . none:")
@@ -146,7 +126,7 @@ def _print_map(screen: Screen, name: str, found: ErrorMap) -> None:
         blocks = (
             [s for row in band for s in row[left : left + across]] for left in range(0, len(band[0]), across)
         )
-        screen.clipped("  " + "".join("#" if min(b) == 1 else "+" if max(b) else "." for b in blocks))
+        screen.clipped("  " + "".join("#" if min(b) == 100 else "+" if max(b) else "." for b in blocks))
     rows = (listing.element_cells(element) for element in found.worst)
     screen.table(["  worst at", "base", "became", "ratio"], (([f"  {row[0]}", *row[1:]], "") for row in rows))
 

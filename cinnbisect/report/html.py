@@ -13,11 +13,11 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from cinnbisect.model.result import Group, Result
+from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
-from cinnbisect.report import curve, listing, status_text, watch_text, wording
-from cinnbisect.report.page_data import pack
-from cinnbisect.report.views import GroupView
+from cinnbisect.report import answer, curve, listing, wording
+from cinnbisect.report.group_facts import is_indirect
+from cinnbisect.report.page_data import Views, pack
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("common.js", "plot.js", "graph.js", "map.js", "group.js", "table.js", "main.js")
@@ -31,11 +31,12 @@ def _printable(value: object) -> object:
 
 def render(
     result: Result,
-    views: Iterable[tuple[Group, GroupView]],
+    views: Views,
     rtol: tuple[str, float] | None,
     notices: Iterable[str],
     version: str,
-    job_rows: Sequence[tuple[str, str]] = (),
+    job_rows: Sequence[tuple[str, str]],
+    out: Path,
 ) -> str:
     """``views`` has every group, in any order. ``rtol``, with its dtype, is drawn across the plot.
 
@@ -50,18 +51,22 @@ def render(
         lstrip_blocks=True,
     )
     script = "\n".join((_PAGE / name).read_text("utf-8") for name in _SCRIPTS)
+    # The result of two logs holds only the rows that are wrong, which make no graph.
+    browsable = bool(result.groups) and wording.source_kind(result) != "nan_logs"
     return environment.get_template("report.html.j2").render(
         result=result,
         words=wording,
-        watch_text=watch_text,
+        headline=answer.headline(result),
+        parts=answer.parts(result, job_rows, MAX_LISTED),
+        failed=answer.failed_run(result),
+        browsable=browsable,
         curve=curve,
         chart=curve.step_chart(result),
-        cause=status_text.cause_sentence(result),
-        job_rows=[(label.strip(), text) for label, text in job_rows],
         unjudged_heirs=sum(group.status == "inherits" and bool(group.reason) for group in result.groups),
-        indirect=sum(map(status_text.is_indirect, result.groups)),
+        indirect=sum(map(is_indirect, result.groups)),
         version=version,
-        notices=[*wording.notices(result), *notices],
+        notices=[*answer.notices(result), *notices],
+        commands=_commands(result, out),
         facts=_run_facts(result.base, result.other, result.reason),
         flags=_differences(result.base.flags, result.other.flags),
         settings=_differences(result.base.settings, result.other.settings),
@@ -69,11 +74,18 @@ def render(
         tensor_columns=listing.TENSOR_COLUMNS,
         max_listed=MAX_LISTED,
         max_depth=MAX_DEPTH,
-        data=Markup(pack(result, views, rtol)) if result.groups else "",
+        data=Markup(pack(result, views, rtol)) if browsable else "",
         style=Markup((_PAGE / "report.css").read_text("utf-8")),
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
+
+
+def _commands(result: Result, out: Path) -> list[str]:
+    """A page is read later and elsewhere, so it names the directory from which its paths start."""
+    first = [str(finding.group) for finding in result.findings[:1] if result.groups]
+    show = shlex.join(["cinnbisect", "show", str(out), *first])
+    return [shlex.join(["cd", str(Path.cwd())]), *result.next_commands, show]
 
 
 def _run_facts(base: RunInfo, other: RunInfo, reason: str) -> list[tuple[str, str, str]]:

@@ -4,14 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from cinnbisect.model.comparison import Comparison, Element
 from cinnbisect.model.graph import Graph
+from cinnbisect.model.result import Check, ErrorMap
 from cinnbisect.report import wording
-from cinnbisect.report.views import TensorView
 
 CONTEXT = 2  # nodes shown on each side of a group's own
 TENSOR_COLUMNS = ("tensor", "value", "type", "RMS", "max gap", "mean gap", "against the base run")
+
+
+@dataclass
+class TensorView:
+    """An input or output of a group, in one call."""
+
+    name: str  # such as "output_0"
+    value: int
+    label: str = ""  # its name in the program, such as "param:linear_0.w_0"
+    known_as: str = ""  # in words, for a source of runs that has no program
+    type: str = ""
+    rms: float | None = None
+    comparison: Comparison | None = None  # against the base run
+    note: str = ""
+    map: ErrorMap | None = None
+    against: str = "the base run"  # what the map compares with
+
+    @property
+    def map_title(self) -> str:
+        return f"Where {self.known_as or self.name} differs from {self.against}"
+
+
+@dataclass
+class GroupView:
+    check: Check | None = None  # the call that the tensors are from
+    before: Graph | None = None  # holds `Group.op_nodes`
+    after: Graph | None = None  # holds `Group.kernel_nodes`
+    tensors: list[TensorView] = field(default_factory=list)
+    code: str = ""  # the source that the compiler generated for it
 
 
 def node_line(graph: Graph, index: int) -> str:
@@ -41,7 +71,7 @@ def tensor_cells(tensor: TensorView) -> list[str]:
     exact = seen is not None and not (seen.identical or seen.summarized or seen.base_type)
     return [
         tensor.name,
-        f"%{tensor.value} {tensor.label}".rstrip(),
+        tensor.known_as or f"%{tensor.value} {tensor.label}".rstrip(),
         tensor.type,
         "" if tensor.rms is None else f"{tensor.rms:.3g}",
         f"{seen.max_abs:.2g}" if seen and exact else "",

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group
-from cinnbisect.report import group_text, status_text, wording
+from cinnbisect.report import answer, group_text, wording
 from cinnbisect.report.cinn_dump import ADVICE
 from cinnbisect.report.group_details import Allowance, Evidence, generated_source
+from cinnbisect.report.group_facts import GroupFacts
 from cinnbisect.report.saved import Saved
 from cinnbisect.report.terminal import Screen, print_result, print_verdict
 
@@ -25,12 +26,13 @@ def list_groups(saved: Saved, groups: Sequence[Group]) -> None:
         if result.other.ending not in ("finished", "stopped"):
             screen.labelled(f"Ended as {result.other.ending}: ", result.other.detail, "yellow")
     elif not result.groups:
-        print_result(result, rows=wording.cause_rows(result))
+        print_result(result)
     else:
         print_verdict(screen, result)
-        if result.reason:
-            screen.labelled("", wording.explanation(result))
-        screen.rows(wording.cause_rows(result))
+        for sentence in filter(
+            None, [result.reason and answer.explanation(result), answer.cause_sentence(result)]
+        ):
+            screen.labelled("", sentence)
         counts = (f"{status} {count:,}" for status, count in wording.status_counts(result.groups))
         screen.labelled("Groups: ", " · ".join(counts), "dim")
     if groups:
@@ -75,10 +77,9 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
     except InputError as error:
         evidence, why_no_tensors = Evidence(saved.result, None), str(error)
     view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
-    readers = [other.id for other in saved.result.groups if group.id in other.parents]
-    finding, rtol = evidence.finding(group), evidence.usual_rtol()
-    why = status_text.why(group, finding, status_text.differs_harmlessly(group, view, rtol and rtol[1]))
-    group_text.print_group(screen, group, readers, finding, saved.kind == "result", why)
+    rtol, compared = evidence.usual_rtol(), saved.kind == "result"
+    facts = GroupFacts(saved.result, rtol and rtol[1], compared).rows(group, view)
+    group_text.print_group(screen, group, facts, compared)
     titles = ("Unfolded", "In the dump") if saved.kind == "dump" else wording.side_titles(saved.result)
     if view.before is view.after:  # a single run that no compiler touched
         view.before, titles = None, ("", "In the program")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cinnbisect.model.result import Result
-from cinnbisect.report import watch_text, wording
+from cinnbisect.report import answer, wording
 
 MORE_FINDINGS = 5
 MIN_ROOM = 20  # columns beside a label; with fewer, the text goes below it
@@ -58,9 +58,9 @@ class Screen:
             lead = self._text(label, style) if number == 0 else Text(" " * len(label))
             self._console.print(Text.assemble(lead, line), soft_wrap=True)
 
-    def rows(self, rows: Iterable[tuple[str, str]]) -> None:
+    def rows(self, rows: Iterable[tuple[str, wording.Text]], width: int = 9) -> None:
         for label, text in rows:
-            self.labelled(f"  {label:<8} ", text, "dim")
+            self.labelled(f"  {label:<{width - 1}} " if width else "  ", wording.plain(text), "dim")
 
     def table(self, header: Sequence[str], rows: Iterable[tuple[Sequence[str], str]]) -> None:
         """Print cells in columns, each row in its style. A terminal cuts a row at its edge."""
@@ -88,7 +88,7 @@ class Screen:
 
 def print_verdict(screen: Screen, result: Result) -> None:
     screen.labelled(
-        f"{result.verdict.upper()}  ", wording.headline(result), f"bold {_COLOURS[result.verdict]}"
+        f"{result.verdict.upper()}  ", answer.headline(result), f"bold {_COLOURS[result.verdict]}"
     )
 
 
@@ -98,22 +98,16 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
     print_verdict(screen, result)
     if result.other.compiler:
         screen.labelled("Compiler: ", result.other.compiler, "dim")
-    if result.symptom is not None:
+    for part in answer.parts(result, list(rows), MORE_FINDINGS):
         screen.line()
-        screen.labelled("Symptom: ", watch_text.symptom_line(result.symptom, result), "bold")
-        screen.rows(watch_text.symptom_rows(result.symptom))
-    if sentence := wording.explanation(result):
-        screen.line()
-        screen.labelled("", sentence)
-    if result.verdict == "match":
-        screen.rows(watch_text.coverage_rows(result))
-    screen.rows(wording.failure_rows(result))
+        if part.label or part.text:
+            screen.labelled(part.label, wording.plain(part.text), "bold")
+        screen.rows(part.rows, 0 if part.name == "also" else 9)
+        if part.table:
+            header, *body = ([f"  {cells[0]}", *cells[1:]] for cells in part.table)
+            screen.table(header, ((cells, "") for cells in body))
     _print_log(screen, result)
-    _print_findings(screen, result)
-    if rows := list(rows):
-        screen.line()
-        screen.rows(rows)
-    if notices := wording.notices(result):
+    if notices := answer.notices(result):
         screen.line()
         for notice in notices:
             screen.labelled("Note: ", notice, "yellow")
@@ -124,25 +118,9 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
 
 
 def _print_log(screen: Screen, result: Result) -> None:
-    if info := wording.failed_run(result):
+    info = answer.failed_run(result)
+    if info and info.log_tail and not (info.error and result.verdict == "crash"):  # that error is shown above
+        screen.line()
         screen.labelled("", f"The end of its log, in {info.path}:")
         for line in info.log_tail.splitlines():
             screen.line(f"  {line}")
-
-
-def _print_findings(screen: Screen, result: Result) -> None:
-    if not result.findings:
-        return
-    first, *rest = result.findings
-    screen.line()
-    several = len(first.groups) > 1
-    which = f"one of {wording.ranges(first.groups)}" if several and first.kind != "rewrite" else first.group
-    screen.labelled("First wrong group: ", f"{which} ({wording.when(first, result)})", "bold")
-    screen.rows(wording.finding_rows(first))
-    if rest:
-        screen.line()
-        screen.line("Also wrong:", "bold")
-        for finding in rest[:MORE_FINDINGS]:
-            screen.labelled("  ", wording.finding_line(finding, result))
-        if len(rest) > MORE_FINDINGS:
-            screen.line(f"  and {len(rest) - MORE_FINDINGS} more, in report.json")

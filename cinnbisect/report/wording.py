@@ -1,4 +1,4 @@
-"""A result in words. The terminal and the HTML page both use these."""
+"""Small pieces of text that every report uses."""
 
 from __future__ import annotations
 
@@ -7,18 +7,59 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from cinnbisect.agent.common.compare import Comparison
+from cinnbisect.agent.common.error_source import DECOMPOSING
 from cinnbisect.agent.common.frames import path_in_package
 from cinnbisect.model import secrets
-from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Check, Finding, Group, Proof, Result, Status
-from cinnbisect.model.run import RunInfo
 
 MAX_NAMES = 12
 WORST_FIRST: tuple[Status, ...] = ("wrong", "inherits", "unchecked", "agrees")
-_IDENTITY = ("kernel", "kernels", "function", "fuses", "op", "source", "layer")
+# What a group and its kernel are called, for each source of runs that has no compiler.
+_NOUNS = {"nan_logs": ("row", "op"), "layers": ("group", "class"), "ops": ("call", "API")}
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+class Link(NamedTuple):
+    """Text that the page makes a link. The terminal prints the text alone."""
+
+    text: str
+    address: str
+
+
+Text = str | list[str | Link]
+Rows = list[tuple[str, Text]]
+
+
+def plain(text: Text) -> str:
+    return text if isinstance(text, str) else "".join(p if isinstance(p, str) else p.text for p in text)
+
+
+def filled(rows: Iterable[tuple[str, Text]]) -> Rows:
+    return [(label, text) for label, text in rows if text]
+
+
+def links(groups: Sequence[int], noun: str = "") -> list[str | Link]:
+    """Return, for instance, ``groups 3, 7``."""
+    pieces = [piece for group in groups[:MAX_NAMES] for piece in (", ", Link(str(group), f"group-{group}"))]
+    lead = f"{noun}{'s' * (len(groups) > 1)} " if noun else ""
+    rest = f" … and {len(groups) - MAX_NAMES} more" * (len(groups) > MAX_NAMES)
+    return list(filter(None, [lead, *pieces[1:], rest])) if groups else []
+
+
+def source_kind(result: Result) -> str:
+    return next((kind for kind in _NOUNS if kind in result.details), "")
+
+
+def unit(result: Result) -> str:
+    return _NOUNS.get(source_kind(result), ["group"])[0]
+
+
+def kernel_label(result: Result, count: int) -> str:
+    return _NOUNS.get(source_kind(result), ["kernels" if count > 1 else "kernel"])[-1]
 
 
 def printable(text: str) -> str:
@@ -61,19 +102,15 @@ def places(sources: Sequence[Source]) -> str:
     return listed([f"{files[file]}:{ranges(s.line for s in sources if s.file == file)}" for file in files])
 
 
-def headline(result: Result) -> str:
-    """What follows the verdict on the first line."""
-    remark = f" ({result.remark})" if result.remark else ""
-    parts = [f"{result.profile} vs {result.base.profile}{remark}"]
-    if version := result.other.paddle or result.base.paddle:
-        parts.append(f"Paddle {version}")
-    if result.steps:
-        parts.append(counted("step", result.steps))
-    if len(result.ranks) > 1:
-        parts.append(counted("rank", result.ranks))
-    if result.coverage.groups:
-        parts.append(f"{result.coverage.checked:,} of {plural(result.coverage.groups, 'group')} checked")
-    return " · ".join(parts)
+def crash_line(result: Result) -> str:
+    """Return, for instance, ``Only the cinn run fails, in exp → add at model.py:8``."""
+    info = result.other
+    ops = op_chain([name.partition(".")[2] or name for name in info.failed_group]) or info.failed_kernel
+    doing = "compiling " * info.failed_in_cinn or "decomposing " * info.activity.startswith(DECOMPOSING)
+    lines = places(result.sources_of_fault)
+    where = [f"while {doing}{ops}".strip() if doing else ops and f"in {ops}", lines and f"at {lines}"]
+    text = f"Only the {result.profile} run {'hangs' if info.ending == 'timeout' else 'fails'}"
+    return f"{text}, {' '.join(filter(None, where))}" if any(where) else text
 
 
 def when(finding: Finding, result: Result) -> str:
@@ -92,10 +129,14 @@ def tensor_type(dtype: str, shape: Iterable[int]) -> str:
     return f"{dtype}[{','.join('?' if size < 0 else str(size) for size in shape)}]"
 
 
-def difference(comparison: Comparison) -> str:
+def difference(comparison: Comparison, small: bool = False) -> str:
+    """``small`` is for a difference within the tolerance, of which a count of elements says nothing."""
     kind = tensor_type(comparison.dtype, comparison.shape)
     if comparison.base_type:
         return f"{comparison.base_type} became {kind}"
+    if comparison.agrees or (small and comparison.needed_rtol is not None):
+        gap, size = comparison.max_abs, comparison.base_rms
+        return f"{kind}: off by up to {gap:.2g}, in values of about {size:.2g}"
     if comparison.summarized:
         return f"{kind}: {plural(comparison.off, 'block')} of elements off, judged from summaries alone"
     text = f"{kind}: {comparison.off:,} of {plural(math.prod(comparison.shape), 'element')} off"
@@ -109,74 +150,28 @@ def difference(comparison: Comparison) -> str:
         ("NaN", comparison.base_nan, comparison.other_nan),
         ("Inf", comparison.base_inf, comparison.other_inf),
     ):
-        text += f"; {count - before_count:,} more {name}" if count > before_count else ""
+        text += f"; {before_count:,} {name} became {count:,}" if count != before_count else ""
     return text
 
 
-def tolerance_needed(comparison: Comparison) -> str:
-    needed = comparison.needed_rtol
-    if needed is None:
-        return "none would pass"
-    step = 10.0 ** (math.floor(math.log10(needed)) - 1) if needed > 1e-300 else 1.0
-    return f"--rtol {math.ceil(needed / step) * step:.2g} would pass"
-
-
-def proof_text(proof: Proof) -> str:
+def proof_text(proof: Proof, seen: Comparison | None = None) -> str:
+    """Float64 runs the same logic as the ops and shares their NaN, so distances from it then say nothing."""
+    if seen is not None and seen.base_nan > seen.other_nan:
+        kernel = f"{seen.other_nan:,}" if seen.other_nan else "none"
+        return f"on the same inputs the unfused ops give {seen.base_nan:,} NaN, and the kernel {kernel}"
     if proof.ops_error is None:
-        return "on the same inputs the unfused ops give another result; float64 cannot say which is right"
-    kernel = "is not finite" if proof.kernel_error is None else f"{proof.kernel_error:.2g}"
-    text = f"on the same inputs the unfused ops are {proof.ops_error:.2g} from float64, the kernel {kernel}"
-    sides = {
-        "base": "",
-        "compiled": ": float64 favours the compiled run",
-        "neither": ": float64 favours neither",
-    }
-    return text + sides[proof.favours]
-
-
-def finding_rows(finding: Finding) -> list[tuple[str, str]]:
-    """Return the labelled lines that describe a finding."""
-    quoted = (finding.source or finding.sources[-1]).text if finding.sources else ""
-    rows = [
-        ("kernel" if len(finding.kernels) == 1 else "kernels", listed(finding.kernels)),
-        ("function", listed(finding.functions)),
-        (
-            "fuses" if len(finding.ops) > 1 else "op",
-            op_chain(finding.ops) if finding.ops != finding.kernels else "",
-        ),
-        ("source", f"{places(finding.sources)}   {quoted}".strip()),
-        ("layer", finding.layer),
-        ("output", difference(finding.output) if finding.output else ""),
-        (
-            "limit",
-            tolerance_needed(finding.output) if _has_limit(finding) and finding.output else "",
-        ),
-        ("proof", finding.evidence or _grounds(finding)),
-        ("note", finding.note),
-        ("cure", finding.cure),
-        ("seen at", counted("step", finding.steps) if len(finding.steps) > 1 else ""),
-        ("seen on", counted("rank", finding.ranks) if len(finding.ranks) > 1 else ""),
-        ("then", heirs(finding.inherited_by)),
-        ("avoid", finding.workaround),
-    ]
-    return [(label, text) for label, text in rows if text]
-
-
-def _has_limit(finding: Finding) -> bool:
-    """Only a finding that the tolerance made can be passed by a looser one."""
-    return finding.kind == "value" and finding.output is not None and not finding.output.base_type
-
-
-def _grounds(finding: Finding) -> str:
-    if finding.proof:
-        return proof_text(finding.proof)
-    if finding.confirmed:
         return "on the same inputs the unfused ops give another result"
-    return "no replay: its inputs agree with the base run, its output does not" if finding.output else ""
+    ops = f"on the same inputs the unfused ops are off from float64 by {proof.ops_error:.2g}"
+    if proof.kernel_error is None:
+        return f"{ops}, and the kernel's output is not finite"
+    return f"{ops}, and the kernel by {proof.kernel_error:.2g}"
 
 
-def heirs(count: int) -> str:
-    return f"{plural(count, 'group')} inherit{'s' if count == 1 else ''} the error" if count else ""
+def wrong_side(proof: Proof, result: Result) -> str:
+    """Say against what to file the bug, where that is not the compiled side."""
+    if proof.favours == "compiled":
+        return f"the {result.profile} run is right, so report this against the base's op"
+    return "float64 cannot say which run is right" * (proof.favours == "neither" and proof.ops_error is None)
 
 
 def finding_line(finding: Finding, result: Result) -> str:
@@ -185,64 +180,10 @@ def finding_line(finding: Finding, result: Result) -> str:
     return f"{finding.group} ({when(finding, result)})  {what}  {where}".rstrip()
 
 
-def explanation(result: Result) -> str:
-    """Return the sentence that stands for a verdict without a finding."""
-    if result.verdict == "crash":
-        return f"Only the {result.profile} run fails: {result.reason}"
-    if result.verdict == "inconclusive":
-        return f"Cannot tell: {result.reason}"
-    if result.verdict == "match":
-        return "No group makes an error."
-    return result.reason[:1].upper() + result.reason[1:] if result.symptom else result.reason
-
-
-def notices(result: Result) -> list[str]:
-    """Return what limits the verdict."""
-    coverage, lines = result.coverage, []
-    reasons: dict[str, list[int]] = {}
-    for entry in coverage.unchecked:
-        reasons.setdefault(entry.reason, []).append(entry.group)
-    for reason, groups in sorted(reasons.items(), key=lambda item: -len(item[1]))[:3]:
-        lines.append(f"{plural(len(groups), 'group')} unchecked, such as {groups[0]}: {reason}")
-    if len(reasons) > 3:
-        lines.append("report.json lists every unchecked group")
-    if coverage.summarized:
-        lines.append(
-            f"{plural(coverage.summarized, 'group')} judged from summaries alone, to fit the disk budget"
-        )
-    for reason, count in (result.watch.unwatched if result.watch else {}).items():
-        lines.append(f"the results of {plural(count, 'call')} were not watched: {reason}")
-    return [*lines, *result.notices]
-
-
-def failed_run(result: Result) -> RunInfo | None:
-    """Return the run whose log explains the verdict."""
-    info = result.base if result.base.log_tail else result.other
-    return info if info.log_tail and result.verdict in ("crash", "inconclusive") else None
-
-
-def failure_rows(result: Result) -> list[tuple[str, str]]:
-    """Return the user's line at which a run failed, and what the error says after its first line."""
-    info = failed_run(result)
-    source = info and info.error_source
-    rows = [("source", source and f"{places([source])}   {source.text}"), ("advice", info and info.advice)]
-    if info and info.failed_group:
-        rows += [
-            ("group", op_chain([name.partition(".")[2] for name in info.failed_group])),
-            ("from", places(info.failed_group_sources)),
-        ]
-    rows.append(("avoid", result.workaround))
-    return [(label, text) for label, text in rows if text]
-
-
-def cause_rows(result: Result) -> list[tuple[str, str]]:
-    """Return what ``bisect`` found."""
-    rows = [("stage", result.stage or ""), ("passes", ", ".join(result.passes or ()))]
-    return [(label, text) for label, text in rows if text]
-
-
 def measured_error(group: Group, check: Check) -> float | None:
-    """Return a check's distance from the base run, or None if the base run had nothing to compare."""
+    """Return a check's distance from the base run or from its replay, or None if nothing was compared."""
+    if check.replayed:
+        return math.inf if check.error is None else check.error
     unpaired = bool(group.outputs) and all(pair.base_value is None for pair in group.outputs)
     if check.base_call is None or unpaired or (check.status == "unchecked" and not check.error):
         return None
@@ -252,7 +193,9 @@ def measured_error(group: Group, check: Check) -> float | None:
 
 
 def largest_error(group: Group) -> float | None:
-    errors = (measured_error(group, check) for check in group.checks)
+    """A wrong group's healthy calls say nothing of its fault."""
+    calls = (check for check in group.checks if group.status != "wrong" or check.status == "wrong")
+    errors = (measured_error(group, check) for check in calls)
     return max((error for error in errors if error is not None), default=None)
 
 
@@ -274,13 +217,3 @@ def error_text(error: float | None) -> str:
 
 def findings_by_group(result: Result) -> dict[int, Finding]:
     return {number: found for found in reversed(result.findings) for number in (found.group, *found.groups)}
-
-
-def evidence_rows(finding: Finding) -> list[tuple[str, str]]:
-    """Return what a finding adds to the description of its group."""
-    return [row for row in finding_rows(finding) if row[0] not in _IDENTITY]
-
-
-def blamed_with(group: Group, finding: Finding | None) -> str:
-    others = [number for number in finding.groups if number != group.id] if finding else []
-    return f"{counted('group', others)}: the fault lies in one of them or here" if others else ""

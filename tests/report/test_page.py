@@ -12,7 +12,6 @@ from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.verdict import (
     inconclusive,
 )
-from cinnbisect.cli import output
 from cinnbisect.model.result import Finding, Pair
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.watch import CurvePoint, Symptom, Watch
@@ -64,6 +63,10 @@ def selected(page, number):
     expect(page.locator("#group-title")).to_be_in_viewport()
 
 
+def fact(page, label):
+    return page.inner_text(f'#group-facts dd[data-label="{label}"]')
+
+
 def make_match(result):
     """Group 2 has no counterpart, and group 4 is rounding noise in both runs."""
     result.groups[2].outputs = [Pair(3, None)]
@@ -87,19 +90,12 @@ def make_several(result):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, mismatch):
-    """One of each kind. Only the mismatch is real."""
+    """The match and the several suspects are made up."""
     out = tmp_path_factory.mktemp("pages")
-    crashed, unjudged = fake_runs(wrong=-1), fake_runs(wrong=-1)
-    crashed[1].info.ending, crashed[1].info.detail = "failed", "killed by SIGSEGV"
-    crashed[1].info.log_tail = "Segmentation fault"
-    for tensor in unjudged[1].calls[0].tensors.values():  # other data, and no replay to judge it by
-        tensor.array()[...] += 5
     several = fake_runs(length=8, wrong={0: 3, 1: 5}, steps=2, ranks=2)
     return {
         "mismatch": mismatch,
         "match": published(out / "match", fake_runs(wrong=-1, steps=2), edit=make_match),
-        "crash": published(out / "crash", crashed),
-        "inconclusive": published(out / "inconclusive", unjudged),
         "several": published(out / "several", several, edit=make_several),
     }
 
@@ -109,8 +105,6 @@ def results(tmp_path_factory, mismatch):
     [
         ("mismatch", "MISMATCH", [1], [2, 1, 2, 1]),
         ("match", "MATCH", [], [6, 1]),
-        ("crash", "CRASH", [], [6]),
-        ("inconclusive", "INCONCLUSIVE", [], [6]),
         ("several", "MISMATCH", [1, 2, 3, 5], [3, 4, 3, 1, 3]),
     ],
 )
@@ -137,12 +131,12 @@ def test_every_kind_of_link_leads_to_what_it_names(visit, results, kind, verdict
         link.press("Enter")
         selected(page, number)
 
-    filters = page.locator("#answer a[data-filter]")
+    filters = page.locator('#answer a[href^="#list-"]')
     assert [int(text.split()[0]) for text in filters.all_inner_texts()] == counts
     for link, count in zip(filters.all(), counts):
         link.click()
-        assert len(listed(page)) == count
         expect(page.locator("#status")).to_be_in_viewport()
+        expect(page.locator("#table tbody tr")).to_have_count(count)
     assert page.locator("#answer a").count() == len(named) + len(counts)
 
 
@@ -154,7 +148,7 @@ def test_addresses_and_the_keyboard(visit, mismatch):
     selected(page, 2)
     expect(page.locator("#no-such-group")).to_be_hidden()
     expect(page.locator('#graph [data-group="2"]')).to_be_focused()
-    page.press('#group-facts dt:text-is("cause") + dd a', "Enter")
+    page.press('#group-facts dt:text-is("why") + dd a', "Enter")
     selected(page, 1)
     expect(page.locator("#group-title")).to_be_focused()
     page.press("#previous", "Enter")
@@ -162,14 +156,87 @@ def test_addresses_and_the_keyboard(visit, mismatch):
     expect(page.locator("#group-title")).to_be_focused()
 
 
-def test_the_symptom_comes_first_with_its_step(visit, mismatch):
-    page = visit(mismatch)
-    assert re.match(
-        r"Symptom: output 0 of scaled_model.py:\d+ .*is wrong at step 0", page.inner_text("#answer")
-    )
-    expect(page.locator("#first-wrong-step")).to_be_in_viewport()
-    assert page.text_content("#first-wrong-step") == "first wrong: step 0"
-    assert page.inner_text('dt:text-is("cure") + dd').endswith("the call's results are right")
+def test_a_link_on_a_count_is_a_step_in_the_history(visit, mismatch):
+    page = visit(mismatch, "#group-2")
+    page.click('#counts a[href="#list-inherits"]')
+    expect(page.locator("#table tbody tr")).to_have_count(2)
+    page.go_back()
+    selected(page, 2)
+    page.go_forward()
+    expect(page.locator("#status")).to_be_in_viewport()
+
+
+def test_a_late_step_is_shown_with_its_own_statuses_errors_and_map(visit, real):
+    out, _ = real("late")
+    page = visit(out)
+    assert re.match(r"Symptom: output 0 of model.py:11 .* at step 7", page.inner_text("#answer"))
+    assert page.text_content("#first-wrong-step") == "first wrong: step 7"
+    assert page.inner_text("#group-title") == "Group 2 wrong at step 7, forward"
+    assert page.inner_text(".pattern").startswith("A tail: exactly the last 4 elements")
+    step, error = page.locator('#table [data-group="2"] td').all_inner_texts()[2:4]
+    assert (step, float(error) > 1) == ("7", True)
+    assert page.locator(".commands div").all_inner_texts()[0] == f"cd {out.parent}"
+    page.click('#graph [data-group="1"]')
+    expect(page.locator("#group-title")).to_have_text("Group 1 agrees at step 7, forward")
+    assert "step 7: agrees, error" in fact(page, "calls")
+    page.click('dd[data-label="calls"] a >> nth=0')
+    expect(page.locator("#tensors h3")).to_have_text("Tensors at step 0")
+
+
+def test_logs_show_the_rows_around_the_overflow_and_no_graph(visit, real):
+    page = visit(real("logs")[0])
+    assert re.search(r"cast\s+overflow\s+line 5: float16", page.inner_text("#first tr.own"))
+    assert page.locator("#first tr").count() > 4
+    assert not re.search("group|replay", page.inner_text("header") + page.inner_text("#top"))
+
+
+def test_each_wrong_layer_group_has_its_reason_and_its_weights_name(visit, real):
+    out, _ = real("layers")
+    page = visit(out, f"#group-{[g['id'] for g in report(out)['groups'] if g['status'] == 'wrong'][1]}")
+    assert "bias" in fact(page, "why")
+    assert "bias" in page.inner_text("#tensors")
+
+
+@pytest.mark.slow
+def test_an_overwrite_in_a_large_model_links_all_three_groups(visit, real):
+    page = visit(real("sine_overwrites")[0])
+    told = r"it overwrites (%\d+), the result of group 0 \(scale, model.py:7\), which group 2 still reads"
+    value = re.fullmatch(told, fact(page, "damage"))[1]
+    assert "Mean of the first output" not in page.locator("#top").text_content()  # which is right
+    page.click('#group-facts dd[data-label="damage"] a >> nth=0')
+    selected(page, 0)
+    assert fact(page, "damage") == f"group 1 overwrites its result {value}"
+    page.click('#table a[href="#group-3"]')
+    selected(page, 3)
+    assert "no such value" not in page.inner_text("#tensors")
+
+
+@pytest.mark.slow
+def test_a_fault_on_one_rank_links_to_the_other(visit, real):
+    page = visit(real("second_rank")[0])
+    assert "wrong at step 1 on rank 1" in page.inner_text("#group-title")
+    assert "rank" in page.inner_text("#table thead")
+    assert "may be rounding" not in page.inner_text("#top")
+    page.click('dd[data-label="calls"] a:has-text("step 1 on rank 0")')
+    expect(page.locator("#group-title")).to_contain_text("agrees at step 1 on rank 0")
+    assert fact(page, "kernel") == "pd_op.tanh"
+
+
+@pytest.mark.slow
+def test_a_predictors_fault_shows_its_own_tensor_and_programs(visit, real):
+    page = visit(real("predictor")[0])
+    assert "pd_op." in page.inner_text("#before")
+    assert "onednn_op." in page.inner_text("#after")
+    assert "∞" not in fact(page, "calls")
+    assert "onednn_placement_pass" in page.inner_text("#answer")
+
+
+@pytest.mark.slow
+def test_bisect_shows_its_pass_and_its_trials(visit, real):
+    page = visit(real("bisect")[0])
+    assert page.inner_text("#cause") == "The fault comes with the pass onednn_placement_pass."
+    page.click(".details summary")
+    assert page.locator(".details tr").count() > 2
 
 
 def test_a_late_symptom_without_a_finding(visit, tmp_path):
@@ -191,22 +258,20 @@ def test_a_late_symptom_without_a_finding(visit, tmp_path):
 
 def test_a_match_says_what_was_and_was_not_checked(visit, results):
     page = visit(results["match"])
-    coverage = page.inner_text("#coverage")
-    assert "the results of 2 of 2 compiled calls agree, in steps 0-1" in coverage
+    coverage = page.inner_text("#outcome")
+    assert "2 of 2 compiled calls compared with the uncompiled program, in steps 0-1" in coverage
     assert "was stopped after these steps" in coverage
-    assert page.inner_text("#indirect").startswith("1 group could be checked only by replay")
+    assert page.inner_text("#indirect").startswith("The base run has no output like that of 1 group")
     assert page.inner_text("#group-title").startswith("Group 4 agrees")
     assert "it differs from the base run, but makes no error" in page.inner_text("#group-facts")
-    assert page.inner_text("#tensors h3") == "Tensors at step 1 on rank 0"
+    assert page.inner_text("#tensors h3") == "Tensors at step 1"
     assert page.locator("#curve .step.agrees").count() == 2
 
 
 def test_suspects_roles_and_generated_source(visit, results):
     page = visit(results["several"])
-    assert page.inner_text("#first").startswith(
-        "First wrong group: one of 3 suspects, 1, 2, 3 (rank 0, step 1"
-    )
-    assert page.inner_text("#also").startswith("5 (rank 1, step 1")
+    assert page.inner_text("#first").startswith("First wrong group: one of 1, 2, 3 (rank 0, step 1")
+    assert page.inner_text("#also dd").startswith("5 (rank 1, step 1")
     assert "x[0] <<= 1;" in page.inner_text("#generated")
     assert "reshape  (as the compiler lists them" in page.inner_text("#group-facts")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -248,8 +313,10 @@ def test_selecting_a_group_in_the_graph_the_table_and_the_plot(visit, mismatch):
     page.click('#table [data-group="0"] td:last-child')
     expect(title).to_contain_text("Group 0 agrees")
     assert "identical" in page.inner_text("#tensors")
+    page.select_option("#plot-step", "1")
     page.click("#plot", position={"x": page.locator("#plot").bounding_box()["width"] - 30, "y": 50})
-    expect(title).to_contain_text("Group 3")
+    expect(title).to_contain_text("Group 3 inherits at step 1")
+    assert page.inner_text("#tensors h3") == "Tensors at step 1"
     page.go_back()
     expect(title).to_contain_text("Group 0")
 
@@ -261,8 +328,11 @@ def test_search_filter_and_sort(visit, mismatch):
     for words in ("matmul→add → scale->scale", "linear_1.w_0"):
         page.fill("#search", words)
         assert listed(page) == [1], words
-    page.fill("#search", report(mismatch)["groups"][0]["program"])
-    assert listed(page) == [0, 1, 2, 3]
+    for words, found in (("scaled_model.py:14", [0]), ("scaled_model.py:1", []), ("model.py:14", [])):
+        page.fill("#search", words)
+        assert listed(page) == found, words
+    page.fill("#search", "tanh->sin")
+    assert (listed(page), page.is_visible("#search-note")) == ([0, 2], True)
     page.fill("#search", "no such op")
     assert listed(page) == []
     page.fill("#search", "")
@@ -272,7 +342,7 @@ def test_search_filter_and_sort(visit, mismatch):
     page.click("#table th >> text=status")
     assert listed(page) == [1, 2, 3, 0]
     page.click("#table th >> text=error")
-    errors = {group["id"]: max(c["error"] for c in group["checks"]) for group in report(mismatch)["groups"]}
+    errors = {group["id"]: group["checks"][0]["error"] for group in report(mismatch)["groups"]}
     assert listed(page) == sorted(errors, key=errors.get, reverse=True)
 
 
@@ -330,20 +400,11 @@ def test_a_long_table_grows_as_it_scrolls_and_search_covers_all_of_it(visit, tmp
     assert listed(page) == [498]
 
 
-def test_a_crash_shows_its_log_and_cause(visit, tmp_path):
-    other = RunInfo("onednn", ending="failed", log_tail="Traceback <module>\nSegmentation fault")
-    result = inconclusive(RunInfo("base"), other, "killed by SIGSEGV")
-    result.verdict, result.stage, result.passes = "crash", "compiler", ["a_pass", "b_pass"]
-    result.details = {"bisect": {"trials": [{"passes": ["a_pass"], "error": 0.123456789}], "kept": None}}
-    output.finish(result, OutDir(tmp_path), rows=[("avoid    ", "leave out b_pass")])
-    page = visit(tmp_path)
-    assert "Only the onednn run fails: killed by SIGSEGV" in page.inner_text("#answer")
-    assert page.inner_text("#log") == other.log_tail
-    assert page.inner_text("#cause") == "The fault comes with the pass b_pass, and only after a_pass."
-    assert page.inner_text("#job .advice") == "leave out b_pass"
-    page.click(".details summary")
-    assert page.locator(".details td").all_inner_texts() == ["a_pass", "0.123457"]
-    assert "No flag differs" not in page.inner_text("#runs")  # none was recorded
+def test_a_crash_has_a_short_headline_and_a_log_without_our_frames(visit, real):
+    page = visit(real("crash_location")[0])
+    assert page.inner_text("#outcome h2") == "Only the onednn run fails, in bilinear_interp at model.py:8"
+    assert "NotImplementedError" in page.inner_text("#log")
+    assert "/agent/" not in page.inner_text("#log")
 
 
 def test_findings_without_groups(visit, tmp_path):

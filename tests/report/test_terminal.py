@@ -107,4 +107,4 @@ def test_a_wrong_output_that_has_no_counterpart_is_not_shown_as_an_error_of_zero
     compiled.calls[1].tensors = wrong.calls[1].tensors
     group = diff_runs(fake_base_run(ops, (0, 1)), compiled, replayer=fake_replayer).groups[3]
     healthy, faulty = (measured_error(group, check) for check in group.checks)
-    assert (group.status, healthy < 1e-6, faulty) == ("wrong", True, None)
+    assert (group.status, healthy < 1e-6, faulty > 1e-3) == ("wrong", True, True)

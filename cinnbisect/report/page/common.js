@@ -25,12 +25,28 @@ function replace(parent, children) {
 
 const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
 const badge = (status) => element("span", { class: `status ${status}` }, status);
-const link = (id) => element("a", { href: `#group-${id}` }, id);
+// A moment is a step and a rank. Without one, a group opens where it is at its worst.
+const address = (id, [step, rank] = []) => `group-${id}` + (step === undefined ? "" : `-step-${step}-rank-${rank}`);
+const link = (text, target) => element("a", { href: `#${target}` }, text);
+const pieces = (text) => (typeof text === "string" ? [text] : text);
+const checksAt = (group, [step, rank]) => group.checks.filter((check) => check[0] === step && check[1] === rank);
+const momentName = (data, [step, rank]) => (step === undefined ? "" : `step ${step}${data.ranked ? ` on rank ${rank}` : ""}`);
 const shortName = (name) => name.replace(/^pd_op\./, "");
 const chain = (ops) => ops.map(shortName).join(" → ");
 const computes = (group) => chain(group.ops) || (group.role ?? "");
 const count = (number) => number.toLocaleString("en");
 const ascending = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
+
+// A group before the fault agrees in the fault's step, though it may inherit the error in the next one.
+function statusAt(group, at) {
+  const seen = checksAt(group, at).map((check) => check[2]);
+  return STATUSES.find((status) => seen.includes(status)) ?? (at.length ? "absent" : group.status);
+}
+
+function errorAt(group, at) {
+  const errors = checksAt(group, at).map((check) => check[3]).filter((error) => error !== null);
+  return errors.length ? Math.max(...errors) : null;
+}
 
 function errorText(error) {
   if (error === null) return "";

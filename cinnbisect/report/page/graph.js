@@ -1,7 +1,7 @@
 // The groups around the selected one, in layers from top to bottom.
 
 const BOX = { width: 160, height: 36, across: 22, down: 24, lane: 12 };
-const SIGNS = { agrees: "✓", wrong: "✕", inherits: "↓", unchecked: "?" };
+const SIGNS = { agrees: "✓", wrong: "✕", inherits: "↓", unchecked: "?", absent: "–" };
 const REACH = 3; // edges followed in each direction
 const PER_SIDE = 5; // groups shown in each direction; both double where there is only one direction
 const ABREAST = 3; // of the direct neighbours on one side; more would not fit
@@ -91,14 +91,8 @@ function edgeShape({ ends, path }, centre) {
   return shape("path", { d: outline, class: ends.includes(centre) ? "edge near" : "edge" });
 }
 
-// A group before the fault agrees in the fault's step, though it may inherit the error in the next one.
-// One that was not recorded in that step is shown as unchecked.
-function statusAt(group, [step, rank]) {
-  const seen = group.checks.filter((check) => check[0] === step && check[1] === rank).map((check) => check[2]);
-  return STATUSES.find((status) => seen.includes(status)) ?? (step === undefined ? group.status : "unchecked");
-}
-
-function boxShape(group, status, { x, y }, selected, hidden) {
+function boxShape(group, at, { x, y }, selected, hidden) {
+  const status = statusAt(group, at);
   const frame = (margin) => ({
     x: x - BOX.width / 2 - margin,
     y: y - margin,
@@ -112,7 +106,7 @@ function boxShape(group, status, { x, y }, selected, hidden) {
   const fused = several || ops !== kernel ? ops || group.role : "";
   const about = [`${group.id}: ${status}, ${group.phase}`, group.kernels.join(", "), computes(group), group.place];
   if (hidden) about.push(`${hidden} more neighbours are not drawn`);
-  return shape("a", { href: `#group-${group.id}`, class: status, "data-group": group.id }, [
+  return shape("a", { href: `#${address(group.id, status === "absent" ? [] : at)}`, class: status, "data-group": group.id }, [
     shape("title", {}, about.filter(Boolean).join("\n")),
     selected ? shape("rect", { ...frame(4), class: "ring" }) : "",
     shape("rect", frame(0)),
@@ -130,18 +124,19 @@ function shorten(label) {
   }
 }
 
-function drawGraph(groups, centre) {
+function drawGraph(data, centre, at) {
+  const { groups } = data;
   const { boxes, edges, width, height } = layOut(groups, neighbourhood(groups, centre));
   const [svg, frame] = [$("#graph"), $("#graph-frame")];
-  const at = groups[centre].at ?? [];
-  replace($("#graph-call"), at.length ? [`at step ${at[0]} on rank ${at[1]}`] : []);
+  replace($("#graph-call"), at.length ? [`at ${momentName(data, at)}`] : []);
   const zoom = Math.min(Math.max(frame.clientWidth / width, MIN_ZOOM), 1.1);
   filled(svg, { viewBox: `0 0 ${width} ${height}`, width: Math.floor(width * zoom), height: height * zoom }, []);
   const hidden = (group) => [...group.parents, ...group.children].filter((id) => !boxes.has(id)).length;
   replace(svg, [
     edges.map((edge) => edgeShape(edge, centre)),
-    [...boxes].map(([id, box]) => boxShape(groups[id], statusAt(groups[id], at), box, id === centre, hidden(groups[id]))),
+    [...boxes].map(([id, box]) => boxShape(groups[id], at, box, id === centre, hidden(groups[id]))),
   ]);
+  $("#absent-key").hidden = !svg.querySelector(".absent");
   svg.querySelectorAll("text").forEach(shorten);
   const { x, y } = boxes.get(centre);
   frame.scrollTo(x * zoom - frame.clientWidth / 2, y * zoom - frame.clientHeight / 2);

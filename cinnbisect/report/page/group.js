@@ -1,20 +1,19 @@
 // The selected group in full.
 
-const MAX_LINKS = 30;
-const MAX_CALLS = 12;
+const MAX_CALLS = 24;
 
-function links(ids) {
-  const shown = ids.slice(0, MAX_LINKS).flatMap((id, place) => (place ? [", ", link(id)] : [link(id)]));
-  return ids.length > MAX_LINKS ? [...shown, ` and ${count(ids.length - MAX_LINKS)} more`] : shown;
-}
-
-function callsText(checks) {
-  const ranked = checks.some(([, rank]) => rank !== checks[0][1]);
-  const texts = checks.slice(0, MAX_CALLS).map(([step, rank, status, error]) => {
-    const differently = checks.some((check) => check[2] !== status) ? ` (${status})` : "";
-    return `step ${step}${ranked ? ` rank ${rank}` : ""}: ${errorText(error) || "not measured"}${differently}`;
+// Each step and rank at which a group ran, or the group that does its work on another rank, with its error.
+function callLinks(data, group, at) {
+  const twins = group.work ? data.groups.filter((other) => String(other.work) === String(group.work)) : [group];
+  const calls = new Map(twins.flatMap((twin) => twin.checks.map((check) => [address(twin.id, check), [twin, check.slice(0, 2)]])));
+  const sorted = [...calls].sort(([, [, a]], [, [, b]]) => a[0] - b[0] || a[1] - b[1]);
+  const shown = sorted.slice(0, MAX_CALLS).map(([target, [twin, moment]]) => {
+    const name = momentName(data, moment) + (twin === group ? "" : ` (group ${twin.id})`);
+    const error = errorText(errorAt(twin, moment));
+    const lead = target === address(group.id, at) ? element("b", {}, name) : link(name, target);
+    return element("div", {}, lead, `: ${statusAt(twin, moment)}${error && `, error ${error}`}`);
   });
-  return texts.join(" · ") + (checks.length > MAX_CALLS ? ` and ${count(checks.length - MAX_CALLS)} more` : "");
+  return calls.size > MAX_CALLS ? [...shown, `and ${count(calls.size - MAX_CALLS)} more`] : shown;
 }
 
 // Show the lines numbered `own` with those around them. `lineAt` gives undefined for a line that is unknown.
@@ -43,35 +42,22 @@ function fillPart(selector, inner, children) {
   replace($(`${selector} ${inner}`), children);
 }
 
-function factsOf(data, group) {
-  const remark = (text) => element("span", { class: "dim" }, `  (${text})`);
-  const members = (group.members ?? []).map((name) => name.replace(/^(pd|cinn)_op\./, "")).join(" → ");
-  const inherits = group.status === "inherits" && data.groups[group.cause]?.status === "wrong";
-  return [
-    ["why", group.why ?? ""],
-    ["cause", inherits ? ["it inherits the error of group ", link(group.cause)] : ""],
-    ["with", group.suspects ? [...links(group.suspects), ": the fault lies in one of them or here"] : ""],
-    [group.kernels.length > 1 ? "kernels" : "kernel", group.kernels.join(", ")],
-    ["role", group.role ?? ""],
-    [group.ops.length > 1 ? "ops" : "op", group.ops.length ? [chain(group.ops), members && remark("as your program has them")] : ""],
-    ["members", members && [members, remark("as the compiler lists them, after its rewrites")]],
-    ...group.facts,
-    ["reads", links(group.parents)],
-    ["read by", links(group.children)],
-    ["error", callsText(group.checks)],
+function showGroup(data, group, at) {
+  const when = element("span", { class: "dim" }, `${at.length ? ` at ${momentName(data, at)},` : ""} ${group.phase}`);
+  replace($("#group-title"), [`Group ${group.id} `, badge(statusAt(group, at)), when]);
+  const call = group.calls.find((call) => String(call.at) === String(at));
+  const facts = [
+    ...group.facts.map(([label, text]) => [label, pieces(text).map((piece) => (typeof piece === "string" ? piece : link(...piece)))]),
+    ["calls", callLinks(data, group, at)],
+    ["tensors", call ? [] : [`not on this page; give \`cinnbisect show\` ${group.id} --step ${at[0]} --rank ${at[1]}`]],
   ].filter(([, value]) => value.length);
-}
-
-function showGroup(data, group) {
-  replace($("#group-title"), [`Group ${group.id} `, badge(group.status), element("span", { class: "dim" }, ` ${group.phase}`)]);
-  const facts = factsOf(data, group);
-  replace($("#group-facts"), facts.map(([label, value]) => [element("dt", {}, label), element("dd", { class: label === "function" ? "long-name" : "" }, value)]));
+  replace($("#group-facts"), facts.map(([label, value]) => [element("dt", {}, label), element("dd", { "data-label": label }, value)]));
   fillPart("#source", ".code", sourceLines(data, group));
   replace($("#source h3"), [group.role ? "Source of the ops that it serves" : "Source"]);
   $("#source h3").title = printable([...new Set(group.sources.map(([file]) => data.files[file][1]))].join("\n"));
-  fillPart("#tensors", "tbody", group.tensors.map((cells) => row("td", cells)));
-  if (group.at) replace($("#tensors h3"), [`Tensors at step ${group.at[0]} on rank ${group.at[1]}`]);
-  replace($("#maps"), group.maps.map(mapView));
+  fillPart("#tensors", "tbody", (call?.tensors ?? []).map((cells) => row("td", cells)));
+  replace($("#tensors h3"), [`Tensors at ${momentName(data, at)}`]);
+  replace($("#maps"), (call?.maps ?? []).map(mapView));
   for (const side of ["before", "after"]) {
     const [listing, own] = group[side] ?? [0, []];
     fillPart(`#${side}`, ".code", excerpt(own, data.context, (index) => data.listings[listing][index]));

@@ -42,7 +42,7 @@ function mapView(map) {
     heat([shares], 10, (_, x) => `index ${span(x, shares.length, map.shape[axis])}`),
   ]);
   return element("div", {}, [
-    element("h3", {}, `Where ${map.name} differs from the base run`),
+    element("h3", {}, map.title),
     element("p", { class: "pattern" }, map.pattern.join("; ").replace(/^./, (letter) => letter.toUpperCase()) + "."),
     element("div", { class: "map" }, [
       element("figure", {}, [

@@ -10,7 +10,7 @@ const MAX_KEYS = 8;
 const LABELLED_FINDINGS = 12;
 
 class Plot {
-  constructor(data, choose) {
+  constructor(data, go) {
     this.data = data;
     this.canvas = $("#plot");
     const series = new Map();
@@ -30,7 +30,7 @@ class Plot {
     $("#errors").hidden = !series.size;
     this.unmeasured = this.series.some((series) => series.points.some((point) => point.error === null));
     [this.ranks, this.steps] = [this.addFilter("rank"), this.addFilter("step")];
-    this.canvas.onclick = (event) => this.nearest(event, (point) => choose(point.id));
+    this.canvas.onclick = (event) => this.nearest(event, (point, { step, rank }) => go(address(point.id, [step, rank])));
     this.canvas.onmousemove = (event) =>
       this.nearest(event, (point, series) => {
         this.canvas.title = `group ${point.id}, ${this.name(series)}: ${errorText(point.error) || "not measured"}, ${point.status}`;
@@ -167,7 +167,7 @@ class Plot {
     if (this.data.rtol) this.line([[MARGIN.left, this.y(rtol)], [width - MARGIN.right, this.y(rtol)]], "#5b6572", [6, 4]);
     replace($("#plot-levels"), [
       this.data.rtol ? `The dashed line is rtol ${errorText(rtol)}${dtype && `, for ${dtype}`}. ` : "",
-      this.unmeasured ? "At n/a the base run has nothing to compare with." : "",
+      this.unmeasured ? "At n/a nothing was compared." : "",
     ]);
   }
 

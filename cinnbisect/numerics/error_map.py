@@ -7,15 +7,19 @@ import math
 import numpy as np
 
 from cinnbisect.model.comparison import Element, Tolerance
+from cinnbisect.model.result import ErrorMap
 from cinnbisect.model.tensor import CHUNK, Array, Tensor
 from cinnbisect.numerics.compare import limits, off_elements, widen
-from cinnbisect.report import wording
-from cinnbisect.report.views import ErrorMap
 
 MAX_ROWS, MAX_COLUMNS = 64, 128
 WORST = 8
 # A few elements fit some pattern by chance, so a stride or a run is named only from this many on.
 MIN_PATTERN = 4
+
+
+def _percentages(shares: Array) -> bytes:
+    """Only none is 0, and only all is 100."""
+    return np.where(shares == 1, 100, np.minimum(np.ceil(shares * 100), 99)).astype(np.uint8).tobytes()
 
 
 class _Bins:
@@ -136,19 +140,19 @@ class _Mapper:
             found += [f"only at {text} of axis {number}" for number, text in texts if text]
         if off > 0.9 * self.size:
             return ["nearly every element is off", *found]
-        return found or [f"{wording.plural(off, 'element')}, with no exact tail, row or stride"]
+        return found or [f"{off:,} elements, with no exact tail, row or stride"]
 
     def finish(self) -> ErrorMap:
         areas = np.outer(self.rows.widths, self.columns.widths)
         axes = {
-            number: (axis.off / (axis.bins.widths * (self.size // axis.bins.size))).tolist()
+            number: _percentages(axis.off / (axis.bins.widths * (self.size // axis.bins.size)))
             for number, axis in self.axes.items()
         }
         worst = [
             Element(tuple(int(i) for i in np.unravel_index(position, self.shape)), base, other)
             for _, position, base, other in self.worst
         ]
-        cells = (self.cells.reshape(areas.shape) / areas).tolist()
+        cells = list(map(_percentages, self.cells.reshape(areas.shape) / areas))
         return ErrorMap(
             self.shape, self.off, self._pattern(), self.rows.size, self.columns.size, cells, axes, worst
         )

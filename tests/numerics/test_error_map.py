@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
-from cinnbisect.report.error_map import error_map
+from cinnbisect.numerics.error_map import error_map
 
 
 def map_of(shape, where, value=9.0, dtype="float32"):
@@ -40,7 +40,7 @@ def test_patterns(shape, where, pattern):
 @pytest.mark.parametrize("dtype", ["int64", "bool", "float16", "complex64"])
 def test_other_dtypes(dtype):
     found = map_of((2, 3), (1, 2), 0, dtype)
-    assert (found.cells, found.worst[0].index) == ([[0, 0, 0], [0, 0, 1]], (1, 2))
+    assert (found.cells, found.worst[0].index) == ([bytes(3), bytes([0, 0, 100])], (1, 2))
 
 
 def test_nothing_off_gives_no_map():
@@ -54,7 +54,7 @@ def test_nan_is_worst_and_one_element_shows_in_a_large_tensor():
         ((699, 699), "nan"),
         ((0, 0), "1e+09"),
     ]
-    assert np.argwhere(found.cells).tolist() == [[0, 0], [63, 127]]
+    assert np.argwhere(list(map(list, found.cells))).tolist() == [[0, 0], [63, 127]]
 
 
 @given(
@@ -74,7 +74,7 @@ def test_the_map_agrees_with_the_comparator(shape, seed, share):
         assert [float(element.other) for element in found.worst] == largest.tolist()
         for axis in (axis for axis, size in enumerate(shape) if 1 < size <= 128):
             expected = np.moveaxis(off, axis, 0).reshape(shape[axis], -1).mean(axis=1)
-            assert found.axes[axis] == pytest.approx(expected)
+            assert list(found.axes[axis]) == pytest.approx(100 * expected, abs=1.001)
 
 
 class Constant(Tensor):
@@ -90,5 +90,5 @@ def test_memory_stays_below_one_tensor():
     found = error_map(Constant(1), Constant(2), Tolerance())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert np.array(found.cells).min() == 1
+    assert min(map(min, found.cells)) == 100
     assert peak < 64 * CHUNK * 4 / 2
