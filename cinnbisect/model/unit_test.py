@@ -1,0 +1,30 @@
+"""One test of a script that runs ``unittest`` or ``pytest``, in one launch."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cinnbisect.model.graph import Source
+
+
+class UnitTest(Struct, omit_defaults=True):
+    name: str
+    outcome: Literal["green", "red", "skipped", "running"]  # the last if the process ended inside it
+    first_step: int
+    end_step: int | None = None  # the first step that is not its own
+    process: str = ""  # the directory in which its process recorded
+    error: str = ""
+    asserted: bool = False  # the error is a failed assertion
+    source: Source | None = None
+    # Of a failed `assert_allclose`: the largest difference, the largest expected value, and what would pass.
+    gap: float | None = None
+    scale: float = 0.0
+    needed_atol: float = 0.0
+
+    # Of a test that is red only when compiled, by rounding alone: the ops of the first group that differs.
+    rounded_by: list[str] = []
+
+    def has_step(self, step: int) -> bool:
+        return self.first_step <= step and (self.end_step is None or step < self.end_step)
