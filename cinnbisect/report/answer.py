@@ -73,6 +73,8 @@ def explanation(result: Result) -> str:
 
 def cause_sentence(result: Result) -> str:
     """The passes are in pipeline order, and the fault appears with the last."""
+    if len(result.findings) > 1 and all(finding.passes for finding in result.findings):
+        return ""  # each has its own
     if result.passes:
         *needed, culprit = result.passes
         after = f", and only after {listed(needed)}" if needed else ""
@@ -209,7 +211,8 @@ def _finding_line(finding: Finding, result: Result) -> Text:
     times = finding.occurrences > 1 and f"{finding.occurrences} times"
     side = finding.proof and finding.proof.favours == "compiled" and "the base is wrong here"
     what = wording.op_chain(finding.ops) or listed(finding.kernels)
-    facts = (what, places(finding.sources), finding.layer, times, passes, side)
+    avoid = finding.workaround and "avoid: " + finding.workaround.partition("\n")[0]
+    facts = (what, places(finding.sources), finding.layer, times, passes, side or avoid)
     return [*_suspects(finding, result), *(f"  {fact}" for fact in facts if fact)]
 
 

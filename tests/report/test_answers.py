@@ -93,3 +93,9 @@ def test_each_fault_shows_its_own_passes_and_repeats():
     assert "Paddle 3.3.1 vs 3.2.2" in head
     assert "  passes   a_pass\n  repeats  3 times in the call; also in groups 2, 3\n" in head
     assert "passes: b_pass" in also
+
+
+@slow
+def test_a_kernel_that_spins_is_named(real):
+    _, text = real("kernel_dies", "--timeout", "20", FAULT="spin")
+    assert "run hangs, in tanh_grad at model.py:10\n" in text

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import time
 
 import kit
 
@@ -10,7 +11,7 @@ def gradient(call, y, dy):
 
 def faulty(call, y, dy):
     while call == 1 and os.environ.get("FAULT") == "spin":
-        pass
+        time.sleep(0.001)
     return ctypes.string_at(0) if call == 1 else gradient(call, y, dy)
 
 
