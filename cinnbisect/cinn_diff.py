@@ -23,7 +23,7 @@ from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording
 from cinnbisect.runner import env as runner
 from cinnbisect.runner.launch import Recording
-from cinnbisect.runner.options import parse_steps
+from cinnbisect.runner.options import DEFAULT_STEPS, parse_steps, watch_limit
 from cinnbisect.runner.profiles import load_profile
 from cinnbisect.sources import DiffRequest, source_of
 
@@ -43,7 +43,8 @@ class Env:
     """Launches a script without and with the compiler.
 
     ``base_env`` and ``cinn_env`` are variables for each run, on top of the profile's. Without a
-    ``profile`` it is ``cinn`` where that can run, and ``onednn`` elsewhere.
+    ``profile`` it is ``cinn`` where that can run, and ``onednn`` elsewhere. ``steps`` and ``watch`` are
+    as the options of ``cinnbisect run``. With neither, the runs agree only if the whole script was watched.
     """
 
     def __init__(
@@ -54,7 +55,8 @@ class Env:
         *,
         args: Sequence[str] = (),
         profile: PathLike | None = None,
-        steps: str = "0-2",
+        steps: str | None = None,
+        watch: str | None = None,
         out: PathLike | None = None,
         python: str | None = None,
         timeout: float | None = None,
@@ -64,7 +66,9 @@ class Env:
             Path(),
             args,
             profile=None if profile is None else load_profile(os.fspath(profile)),
-            steps=parse_steps(str(steps)),
+            steps=DEFAULT_STEPS if steps is None else parse_steps(str(steps)),
+            watch=watch_limit(steps, watch),
+            bounded=steps is not None or watch is not None,
             python=python,
             timeout=timeout,
             base_env={name: str(value) for name, value in (base_env or {}).items()},

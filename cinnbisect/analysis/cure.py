@@ -9,21 +9,28 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from cinnbisect.analysis.align.by_structure import Unit
+from cinnbisect.analysis.walk.repeats import MANY, families, likeness
 from cinnbisect.analysis.walk.value_map import Reading
 from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.model.result import Finding, Group
 from cinnbisect.model.tensor import Tensor, View
-from cinnbisect.model.watch import CureRequest, CureTrials, Link, Replacement, Symptom
+from cinnbisect.model.watch import CureRequest, CureTrials, Link, Replacement
 
 
-def plan_cure(walk: Walk, symptom: Symptom) -> CureRequest | None:
+def plan_cure(walk: Walk) -> CureRequest | None:
     replacements = list(_replacements(walk))
     possible = {entry.kernels[-1] for entry in replacements}
-    blamed = ([unit.kernels[-1] for unit in fault.units if not unit.name] for fault in walk.faults)
-    suspects = [found for kernels in blamed if (found := sorted(possible.intersection(kernels)))]
-    if not replacements:
-        return None
-    return CureRequest(symptom.rank, symptom.step, symptom.turn, symptom.key, suspects, replacements)
+    suspects = []
+    for family in families(walk):
+        units = [unit for fault in family for unit in fault.units]
+        sets = [units]
+        if len(family) >= MANY:  # then the others of its kind are wrong too, by less or unseen
+            kinds = {likeness(walk, unit) for unit in units}
+            sets.append([unit for unit in walk.outcomes if likeness(walk, unit) in kinds])
+        suspects += [
+            sorted(possible.intersection(u.kernels[-1] for u in found if not u.name)) for found in sets
+        ]
+    return CureRequest([kernels for kernels in suspects if kernels], replacements) if replacements else None
 
 
 def _replacements(walk: Walk) -> Iterator[Replacement]:
@@ -65,13 +72,19 @@ def _link(value: int, base_value: int, tensor: Tensor) -> Link:
     return Link(value, base_value, isinstance(tensor, View) and tensor.negated)
 
 
-def note_cure(findings: Sequence[Finding], groups: Sequence[Group], call: int, trials: CureTrials) -> None:
-    """Say of each finding in the failing call whether replacing it made the symptom go."""
+def note_cure(findings: list[Finding], groups: Sequence[Group], call: int, trials: CureTrials) -> None:
+    """Say of each finding in the failing call whether replacing it cures. One that does not goes last."""
     for finding in findings:
-        members = [groups[n] for n in finding.groups if any(c.call == call for c in groups[n].checks)]
+        members = [
+            groups[n]
+            for n in (*finding.groups, *finding.repeats)
+            if any(c.call == call for c in groups[n].checks)
+        ]
         if members:
             kernels = {index for group in members for index in group.kernel_nodes}
             finding.cured, finding.cure = _outcome(kernels, trials)
+    if any(finding.cured for finding in findings):
+        findings.sort(key=lambda finding: finding.cured is False and finding.call == call)
 
 
 def _outcome(kernels: set[int], trials: CureTrials) -> tuple[bool | None, str]:

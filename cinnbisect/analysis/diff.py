@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.analysis.cure import plan_cure
 from cinnbisect.analysis.findings import Collector
+from cinnbisect.analysis.ledger import first_symptom
 from cinnbisect.analysis.verdict import (
     Assessment,
     conclude,
@@ -20,7 +21,6 @@ from cinnbisect.analysis.walk.judge import Judge, Replayer
 from cinnbisect.analysis.walk.overwrites import account_for_overwrites
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Walk
-from cinnbisect.analysis.watch import first_symptom, merged_watch
 from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.graph import describe_label
 from cinnbisect.model.reasons import Code, Reason
@@ -30,7 +30,7 @@ from cinnbisect.model.tensor import Tensor
 
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
-    program, watched = pair.programs.other, pair.call.watched
+    program, watched = pair.programs.other, pair.call.watched and pair.call.symptom is None
     search = BodyWalk(value_map, watched, program) if program.bodies else BlamingWalk(value_map, watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:
@@ -55,6 +55,7 @@ def walk_runs(
     replayer: Replayer | None = None,
     walker: Callable[[CallPair, ValueMap], Walk] = _blaming_walk,
     compared: Mapping[tuple[Tensor, Tensor], Comparison] | None = None,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> Assessment:
     """Find the groups of ``other`` that make an error. Without a replayer, no finding is confirmed.
 
@@ -62,13 +63,14 @@ def walk_runs(
     """
     tolerance = tolerance or Tolerance()
     pairs, missed = pair_calls(base, other)
-    if other.symptoms:  # a large model is not recorded beyond its first symptom
-        missed = [call for call in missed if call.step < min(found.step for found in other.symptoms)]
+    if steps := [found.step for found in other.symptoms if not found.within_tolerance]:
+        missed = [call for call in missed if call.step < min(steps)]  # a large model is recorded no further
     collector = Collector()
     fed: list[tuple[int, str]] = []
     turns: Counter[tuple[int, int, int]] = Counter()
-    symptom, cure = first_symptom(other.symptoms, tolerance), None
-    for pair in pairs:
+    symptom, cure, is_rounding = first_symptom(other.symptoms, tolerance), None, False
+    for number, pair in enumerate(pairs):
+        progress(f"comparing call {number + 1} of {len(pairs)}")
         programs, call = pair.programs, pair.call
         judge = Judge(programs.base, pair.base_values, tolerance, replayer)
         judge.remember(compared or {})
@@ -77,9 +79,9 @@ def walk_runs(
         )
         _account_for_overwrites(walk, pair, base)
         if symptom is not None and call.symptom is symptom:
-            follow_symptom(walk, call.cure)
+            is_rounding = follow_symptom(walk, symptom, call.cure)
             # Under `prim` the groups stand for ops of another program, which the agent cannot put in.
-            cure = plan_cure(walk, symptom) if programs.alignment.ops is programs.other.ops else None
+            cure = plan_cure(walk) if programs.alignment.ops is programs.other.ops else None
         turn = turns[call.rank, call.process, call.step]
         turns[call.rank, call.process, call.step] += 1
         collector.add(pair, turn, walk)
@@ -89,19 +91,12 @@ def walk_runs(
     seen = Assessment(base.info, other.info, tolerance, collector.groups, findings, runs=(base, other))
     seen.steps, seen.ranks = sorted({c.step for c in other.calls}), sorted({c.rank for c in other.calls})
     seen.unchecked, seen.changed = collector.unchecked(), collector.changed
-    seen.symptom, seen.cure, seen.watch = symptom, cure, merged_watch(other.watches)
-    if other.symptoms and symptom is None:
-        seen.rule_out_match(
-            f"this --rtol passes the difference at step {other.symptoms[0].step}, but the recording stopped "
-            "watching there. Record again with this --rtol"
-        )
-    if seen.watch and seen.watch.undecided:
-        seen.rule_out_match(seen.watch.undecided)
+    seen.symptom, seen.cure, seen.symptom_is_rounding = symptom, cure, is_rounding and not findings
+    seen.knew_the_cure = any(call.cure for call in other.calls)
     for text in (*_gaps(base.info, other.info, pairs, missed), *collector.doubts()):
         seen.rule_out_match(text)
-    seen.notices = list(other.info.notices)
-    seen.notices += [text for step, text in fed if not findings or findings[0].step >= step]
-    if not has_crashed(other.info):
+    seen.notices = [text for step, text in fed if not findings or findings[0].step >= step]
+    if not (has_crashed(other.info) or other.symptoms):
         seen.notices += _unpaired(pairs, missed, base.info)
     if any(call.overwrites for call in base.calls):
         seen.notices.append(

@@ -11,6 +11,7 @@ from cinnbisect.analysis.align.calls import CallPair, ProgramPair
 from cinnbisect.analysis.error_paths import NO_FAULT, CallPaths, ErrorPaths, FaultSite
 from cinnbisect.analysis.held_ops import Holding, held_ops
 from cinnbisect.analysis.walk.body_walk import BodyWalk
+from cinnbisect.analysis.walk.repeats import families
 from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
 from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.reasons import Reason
@@ -74,10 +75,13 @@ class Collector:
             may_differ = outcome.differs or pair.base_index is None
             if outcome.status in ("inherits", "wrong") or (may_differ and outcome.status == "agrees"):
                 self._differing.append((paths, unit, check, outcome.differs))
-        for fault in walk.faults:
-            stray = fault.kind == "overwrite" or any(unit.name for unit in fault.units)
-            site = FaultSite(paths, fault.units, stray)
-            self._findings.append(_Sighting(site, self._finding(pair, fault, walk)))
+        for first, *others in families(walk):
+            finding = self._finding(pair, first, walk)
+            finding.repeats = [self._ids[unit] for fault in others for unit in fault.units]
+            finding.occurrences = 1 + len(others)
+            for fault in (first, *others):
+                stray = fault.kind == "overwrite" or any(unit.name for unit in fault.units)
+                self._findings.append(_Sighting(FaultSite(paths, fault.units, stray), finding))
 
     def _group(self, programs: ProgramPair, unit: Unit, outcome: GroupState, walk: Walk) -> Group:
         alignment = programs.alignment
@@ -167,7 +171,7 @@ class Collector:
         return [seen.finding for seen in distinct]
 
     def _same_fault(self, first: Finding, second: Finding) -> bool:
-        if set(first.groups) & set(second.groups):
+        if {*first.groups, *first.repeats} & {*second.groups, *second.repeats}:
             return True
         # A new shape or mode compiles the same code again, into groups of its own.
         again = self.groups[first.group].checks[0].call != self.groups[second.group].checks[0].call

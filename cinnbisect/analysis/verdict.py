@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from cinnbisect.agent.common.eager_format import FUNCTION_KEY
 from cinnbisect.agent.common.error_source import DECOMPOSING
 from cinnbisect.analysis.source_names import name_sources
 from cinnbisect.model.comparison import Tolerance
@@ -18,8 +19,7 @@ from cinnbisect.model.result import Coverage, Finding, Group, Result, Unchecked,
 from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.model.watch import CureRequest, Symptom, Watch
 
-# With most of a program unjudged, the absence of a finding says little.
-MIN_COVERAGE = 0.5
+_SIGNALS = 128  # from here on, a shell's exit status names a signal
 
 
 @dataclass
@@ -35,7 +35,13 @@ class Assessment:
     symptom: Symptom | None = None
     watch: Watch | None = None
     cure: CureRequest | None = None  # how the symptom's call could be run again with kernels replaced
-    min_coverage: float = MIN_COVERAGE
+    knew_the_cure: bool = False  # the walk had the trials of that cure
+    symptom_is_rounding: bool = False  # one within the tolerance, whose kernels are as accurate as their ops
+    eager_watch: Watch | None = None
+    watched_calls: set[int] = field(default_factory=set)  # their results were compared, so no group has to be
+    stages: list[str] = field(default_factory=list)  # this and the next two are as in `Result`
+    stages_left_out: list[str] = field(default_factory=list)
+    stage: str | None = None
     # For a source that is too long to keep a group for each row: its rows, and those that were judged.
     rows: tuple[int, int] | None = None
     steps: list[int] = field(default_factory=list)
@@ -71,7 +77,10 @@ def conclude(seen: Assessment) -> Result:
         symptom=seen.symptom,
         watch=seen.watch,
         findings=seen.findings,
-        stage="prim" if verdict == "crash" and seen.other.activity.startswith(DECOMPOSING) else None,
+        stage="prim" if verdict == "crash" and seen.other.activity.startswith(DECOMPOSING) else seen.stage,
+        stages=seen.stages,
+        stages_left_out=seen.stages_left_out,
+        eager_watch=seen.eager_watch,
         base=seen.base,
         other=seen.other,
         tolerance=seen.tolerance,
@@ -109,7 +118,7 @@ def _verdict(seen: Assessment, coverage: Coverage) -> tuple[Verdict, str]:
     uncompared = [obstacle.text for obstacle in seen.obstacles if obstacle.code is Code.NOT_COMPARED]
     if reason := next(iter(uncompared), why_unusable(seen.base)):
         return "inconclusive", reason
-    if has_crashed(seen.other):
+    if has_crashed(seen.other) and not _failed_of_its_symptom(seen):
         if seen.base.ending == "incomplete":  # it might have failed too, had it gone on
             return "inconclusive", _incomplete("base", seen.base)
         return "crash", seen.other.detail
@@ -121,8 +130,23 @@ def _verdict(seen: Assessment, coverage: Coverage) -> tuple[Verdict, str]:
     return ("inconclusive", reason) if reason else ("match", "")
 
 
+def _failed_of_its_symptom(seen: Assessment) -> bool:
+    """A script that tests its own results fails after a wrong one. The wrong result is then the fault."""
+    symptom, info = seen.symptom, seen.other
+    if symptom is None or symptom.error or info.activity or not 0 < (info.exit_status or 0) < _SIGNALS:
+        return False
+    return not info.error or symptom.key.startswith(FUNCTION_KEY)
+
+
 def _unexplained(seen: Assessment, symptom: Symptom) -> tuple[Verdict, str]:
     """Rule on a symptom that no finding explains. It is never a match."""
+    if symptom.within_tolerance:
+        return "inconclusive", (
+            f"a result at step {symptom.step} differs by more than rounding explains, though within the "
+            "tolerance, and its kernels could not all be judged. Give --rtol to accept such a difference"
+        )
+    if symptom.error or symptom.key.startswith(FUNCTION_KEY):
+        return "mismatch", symptom.cause
     if symptom.call is None:
         return "mismatch", "no group can be named, because the call came out right when it was recorded"
     checks = [check for group in seen.groups for check in group.checks if check.call == symptom.call]
@@ -131,24 +155,34 @@ def _unexplained(seen: Assessment, symptom: Symptom) -> tuple[Verdict, str]:
         return "mismatch", f"no group can be named; {len(open_checks)} could not be judged, because {why}"
     return "inconclusive", (
         "a result differs, yet no group of that call is less accurate than its ops. "
-        "The program may amplify rounding more than the watch could show"
+        "The program may amplify rounding: try it in float64, or give a larger --rtol"
     )
 
 
 def _why_no_match(seen: Assessment, coverage: Coverage) -> str:
-    if seen.other.excuse:
-        return f"the compiled run failed ({seen.other.detail}), but {seen.other.excuse}"
-    for name, info in (("base", seen.base), ("compiled", seen.other)):
+    """A match is earned. It is never what is left when nothing was found."""
+    base, other = seen.base, seen.other
+    if other.excuse:
+        return f"the compiled run failed ({other.detail}), but {other.excuse}"
+    for name, info in (("base", base), ("compiled", other)):
         if info.ending == "incomplete":
             return _incomplete(name, info)
+    if base.has_failed and not other.has_failed:
+        return f"only the base run fails, with {base.detail}. See by hand whether it always does"
     if seen.obstacles:
         return seen.obstacles[0].text
-    if not coverage.checked or coverage.checked < seen.min_coverage * coverage.groups:
-        reasons = Counter(entry.reason for entry in coverage.unchecked).most_common(1)
-        why = f", mostly because {reasons[0][0]}" if reasons else ""
+    unjudged = [
+        group
+        for group in seen.groups
+        if group.reason
+        and not (group.checks and all(c.call in seen.watched_calls for c in group.checks if c.reason))
+    ]
+    if unjudged or (seen.rows is not None and coverage.checked < coverage.groups) or not coverage.groups:
+        reasons = Counter(group.reason for group in unjudged).most_common(1)
+        why = f", mostly because {reasons[0][0]}. The report lists the others" if reasons else ""
         return f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
     return ""
 
 
 def _incomplete(name: str, info: RunInfo) -> str:
-    return f"the {name} run is incomplete: {info.detail or 'its recording was killed'}"
+    return f"the {name} run is incomplete: {info.detail or 'its recording was killed'}. Run it again"

@@ -133,6 +133,8 @@ class _RunReader:
             self._run.call_names.append(f"{name}/{index}")
         if (directory / WATCH_FILE).exists():
             self._add_watch(directory, rank, first)
+        else:
+            self._run.lacks_a_watch |= any(call.watched for call in self._run.calls[first:])
         if (directory / EAGER_WATCH_FILE).exists():
             found = run_files.read(directory / EAGER_WATCH_FILE, self._root, WatchFile)
             self._run.eager_watches.append(_ledger_of(found))
@@ -193,7 +195,10 @@ class _RunReader:
 
     def finish(self) -> StoredRun:
         info, processes = self._run.info, self._processes
+        due = [process.counts["due_calls"] for process in processes if "due_calls" in process.counts]
+        self._run.due_calls = sum(due) if due else None
         for first in processes[:1]:
+            info.commit = first.commit
             info.paddle, info.device, info.python, info.flags = (
                 first.paddle,
                 first.device,

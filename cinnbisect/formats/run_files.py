@@ -38,12 +38,13 @@ class LaunchFile(Struct):
 class ProcessFile(Struct):
     calls: Count
     paddle: str = ""
+    commit: str = ""
     device: str = ""
     python: str = ""
     flags: dict[str, str] = {}
     notices: list[str] = []
     # function_calls; compiled_ops and eager_ops, within those calls; skipped_calls, past the first few of a
-    # step; ended_early, in the base run of a large model, see `RunInfo`
+    # step; due_calls, see `Run`; ended_early, in the base run of a large model, see `RunInfo`
     counts: dict[str, int] = {}
 
 

@@ -21,12 +21,11 @@ from cinnbisect.runner.env import Env
 from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.options import (
     DEFAULT_STEPS,
-    DEFAULT_WATCH,
     NO_WATCH,
     Steps,
     parse_size,
     parse_steps,
-    parse_watch,
+    watch_limit,
 )
 from cinnbisect.runner.profiles import Profile, load_profile, profile_files
 from cinnbisect.runner.script import files_among, find_python
@@ -102,7 +101,7 @@ class Request:
     def env(self, progress: Progress, default_steps: Steps = DEFAULT_STEPS) -> Env:
         """Check the script and the profiles before any directory is made. The caller then sets ``out``."""
         profile, base = self.profiles()
-        watch = DEFAULT_WATCH if self.steps is None and default_steps == DEFAULT_STEPS else NO_WATCH
+        watch = watch_limit(self.steps if default_steps == DEFAULT_STEPS else "", self.watch)
         env = Env(
             self.script,
             Path(),
@@ -110,7 +109,7 @@ class Request:
             profile=profile,
             base=base,
             steps=self.steps_or(default_steps),
-            watch=watch if self.watch is None else parse_watch(self.watch),
+            watch=watch,
             tolerance=self.tolerance,
             to_static=self.to_static or "",
             python=self.python,

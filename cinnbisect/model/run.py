@@ -9,12 +9,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from cinnbisect.agent.common.eager_format import FUNCTION_KEY
 from cinnbisect.model.graph import Graph, Source
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.model.watch import CureTrials, Overwrite, Symptom, Watch
 
 Ending = Literal[
-    "finished",  # the script ended by itself, with status 0
+    "finished",  # the script ended by itself; see `late_step`
     "stopped",  # the requested steps were recorded
     "failed",
     "timeout",
@@ -53,7 +54,17 @@ class RunInfo(Struct):
     ended_early: bool = False  # a base run was stopped at its first call of a program too large to keep
     late_step: int | None = None  # the step of a failure that came after the recorded steps
     exit_status: int | None = None  # the script's; None if it did not end by itself
-    bounded: bool = False  # the user gave --steps or --watch
+    bounded: bool = True  # the user gave --steps or --watch; otherwise a match needs the whole script
+    last_step: int = 0  # the furthest that any process got
+    commit: str = ""  # of its Paddle
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ending not in ("finished", "stopped") or self.late_step is not None
+
+    def is_same_build(self, other: RunInfo) -> bool:
+        commits = {self.commit, other.commit} - {""}
+        return len({self.paddle, other.paddle} - {""}) < 2 and len(commits) < 2
 
 
 @dataclass(eq=False)
@@ -87,6 +98,11 @@ class Call:
     cure: CureTrials | None = None
     overwrites: list[Overwrite] = field(default_factory=list)  # seen in any call of its program
 
+    @property
+    def is_function(self) -> bool:
+        """A run for comparison with eager mode also records each ``to_static`` function as a whole."""
+        return self.program.key.startswith(FUNCTION_KEY)
+
 
 @dataclass(eq=False)
 class Run:
@@ -94,5 +110,9 @@ class Run:
     calls: list[Call] = field(default_factory=list)  # each process's in execution order
     watches: list[Watch] = field(default_factory=list)  # one for each process that watched
     symptoms: list[Symptom] = field(default_factory=list)  # the first of each process
+    due_calls: int | None = (
+        None  # the compiled calls in the range that was asked for, where they were counted
+    )
+    lacks_a_watch: bool = False  # a process watched its calls, and its file on them is missing
     eager_watches: list[Watch] = field(default_factory=list)  # likewise, of `to_static` against eager mode
     eager_symptoms: list[Symptom] = field(default_factory=list)

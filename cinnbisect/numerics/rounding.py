@@ -1,28 +1,26 @@
-"""Tell a fault from rounding, by how far rounding alone moves the same ops on the same inputs."""
+"""Apply the rule for rounding to one output of a kernel, and let float64 say which side is wrong."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from cinnbisect.agent.common import agreement
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.agreement import Copy
+from cinnbisect.agent.common.compare import Tolerance
+from cinnbisect.agent.common.rounding import UPDATE_STEPS, Experiments, Nudge, gaps
 from cinnbisect.model.result import Proof
 from cinnbisect.model.tensor import DTYPES, Array, ArrayTensor, Tensor, is_inexact
-from cinnbisect.numerics.compare import limits, off_elements, rms_of, scale_of, widen
+from cinnbisect.numerics.compare import limits, off_elements, widen
 
-# In healthy float32 training, a kernel's distance from float64 reached 9 times that of the unfused
-# ops, on gradients that should be zero. Planted faults started at 17,000 times.
-NOISE_FACTOR = 100
-# Half precision rounds by 0.1% to 0.4%, so the same factor would excuse errors of 10% and more.
-HALF_NOISE_FACTOR = 8
-NUDGE_STEPS = 2  # how far inputs are moved, in steps of the group's coarsest precision
 # Fewer wrong elements than this share, on the base's side alone, are ties that fell the other way.
 BASE_FAULT_SHARE = 0.01
-USUAL_QUANTILE = 0.9
+_OUTPUT = "output"
+
+Feeds = Mapping[int, Tensor]
+Replay = Callable[[Feeds, bool], Tensor | None]  # the ops on some inputs, in float64 if told so
 
 
 def epsilon(dtypes: Iterable[str]) -> float:
@@ -37,91 +35,78 @@ def cosine(product: float, left_squares: float, right_squares: float) -> float |
     return max(-1.0, min(product / math.sqrt(left_squares) / math.sqrt(right_squares), 1.0))
 
 
-def nudged(tensor: Tensor, step: float, wide: bool) -> Tensor:
-    """Move each element as rounding might. Equal ones stay equal, since `==` finds a maximum again."""
-    if not is_inexact(tensor.dtype):
-        return tensor
-    moved = agreement.nudged(tensor.array(), NUDGE_STEPS * step)
-    with np.errstate(all="ignore"):
-        return ArrayTensor(moved if wide else moved.astype(DTYPES[tensor.dtype]))
+def _as_copy(tensor: Tensor) -> Copy:
+    """The rule takes tensors as Paddle hands them over, with the bits alone of a dtype that NumPy lacks."""
+    array = tensor.array()
+    return array.view(
+        f"u{array.itemsize}"
+    ) if tensor.dtype in agreement.NARROW_EPSILON else array, tensor.dtype
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return ArrayTensor(widen(tensor.array())) if is_inexact(tensor.dtype) else tensor
+def weigh(
+    kernel: Tensor,
+    ops: Tensor,
+    feeds: Feeds,
+    replay: Replay,
+    step: float,
+    tolerance: Tolerance | None,
+    is_gradient: bool = False,
+) -> Proof | None:
+    """Return the proof of a fault, or None if rounding explains why a kernel and its ops differ.
 
+    ``step`` is that of the coarsest dtype among the ops. Without a tolerance, only rounding excuses.
+    """
+    inputs, found, expected = (
+        {str(n): _as_copy(feed) for n, feed in feeds.items()},
+        _as_copy(kernel),
+        _as_copy(ops),
+    )
 
-@dataclass
-class Replays:
-    """One output, several ways."""
+    def run(nudge: Nudge) -> dict[str, Copy]:
+        moved = {
+            int(n): ArrayTensor(nudge(copy, step)[0].view(DTYPES[copy[1]])) for n, copy in inputs.items()
+        }
+        return {_OUTPUT: _as_copy(result)} if (result := replay(moved, False)) else {}
 
-    kernel: Tensor
-    native: Tensor
-    exact: Tensor | None  # float64, where the ops have such kernels
-    nudged: list[Tensor]  # on inputs moved by rounding, in float64 if possible
-    epsilon: float  # of the coarsest dtype in the group
-    # Like `nudged`, in the ops' own precision. Terms that cancel inside an op show only here.
-    unsteady: Tensor | None = None
-
-
-def _distance(left: Array, right: Array) -> Array:
-    """Zero where either is not finite: such elements are judged by equality alone."""
-    with np.errstate(all="ignore"):
-        gap: Array = np.abs(widen(left) - widen(right))
-    return np.nan_to_num(gap, nan=0.0, posinf=0.0)
-
-
-def _allowance(spreads: list[Array], factor: float, masked: Array | None) -> Array:
-    """Return how far rounding may move each element, given how far it moved them in some replays."""
-    spread = np.maximum.reduce(spreads)
-    usual = spread if masked is None else spread[~masked]
-    # One element may by luck not move at all, so each is allowed at least what is usual for the others.
-    # The maximum would be too much, since it is huge wherever a threshold flips.
-    return np.asarray(factor * np.maximum(spread, np.quantile(usual, USUAL_QUANTILE)))
-
-
-def _mask_entries(tensor: Tensor) -> Array | None:
-    """An attention mask's entries round by hundreds, which says nothing about the other elements."""
-    if is_inexact(tensor.dtype) and scale_of(tensor) < rms_of(tensor):
-        return np.asarray(~(np.abs(widen(tensor.array())) < agreement.MASK_SIZE))
-    return None
-
-
-def weigh(replays: Replays, tolerance: Tolerance) -> Proof | None:
-    """Return the proof of a fault, or None if rounding explains why the kernel and the ops differ."""
-    kernel, native = replays.kernel.array(), replays.native.array()
-    exact = native if replays.exact is None else replays.exact.array()
-    others = [tensor.array() for tensor in replays.nudged]
-    rtol, atol = limits(replays.native, tolerance)
-    factor = NOISE_FACTOR if replays.epsilon < agreement.HALF_PRECISION else HALF_NOISE_FACTOR
-    if not is_inexact(replays.kernel.dtype):
-        factor = 0  # an integer is right only if some replay gives exactly that
-    sensitivity = [np.zeros(kernel.shape), *(_distance(other, exact) for other in others)]
-    masked = _mask_entries(replays.native)
-    allowance = _allowance([*sensitivity, _distance(native, exact)], factor, masked)
-    kernel_off = off_elements(exact, kernel, rtol, atol + allowance)
-    for reference in (native, *others):
-        kernel_off &= off_elements(reference, kernel, rtol, atol)
-    if replays.unsteady is not None:
-        sensitivity.append(_distance(replays.unsteady.array(), native))
-    native_off = off_elements(exact, native, rtol, atol + _allowance(sensitivity, NOISE_FACTOR, masked))
-    base_is_wrong = (native_off & off_elements(native, kernel, rtol, atol)).mean() > BASE_FAULT_SHARE
-    if not kernel_off.any() and not base_is_wrong:
+    given = Tolerance() if tolerance is None else Tolerance(*limits(ops, tolerance))
+    half = step > agreement.HALF_PRECISION
+    experiments = Experiments(
+        {_OUTPUT: expected}, run, given, lambda: inputs, half, thrifty=True, saturates=False
+    )
+    difference = experiments.unexplained({_OUTPUT: found}).get(_OUTPUT)
+    if difference is None:
         return None
-    if replays.exact is None:
+    wide = replay(
+        {n: ArrayTensor(widen(t.array())) if is_inexact(t.dtype) else t for n, t in feeds.items()}, True
+    )
+    if wide is None or wide.shape != kernel.shape:
         return Proof(None, None, "neither")
-    ops_error, kernel_error = _largest_error(exact, native), _largest_error(exact, kernel)
-    # Float64 runs the same logic as the ops, so it may share their NaN. That is no point in their favour.
-    if not base_is_wrong:
-        return Proof(ops_error, kernel_error, "neither" if _has_more_nan(native, kernel) else "base")
-    kernel_is_wrong = off_elements(exact, kernel, rtol, atol).any() or _has_more_nan(kernel, native)
-    return Proof(ops_error, kernel_error, "neither" if kernel_is_wrong else "compiled")
-
-
-def _has_more_nan(side: Array, other: Array) -> bool:
-    return bool((np.isnan(widen(side)) & ~np.isnan(widen(other))).any())
+    exact, native, own, noise = (
+        wide.array(),
+        agreement.numbers(expected),
+        agreement.numbers(found),
+        experiments.noise[_OUTPUT],
+    )
+    allowed = (UPDATE_STEPS * step, 0.0) if tolerance is None else limits(ops, tolerance)
+    ops_off = noise.off(expected, exact) & off_elements(exact, native, *allowed)
+    ops_are_wrong = (ops_off & difference.off).mean() > BASE_FAULT_SHARE
+    kernel_off = noise.off(found, exact) & off_elements(exact, own, *allowed)
+    if is_inexact(kernel.dtype):
+        noise.add_distance(exact)  # how far the ops are from float64 is rounding too
+    if not ops_are_wrong and not (difference.off & kernel_off & noise.off(found, exact)).any():
+        return None
+    errors = _largest_error(exact, native), _largest_error(exact, own)
+    if (only_ops := np.isnan(widen(native)) & ~np.isnan(widen(own))).any():
+        # Float64 runs the same logic as the ops, so it may share their NaN. log(-1) should be NaN,
+        # but a gradient should not be where all values of the forward call are finite.
+        finite = all(np.isfinite(agreement.numbers(copy)).all() for copy in inputs.values())
+        if is_gradient and finite and not (difference.off & ~only_ops).any():
+            return Proof(None, None, "compiled")
+        return Proof(*errors, "compiled" if ops_are_wrong and not kernel_off.any() else "neither")
+    return Proof(*errors, "base" if not ops_are_wrong else "neither" if kernel_off.any() else "compiled")
 
 
 def _largest_error(exact: Array, found: Array) -> float | None:
     if (np.isfinite(widen(exact)) & ~np.isfinite(widen(found))).any():
         return None
-    return float(_distance(exact, found).max(initial=0.0))
+    return float(np.nan_to_num(gaps(widen(exact), widen(found)), posinf=0.0).max(initial=0.0))

@@ -115,7 +115,7 @@ def _rerun(
                 directory=target.parent,
                 steps=((step, step),),
                 sibling=None,
-                keep=[],
+                budget=0,
             )
             info = record(again).info
             sides.append(as_tensors(read_arrays(target)) if target.exists() else {})

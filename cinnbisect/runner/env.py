@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from cinnbisect.formats.run_files import MARKER
 from cinnbisect.model.comparison import Tolerance
@@ -17,11 +18,14 @@ from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.profiles import Profile, load_profile
 from cinnbisect.runner.script import command_for, find_python
 
+T = TypeVar("T")
+
 MAX_DEFAULT_BUDGET = 10 * 10**9
 # Without --budget, `run` keeps a program whole only if each recording of it takes less than this.
 WHOLE_BYTES = 250 * 10**6
 # Graphs, logs and reports take some megabytes each, and a few suspects' tensors some hundreds.
 _RESERVED_SHARE, _MAX_RESERVED_BYTES = 0.2, 500e6
+_SPARE_SHARE = 0.05  # of the budget, which even the suspects leave for the reports
 # The compiled run may take ten times as long as the base, and ten minutes more to compile.
 SLOWDOWN, COMPILE_SECONDS = 10, 600
 
@@ -72,7 +76,9 @@ class Env:
         self.steps, self.timeout, self.budget, self.progress = steps, timeout, budget, progress
         self.watch, self.tolerance = watch, tolerance or Tolerance()
         self.base_python, self.bounded = base_python, bounded  # the user has said how far to go
-        self.every_stage = profile is None and base is None  # compare with eager mode too
+        self.every_stage = (
+            profile is None and base is None and base_python is None
+        )  # compare with eager mode too
         self.watches = True  # false for a saved model, whose results are checked in the Predictor
         self.judges_in_memory = False  # a large model, of which the base run then keeps next to nothing
         self._given_budget = budget
@@ -86,7 +92,6 @@ class Env:
         self.given_profile, self._open_choice = profile, profile is None
         self._base_env, self._other_env = dict(base_env or {}), dict(other_env or {})
         self.base_recording: Recording | None = None
-        self.other_recording: Recording | None = None
 
     @property
     def base_profile(self) -> Profile:
@@ -109,43 +114,51 @@ class Env:
     def launch(self, profile: Profile, directory: Path, base: Profile | None = None) -> Launch:
         """Describe a launch of this script under any profile. With its ``base``, the calls are watched."""
         self.out.mkdir(parents=True, exist_ok=True)
-        launch = Launch(self.command, profile, directory, self.steps, self.timeout, progress=self.progress)
-        launch.users_timeout = self.timeout is not None
-        launch.budget = recordings_share(self.total_budget()) / 2
-        if self._may_judge_in_memory():
-            launch.whole_bytes = launch.budget if self._given_budget else min(launch.budget, WHOLE_BYTES)
-        launch.path_first = os.path.dirname(find_python(self.python)) if self.python else None
-        launch.watch = watch_reference(profile, base) if base is not None and self.watches else ""
-        launch.eager_watch = base is not None and self.watches and (base.eager or self.every_stage)
-        launch.watch_limit = self.watch
-        launch.out, launch.bounded, launch.every_stage = self.out, self.bounded, self.every_stage
-        launch.tolerance, launch.focus, launch.to_static = self.tolerance, self.focus, self.to_static
-        if self.base_recording is not None and directory != self.base_path:
-            launch.sibling, launch.base_wait = self.base_path, self.base_recording.info.longest_wait
-            first = self.base_recording.info  # one that ended early says nothing of how long a step takes
-            launch.timeout = self.time_limit(math.inf if first.ended_early else first.seconds, launch)
-        return launch
+        python = self.base_python if base is None and self.base_python else self.python
+        budget, watches = recordings_share(self.total_budget()) / 2, base is not None and self.watches
+        whole_bytes = budget if self._given_budget else min(budget, WHOLE_BYTES)
+        launch = Launch(
+            self.command if python == self.python else command_for(self.script, self.args, python),
+            profile,
+            directory,
+            self.steps,
+            self.timeout,
+            users_timeout=self.timeout is not None,
+            budget=budget,
+            whole_budget=self.total_budget() * (1 - _SPARE_SHARE),
+            whole_bytes=whole_bytes if self._may_judge_in_memory() else math.inf,
+            watch=watch_reference(profile, base) if watches and base is not None else "",
+            watch_limit=self.watch,
+            tolerance=self.tolerance,
+            eager_watch=watches and base is not None and (base.eager or self.every_stage),
+            bounded=self.bounded,
+            every_stage=self.every_stage,
+            under_test=base is not None,
+            out=self.out,
+            to_static=self.to_static,
+            path_first=os.path.dirname(find_python(python)) if python else None,
+            progress=self.progress,
+        )
+        if self.base_recording is None or directory == self.base_path:
+            return launch
+        first = self.base_recording.info  # one that ended early says nothing of how long a step takes
+        limit = self.time_limit(math.inf if first.ended_early else first.seconds)
+        return launch.replace(sibling=self.base_path, base_wait=first.longest_wait, timeout=limit)
 
     def _may_judge_in_memory(self) -> bool:
         """The uncompiled program in the compiled run must be all that the base run is."""
         plain_base = self.given_base is None and self.profile.base is None
-        alike = plain_base and not (self._base_env or self._other_env)
+        alike = plain_base and not (self._base_env or self._other_env or self.base_python)
         return (
             self.judges_in_memory
             and alike
             and watch_reference(self.profile, self.base_profile) == "uncompiled"
         )
 
-    def time_limit(self, base_seconds: float, launch: Launch) -> float | None:
-        """Nobody knows how long a number of further steps takes, so those have no limit."""
-        steps, seconds = launch.watch_limit
-        limit = SLOWDOWN * base_seconds + COMPILE_SECONDS + (seconds if steps else 0)
+    def time_limit(self, base_seconds: float, launch: Launch | None = None) -> float | None:
+        """Return the user's limit for a whole launch, or else one for each of its steps."""
+        limit = SLOWDOWN * base_seconds + COMPILE_SECONDS
         return self.timeout or (round(limit) if math.isfinite(limit) else None)
-
-    def time_limit_to_repeat(self) -> float | None:
-        """Return the limit for a launch that goes no further than the compiled run went."""
-        seconds = self.other_recording.info.seconds if self.other_recording else 0.0
-        return self.timeout or round(SLOWDOWN * seconds + COMPILE_SECONDS)
 
     def other_launch(self) -> Launch:
         base = self.given_base.reference if self.given_base else self.profile.base
@@ -164,22 +177,23 @@ class Env:
         return self.base_recording
 
     def run_other(self) -> Recording:
-        self.other_recording = self.record(self.other_launch)
-        return self.other_recording
+        return self.record(self.other_launch)
 
     def record(self, describe: Callable[[], Launch]) -> Recording:
-        """Only the script's own Paddle knows whether CINN can run."""
+        recording = self.attempt(describe, record)
+        if self._open_choice and recording.launch.profile.cinn_backend and recording.info.paddle:
+            self._open_choice, self.remark = False, "chosen because this Paddle can run CINN"
+        return recording
+
+    def attempt(self, describe: Callable[[], Launch], make: Callable[[Launch], T]) -> T:
+        """Make a launch, under another profile if need be. Only the script's Paddle knows if CINN can run."""
         launch = describe()
         try:
-            recording = record(launch)
+            return make(launch)
         except CinnUnavailable as refusal:
             _discard(launch)
             self.fall_back(refusal)
-            launch = describe()
-            recording = record(launch)
-        if self._open_choice and launch.profile.cinn_backend and recording.info.paddle:
-            self._open_choice, self.remark = False, "chosen because this Paddle can run CINN"
-        return recording
+            return make(describe())
 
     def fall_back(self, refusal: CinnUnavailable) -> None:
         """Switch to another profile, unless the user asked for CINN."""

@@ -89,15 +89,11 @@ def _culprit(code: int | None, statuses: list[ProcessStatus]) -> ProcessStatus |
     When one rank fails, a launcher ends all the others, so they look broken too. A process that raised is
     preferred, and then one that was in the compiler or in compiled code.
     """
-    # Once its steps are recorded, a process counts only if it died in a compiled call that was being
-    # watched. If ``code`` is None, cinnbisect itself stopped it there.
-    working = [
-        s for s in statuses if s.paddle and (not s.done or (s.watching and s.activity and code is not None))
-    ]
+    working = [s for s in statuses if s.paddle and not s.waiting]
     broken = [
         s
         for s in working
-        if (s.error or not s.exited)
+        if (s.error or not (s.exited or (s.is_child and not s.activity)))
         and (s.directory or s.activity or (code and (s.error or s.reached_compiler)))
     ]
     return max(broken, key=lambda status: (bool(status.error), bool(status.activity)), default=None)
@@ -134,10 +130,8 @@ def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:
         if status.fault:
             advice = _shortage(status.fault) or "please report this, with the log"
             return End("incomplete", f"cinnbisect's recorder failed with {status.fault}; {advice}")
-    recorders, culprit = [status for status in statuses if status.directory], _culprit(seen.code, statuses)
-    if (recorders and all(status.done for status in recorders) and not (culprit and culprit.done)) or not (
-        culprit or seen.code
-    ):
+    culprit = _culprit(seen.code, statuses)
+    if not (culprit or seen.code):
         return End("finished" if seen.code == 0 else "stopped")
     end = _failure(seen, statuses, culprit)
     end.culprit = culprit
@@ -164,8 +158,12 @@ def _failure(seen: Exit, statuses: list[ProcessStatus], culprit: ProcessStatus |
     if shortage := _shortage(error or ("" if killer == signal.SIGSEGV else seen.log[-_LAST_WORDS:])):
         return End("failed", detail, shortage)
     excuse = "" if killer else _excuse(seen, culprit)
-    if culprit and culprit.done and not excuse:
-        return _late("failed", detail, culprit)
+    recorders = [status for status in statuses if status.directory]
+    if (culprit and culprit.done) or (recorders and all(status.done for status in recorders)):
+        late = _late(
+            "failed", detail, culprit if culprit and culprit.done else max(recorders, key=lambda s: s.step)
+        )
+        return End("failed", detail, excuse or late.excuse, late.late_step)
     return End("failed", detail, excuse or ("" if reached_compiler(statuses) else TOO_EARLY))
 
 

@@ -24,19 +24,22 @@ from cinnbisect.formats import run_files
 from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
-from cinnbisect.model.watch import CureRequest
 from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, script_files, stacks
 from cinnbisect.runner import status as statuses
 from cinnbisect.runner.environment import Interpreter, environment, with_huge_pages
 from cinnbisect.runner.hangs import SPIN_SECONDS, Hang, HangFinder, processor_seconds
+from cinnbisect.runner.held import Held
 from cinnbisect.runner.injection import inject
 from cinnbisect.runner.log import Log
 from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.status import ProcessStatus
+from cinnbisect.runner.supervise import Outcome, Supervisor
 
 Progress = Callable[[str], None]
+
+_OTHER_MACHINES_SECONDS = 1  # for them to write their last step, before this one's ranks drop out
 
 
 def profile_without_cinn(device: str) -> str:
@@ -68,18 +71,19 @@ class Launch:
     reader: Callable[[bytes], None] | None = None  # gets the log as it is written
     spin_seconds: float = SPIN_SECONDS  # for one compiled call, unless the user gave the time limit
     budget: float = float("inf")
+    whole_budget: float = float("inf")  # for all that the command writes
     whole_bytes: float = float("inf")  # see `Settings`
     sibling: Path | None = None
-    keep: list[str] | None = None
-    watch: str = ""  # this and the next four are as in `Settings`
+    watch: str = ""  # this and the next seven are as in `Settings`
     watch_limit: WatchLimit = NO_WATCH
     tolerance: Tolerance = field(default_factory=Tolerance)
     focus: Sequence[tuple[int, int]] = ()
-    cure: CureRequest | None = None
     eager_watch: bool = False
     eager_from: int = 0
     bounded: bool = True
     every_stage: bool = False
+    under_test: bool = False  # otherwise it is a base, or stands alone
+    on_hold: Callable[[Sequence[Held]], None] | None = None  # is given the processes that hold a failing call
     out: Path | None = None  # the command's directory, where it has one
     to_static: str = ""  # a layer class to compile
     node: str = ""  # names this machine's files, where several record into one directory
@@ -101,31 +105,36 @@ class Recording:
     info: RunInfo
     python: str | None  # the interpreter that was seen to run Paddle
     recorded: bool
+    launch: Launch
+
+
+def _settings(launch: Launch, scratch: Path) -> Settings:
+    """The agent's settings take their fields, by name, from the profile and the launch."""
+    names = {entry.name for entry in dataclasses.fields(Settings)}
+    known = msgspec.structs.asdict(launch.profile) | vars(launch) | vars(launch.tolerance)
+    known |= {
+        "run": str(launch.directory.absolute()),
+        "status": str(scratch),
+        "mark_sources": launch.logs_groups,
+    }
+    known |= {
+        "sibling": launch.sibling and str(launch.sibling.absolute()),
+        "holds": launch.on_hold is not None,
+    }
+    known["watch_steps"], known["watch_seconds"] = launch.watch_limit
+    return Settings(**{name: value for name, value in known.items() if name in names})
 
 
 def _agent_environment(launch: Launch, scratch: Path) -> dict[str, str]:
     profile = launch.profile
-    shared = {
-        name: value
-        for name, value in msgspec.structs.asdict(profile).items()
-        if name in Settings.__annotations__
-    }
-    settings = Settings(
-        str(launch.directory.absolute()), str(scratch), [list(r) for r in launch.steps], **shared
-    )
-    settings.budget, settings.keep, settings.to_static = launch.budget, launch.keep, launch.to_static
-    settings.sibling = str(launch.sibling.absolute()) if launch.sibling else None
-    settings.watch, (settings.watch_steps, settings.watch_seconds) = launch.watch, launch.watch_limit
-    settings.rtol, settings.atol = launch.tolerance.rtol, launch.tolerance.atol
-    settings.focus, settings.cure = [list(call) for call in launch.focus], msgspec.to_builtins(launch.cure)
-    settings.eager_watch, settings.eager_from = launch.eager_watch, launch.eager_from
-    settings.bounded, settings.every_stage = launch.bounded, launch.every_stage
-    settings.mark_sources, settings.whole_bytes = launch.logs_groups, launch.whole_bytes
-    (scratch / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)), "utf-8")
-    env = with_huge_pages(environment(profile.env, profile.cinn_backend))
+    (scratch / "settings.json").write_text(json.dumps(vars(_settings(launch, scratch))), "utf-8")
+    env = environment(profile.env, profile.cinn_backend)
     env |= {VARIABLE: str(scratch / "settings.json"), "PYTHONUNBUFFERED": "1"}
-    # With an arena for each of the executor's threads, nothing would reuse the memory that the taps held.
-    env.setdefault("MALLOC_ARENA_MAX", "1")
+    if (
+        not launch.under_test
+    ):  # where memory lies decides whether a stray write does harm, so that run keeps its own
+        # With an arena for each of the executor's threads, nothing would reuse the memory that the taps held.
+        env = {"MALLOC_ARENA_MAX": "1"} | with_huge_pages(env)
     if launch.path_first:
         env["PATH"] = os.pathsep.join([launch.path_first, env.get("PATH", os.defpath)])
     if profile.kind.generates_kernels:
@@ -142,6 +151,7 @@ def record(launch: Launch) -> Recording:
     command = [word.encode(errors="replace").decode() for word in launch.command]
     info = RunInfo(profile.name, compiler=profile.describe(), command=command, settings=settings)
     info.steps, info.ending = list(launch.steps), "incomplete"
+    info.bounded = launch.bounded
     launch.directory.mkdir(parents=True, exist_ok=True)
     marker = msgspec.json.encode(run_files.Marker(run_files.RUN_FORMAT))
     write_atomically(launch.directory / run_files.MARKER, marker)
@@ -176,7 +186,7 @@ def record(launch: Launch) -> Recording:
         ),
         None,
     )
-    return Recording(info, python, bool(processes))
+    return Recording(info, python, bool(processes), launch)
 
 
 def _keep_generated_code(launch: Launch, scratch: Path, seen: list[ProcessStatus]) -> None:
@@ -211,12 +221,28 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
             finder = HangFinder(
                 scratch, lambda: processor_seconds(tree.members()), launch.base_wait, launch.progress, spin
             )
-            code, seen, hang = _watch(launch, tree, scratch, finder, files)
+            limits = (launch.timeout, None) if launch.users_timeout else (None, launch.timeout)
+            outcome = Supervisor(
+                tree,
+                scratch,
+                finder,
+                lambda: files.clock(launch.progress),
+                lambda state: launch.progress(f"{launch.profile.name}: {state}"),
+                launch.on_hold,
+                *limits,
+            ).follow()
+            time.sleep(_OTHER_MACHINES_SECONDS if launch.node and outcome.code is None else 0)
     finally:
         tail = log.close() if log else ""
     info.notices += files.notices
     info.longest_wait = round(finder.longest_wait, 1)
+    _note_ending(launch, info, outcome, log, tail, scratch)
+
+
+def _note_ending(launch: Launch, info: RunInfo, outcome: Outcome, log: Log, tail: str, scratch: Path) -> None:
+    code, seen, hang = outcome.code, outcome.statuses, outcome.hang
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
+    info.exit_status, info.last_step = code, max((status.step for status in seen), default=0)
     if code == 0 and script_errors.died_unrecorded(seen):
         code = 1
     end = _ending(launch, exit_cause.Exit(code, log.text(), tail), seen, hang)
@@ -228,6 +254,8 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
             _note_culprit(launch, info, end.culprit, log, scratch)
         if hang is not None:
             _note_hang(launch, info, hang)
+        elif end.late_step is not None and not launch.under_test:  # all that was asked of it is recorded
+            info.ending, info.excuse = "finished", ""
     elif why := named_layer.why_not_compiled(launch.to_static, seen):
         info.ending, info.detail = "incomplete", why
     elif not any(status.directory for status in seen):
@@ -236,14 +264,10 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
         )
         # A script that got nowhere may have given up behind a pipe, with `sys.exit` or by a signal.
         info.log_tail = "" if any(status.step for status in seen) else tail
-    elif code:
+    elif launch.steps != DEFAULT_STEPS and info.last_step <= launch.steps[-1][1]:
         info.notices.append(
-            f"the {launch.profile.name} run exited with status {code} after its last recorded step"
+            f"the script ended after {info.last_step} steps, before step {launch.steps[-1][1]}"
         )
-    elif (
-        launch.steps != DEFAULT_STEPS and (made := max(status.step for status in seen)) <= launch.steps[-1][1]
-    ):
-        info.notices.append(f"the script ended after {made} steps, before step {launch.steps[-1][1]}")
 
 
 def _ending(
@@ -279,55 +303,3 @@ def _note_hang(launch: Launch, info: RunInfo, hang: Hang) -> None:
             file.write(
                 f"\n[cinnbisect ended process {hang.status.pid}, whose threads were here]\n{hang.stacks}"
             )
-
-
-# After its last step a script gets this long to end by itself, which keeps its log whole.
-_WIND_DOWN_SECONDS = 10
-_START_UP_SECONDS = 30  # for what a script left in the background to import Paddle
-_POLL_SECONDS = 0.03  # short beside the second that Paddle takes to start, and long beside one poll
-_OTHER_MACHINES_SECONDS = 1  # for them to write their last step, before this one's ranks drop out
-
-
-def _watch(
-    launch: Launch, tree: ProcessTree, scratch: Path, finder: HangFinder, files: script_files.ScriptFiles
-) -> tuple[int | None, list[ProcessStatus], Hang | None]:
-    """Return the exit status, the statuses from before anything was stopped, and why it had to be."""
-    started, shown, done_at = time.monotonic(), "", None
-    last_step, stepped_at = 0, started
-    while True:
-        now = files.clock(launch.progress)
-        code, seen = tree.root.poll(), statuses.read_statuses(scratch)
-        recorders = [status for status in seen if status.directory]
-        done = bool(recorders) and all(status.done for status in recorders)
-        done_at = (done_at or now) if done else None
-        watching = [status for status in recorders if status.watching and statuses.is_running(status)]
-        # A script that is watched gets longer, and is not stopped in a compiled call, which may be hanging.
-        allowed = _WIND_DOWN_SECONDS + (launch.watch_limit.seconds if watching else 0)
-        in_a_call = any(status.activity for status in watching)
-        wound_down = done_at and now - done_at > allowed and not in_a_call
-        if (step := max((status.step for status in seen), default=0)) != last_step:
-            last_step, stepped_at = step, now
-        if any(status.refusal or status.no_cinn or status.fault for status in seen):
-            return code, seen, None
-        if code or (code == 0 and not _left_in_background(tree, seen, now - started)):
-            return code, statuses.read_statuses(scratch), None
-        if statuses.all_waiting(seen) or wound_down:
-            time.sleep(_OTHER_MACHINES_SECONDS if launch.node else 0)
-            return None, seen, None
-        if hang := finder.check(now, seen):
-            return None, seen, hang
-        if launch.timeout is not None and now - started > launch.timeout:
-            # Past the recorded steps, time running out is a hang only if one call has taken most of it.
-            hung = not done or (in_a_call and now - stepped_at > launch.timeout / 2)
-            return None, seen, finder.out_of_time(seen) if hung else None
-        if (state := statuses.progress_of(seen)) != shown:
-            shown = state
-            launch.progress(f"{launch.profile.name}: {state}")
-        time.sleep(_POLL_SECONDS)
-
-
-def _left_in_background(tree: ProcessTree, seen: list[ProcessStatus], age: float) -> bool:
-    """`nohup python train.py &` ends the script at once, and the training goes on."""
-    alive = tree.member_ids()
-    training = any(status.pid in alive and status.paddle and not status.exited for status in seen)
-    return training or (bool(alive) and not any(status.paddle for status in seen) and age < _START_UP_SECONDS)

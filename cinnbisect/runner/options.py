@@ -60,6 +60,11 @@ def parse_watch(text: str) -> WatchLimit:
     )
 
 
+def watch_limit(steps: str | None, watch: str | None) -> WatchLimit:
+    """Whoever names the steps wants no others, unless a watch is asked for too."""
+    return parse_watch(str(watch)) if watch is not None else DEFAULT_WATCH if steps is None else NO_WATCH
+
+
 def with_step(steps: Steps, step: int) -> Steps:
     return parse_steps(",".join(f"{first}-{last}" for first, last in (*steps, (step, step))))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from cinnbisect.agent.common.error_text import error_line
 from cinnbisect.model.errors import ReplayError
-from cinnbisect.model.run import Program
+from cinnbisect.model.run import Program, RunInfo
 from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.runner.entry_points import Entry
 from cinnbisect.runner.environment import environment, with_huge_pages
@@ -31,7 +31,15 @@ _PLAIN = {
 class PaddleReplayer:
     """Reruns ops on ``device``, or on the CPU if this Paddle cannot use that."""
 
-    def __init__(self, python: str, device: str = "cpu", env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        python: str,
+        device: str = "cpu",
+        env: Mapping[str, str] | None = None,
+        build: RunInfo | None = None,
+    ) -> None:
+        """With ``build``, no other Paddle than that run's may replay."""
+        self._build = build
         self._worker = Worker(python, Entry.REPLAY, with_huge_pages(environment(env)) | _PLAIN, device)
         self._device, self._deaths = device, 0
         self.unavailable = ""  # why Paddle could not be started
@@ -42,6 +50,10 @@ class PaddleReplayer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the card. A later request starts the worker again."""
         self._worker.close()
 
     def _start(self) -> None:
@@ -50,7 +62,11 @@ class PaddleReplayer:
         except NoPaddle as error:
             self.unavailable = error.reason
             return
-        self.paddle = greeting["paddle"]
+        self.paddle, build = greeting["paddle"], self._build
+        if build is not None and (
+            build.commit != greeting["commit"] if build.commit else build.paddle != self.paddle
+        ):
+            self.unavailable = f"the runs come from two builds, and Paddle {self.paddle} is not the base's"
         if greeting["device"] == "cpu" and self._device != "cpu":
             self.notices = [f"replay ran on the CPU, because this Paddle cannot use {self._device}"]
 

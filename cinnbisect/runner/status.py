@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from cinnbisect.agent.common.status import ALARM, COMPILING, COMPILING_WITH_CINN
@@ -28,7 +29,10 @@ class ProcessStatus(Struct):
     done: bool = False  # the last step is on disk
     watching: bool = False  # it has recorded all that was asked, and goes on checking calls
     following: bool = False  # it is recording a call that went wrong
+    holding: bool = False  # it waits for questions about such a call
     waiting: bool = False  # to be stopped
+    watch_used: float = 0.0  # the share of the watch's time
+    is_child: bool = False  # whoever started it may end it at any time
     exited: bool = False
     error: str = ""  # an exception that the script did not catch
     error_type: str = ""
@@ -73,21 +77,30 @@ def read_statuses(directory: Path) -> list[ProcessStatus]:
 
 
 def all_waiting(statuses: list[ProcessStatus]) -> bool:
-    """Say whether to stop the script: one process is waiting for that, and no rank has work left.
+    """Say whether one process is waiting, to be stopped or questioned, and no other has work left.
 
     Ranks are stopped together, since one that ended early would break the others' collectives.
     """
-    workers = [status for status in statuses if status.directory or status.rank is not None]
-    waiting = [status for status in statuses if status.waiting]
-    ranks = {status.rank for status in statuses if status.done}
-    # A data loader's worker inherits its rank's number and never finishes a step, so it does not count
-    # once another process of that rank is done.
-    busy = (
-        s
-        for s in workers
-        if (not s.done or s.following) and (s.directory or s.rank not in ranks) and is_alive(s.pid)
-    )
-    return bool(waiting) and not any(busy)
+    waiting = [s for s in statuses if (s.waiting or s.holding) and is_alive(s.pid)]
+    if not waiting:
+        return False
+    blocked = {s.pid for s in waiting} | {pid for s in waiting for pid in _ancestors(s.pid)}
+    ranks, step = {status.rank for status in statuses if status.directory}, max(s.step for s in waiting)
+
+    def is_busy(status: ProcessStatus) -> bool:
+        # A data loader's worker inherits its rank's number, and never joins the run.
+        if not status.directory:
+            return status.rank is not None and status.rank not in ranks
+        is_behind = status.step < step if status.rank is not None else not (status.done or status.is_child)
+        return status.following or is_behind
+
+    return not any(is_busy(s) for s in statuses if s.pid not in blocked and is_running(s))
+
+
+def _ancestors(pid: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [parent.pid for parent in psutil.Process(pid).parents()]
+    return []
 
 
 def progress_of(statuses: list[ProcessStatus]) -> str:
@@ -95,7 +108,9 @@ def progress_of(statuses: list[ProcessStatus]) -> str:
     calls = [status.long_step[1] for status in statuses if status.long_step and status.long_step[0] == step]
     if calls:
         return f"step {step} has made {max(calls):,} calls, and ends only when the optimizer steps"
-    watching = ", watching for a wrong result" if any(status.watching for status in statuses) else ""
+    used = [status.watch_used for status in statuses if status.watching]
+    watching = ", watching for a wrong result" if used else ""
+    watching += f" ({max(used):.0%} of its time)" if any(used) else ""
     return f"{step} steps done{watching}" if step else "starting"
 
 

@@ -18,14 +18,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from . import agreement
 from .agreement import Array, Copy, numbers
-from .compare import Tolerance, compare_arrays, identical, pieces, same_type
+from .compare import Comparison, Tolerance, compare_arrays, identical, pieces, same_type
 from .labels import GRAD
 
 Results = Mapping[str, Copy]
@@ -176,6 +176,10 @@ class Noise:
         if first is not None and same_type(first, self._copy):
             self._allow_smooth(self._distance(first, second))
 
+    def add_distance(self, exact: Array) -> None:
+        """Take the result of a run at a higher precision."""
+        self._allow_smooth(_finite(gaps(exact, self._expected)))
+
     def off(self, found: Copy, around: Array | None = None) -> Array:
         """Return the elements that rounding cannot carry so far from the expected ones, or ``around``."""
         if not same_type(found, self._copy):
@@ -244,8 +248,16 @@ class Experiments:
 
     def unexplained(self, actual: Results) -> dict[str, Difference]:
         """Return those of ``actual`` that differ by more than rounding explains. Each has an expected one."""
+        return self.explain(actual, self.differences(actual))
+
+    def differences(self, actual: Results) -> dict[str, Difference]:
+        """Return the results that need an experiment."""
         found = {label: self._difference(label, copy) for label, copy in actual.items()}
-        left = {label: difference for label, difference in found.items() if difference is not None}
+        return {label: difference for label, difference in found.items() if difference is not None}
+
+    def explain(self, actual: Results, differences: dict[str, Difference]) -> dict[str, Difference]:
+        """Make experiments until rounding explains the differences. Return those that are left."""
+        left = dict(differences)
         if not self.noise.keys() >= left.keys():
             factor = HALF_PRECISION_NOISE_FACTOR if self.half else NOISE_FACTOR
             self.noise = {label: Noise(self.expected[label], factor) for label in left}
@@ -262,6 +274,22 @@ class Experiments:
                 if first_time:  # for a large model, all of them together would fill the memory
                     del self.noise[label]
         return left
+
+    def pass_from_now_on(self, differences: dict[str, Difference]) -> None:
+        """Spare later calls the experiments on differences like these. This call's are still held to them."""
+        known = dict(self.shown)
+        for label, difference in differences.items():
+            self._note_shown(label, difference.gap)
+        self.shown = known
+
+    def describe(self, label: str, found: Copy, difference: Difference) -> Comparison:
+        """Say how a result differs. Within the tolerance, only the elements in question are counted."""
+        expected = self.expected[label]
+        if not difference.within_tolerance:
+            return compare_arrays(expected, found, self.tolerance)
+        only_off = np.where(difference.off, found[0], expected[0]), found[1]
+        seen = compare_arrays(expected, only_off, Tolerance(0.0, 0.0))
+        return replace(seen, needed_rtol=compare_arrays(expected, found, self.tolerance).needed_rtol)
 
     def largest_error(self) -> float:
         """Return the largest of ``gaps`` as a share of its result's scale, leaving out mere residues."""
@@ -294,10 +322,12 @@ class Experiments:
         if difference.off.any():
             difference.excess = difference.gap / noise.largest if noise.largest else math.inf
             return False
-        if math.isfinite(difference.gap) and (scale := self._reference_scale(label)):
-            size = max(SHOWN_MARGIN * difference.gap, noise.largest) / scale
-            self.shown[label] = max(self.shown.get(label, 0.0), size)
+        self._note_shown(label, max(difference.gap, noise.largest / SHOWN_MARGIN))
         return True
+
+    def _note_shown(self, label: str, gap: float) -> None:
+        if math.isfinite(gap) and (scale := self._reference_scale(label)):
+            self.shown[label] = max(self.shown.get(label, 0.0), SHOWN_MARGIN * gap / scale)
 
     def _difference(self, label: str, found: Copy) -> Difference | None:
         """Return None for a result that needs no experiment."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 VARIABLE = "CINNBISECT_AGENT"  # holds the path of the settings file
 API_TRACE = "CINNBISECT_API_TRACE"  # in `env`: the path of the options for tracing API calls instead
@@ -38,7 +37,6 @@ class Settings:
     # A program whose tensors take more than this, in all recorded steps, is judged in memory and not kept.
     whole_bytes: float = float("inf")
     sibling: str | None = None  # a run whose tensors this one may share
-    keep: list[str] | None = None  # "process/call/value": store these tensors and no others
     # What the results of each call are checked against: the program "uncompiled", or "undecomposed" too.
     watch: str = ""
     watch_steps: float = 0  # how long to go on after the last recorded step; whichever limit comes first
@@ -50,7 +48,7 @@ class Settings:
     rtol: float | None = None
     atol: float | None = None
     focus: list[list[int]] = field(default_factory=list)  # more calls to record, as step and turn
-    cure: dict[str, Any] | None = None  # a `cinnbisect.model.watch.CureRequest`; nothing is recorded then
+    holds: bool = False  # after a symptom, wait for the command's questions before ending
 
     @classmethod
     def load(cls) -> Settings:
@@ -58,7 +56,7 @@ class Settings:
             return cls(**json.load(file))
 
     def records(self, step: int) -> bool:
-        return self.cure is None and any(first <= step <= last for first, last in self.steps)
+        return any(first <= step <= last for first, last in self.steps)
 
     @property
     def last_step(self) -> int:

@@ -8,12 +8,14 @@ import importlib.util
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .error_source import source_of_error
+from .error_text import is_device_fault
 from .frames import library_directories
 from .sealed import write_atomically
 from .stacks import keep_stacks
@@ -22,6 +24,9 @@ from .stacks import keep_stacks
 ALARM = "alarm"
 COMPILING, COMPILING_WITH_CINN = "compiling", "compiling with CINN"  # activities that the runner knows
 ACTIVITY_BYTES = 400  # the size of PID.activity: the step, what is running, and spaces
+REQUEST = "request"  # PID.request is what the command asks of a process that holds a failing call
+
+_exit = os._exit  # the script gets one that first closes the recording
 
 
 class Refusal(Exception):
@@ -32,12 +37,18 @@ class Status:
     """The fields are those of ``cinnbisect.runner.status.ProcessStatus``."""
 
     def __init__(self, directory: str) -> None:
-        self.pid = os.getpid()
         self.directory = Path(directory)
-        self._path = self.directory / f"{self.pid}.json"
-        self._fields: dict[str, Any] = {"pid": self.pid, "python": sys.executable}
-        self.step, self._activity_file = 0, -1
         self.notices: list[str] = []  # from before there was a recorder
+        self._fields: dict[str, Any] = {}
+        self.start()
+
+    def start(self) -> None:
+        """Speak for this process from now on. A forked one keeps only what is true of its Python."""
+        self.pid = os.getpid()
+        self._path = self.directory / f"{self.pid}.json"
+        kept = {name: self._fields[name] for name in ("paddle", "libraries") if name in self._fields}
+        self._fields = kept | {"pid": self.pid, "python": sys.executable}
+        self.step, self._activity, self._activity_file = 0, "", -1
 
     def update(self, **fields: Any) -> None:
         if os.getpid() != self.pid:  # a forked worker speaks for nobody
@@ -51,7 +62,7 @@ class Status:
             # Raised into the script, this would pass for a crash. Renaming needs no room on the disk.
             with contextlib.suppress(FileNotFoundError):  # another process came first
                 os.rename(self._path.with_name(ALARM), self._path.with_name(f"{ALARM}.{error.errno}"))
-            os._exit(2)
+            _exit(2)
 
     def reach_compiler(self) -> None:
         """From here on, a failure may be the compiler's."""
@@ -65,7 +76,7 @@ class Status:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            os._exit(2)
+            _exit(2)
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
@@ -74,8 +85,32 @@ class Status:
         yield
         self._set_activity("")
 
+    @contextlib.contextmanager
+    def keeping_activity(self) -> Iterator[None]:
+        """An exception is on its way to the script, and the report should still say where it arose."""
+        activity = self._activity
+        yield
+        self._set_activity(activity)
+
+    def requests(self) -> Iterator[dict[str, Any]]:
+        """Yield what the command asks, until it asks for nothing. A request is deleted once it is done."""
+        path = self._path.with_suffix(f".{REQUEST}")
+        self.update(holding=True)
+        with self.keeping_activity():
+            while self.directory.is_dir():
+                if not path.exists():
+                    time.sleep(0.02)
+                elif request := json.loads(path.read_bytes()):
+                    yield request
+                    path.unlink()
+                else:
+                    break
+        self.update(holding=False)
+        path.unlink(missing_ok=True)
+
     def _set_activity(self, activity: str) -> None:
         """This changes several times in each call, so it is one write to an open file."""
+        self._activity = activity
         if os.getpid() == self.pid:
             with contextlib.suppress(OSError):  # a full disk shows at the next `update`
                 if self._activity_file < 0:
@@ -96,13 +131,17 @@ class Status:
             yield
         except Refusal as refusal:
             self.quit(refusal=str(refusal))
-        except OSError as error:
-            self.quit(
-                refusal=f"cannot write the recording: {error}. Free some space, or use --budget or --out."
-            )
         except Exception as error:
+            kind, text = type(error).__name__, f"{type(error).__name__}: {error}"
+            if isinstance(error, OSError) and error.errno:  # Paddle's own have no number
+                advice = "Free some space, or use --budget or --out."
+                self.quit(refusal=f"cannot write the recording: {error}. {advice}")
             traceback.print_exc()
-            self.quit(fault=f"{type(error).__name__}: {error}")
+            if is_device_fault(
+                text
+            ):  # kernels run on their own, so their faults surface in whoever waits next
+                self.quit(error=text[-4000:], error_type=kind, error_source=source_of_error(error))
+            self.quit(fault=text)
 
 
 def report_errors(status: Status) -> None:
@@ -128,7 +167,13 @@ def report_the_ending(status: Status, close: Any) -> None:
             close()
             status.update(exited=True)
 
+    def exit_at_once(code: int) -> NoReturn:
+        """This is how a forked process ends."""
+        at_exit()
+        _exit(code)
+
     report_errors(status)  # again, as a library may have replaced the hook since the process started
     atexit.register(at_exit)
+    os._exit = exit_at_once  # type: ignore[assignment]
     keep_stacks(status.directory)
     status.update(libraries=library_directories())

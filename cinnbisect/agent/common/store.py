@@ -51,11 +51,10 @@ class TensorStore:
         self._known: dict[tuple[str, str], Entry] = {}
         directory.mkdir(parents=True, exist_ok=True)
 
-    def put(self, array: NDArray[Any], dtype: str, wanted: bool | None = None) -> Entry:
+    def put(self, array: NDArray[Any], dtype: str, wanted: bool = False) -> Entry:
         """Store a tensor and return its entry in the call's file.
 
-        ``wanted`` overrides the rule of first come, first served: a second recording keeps the
-        suspects and nothing else.
+        One that is ``wanted`` may use the part of the budget that is otherwise held back for summaries.
         """
         raw, digest = _bytes_of(array), digest_of(array)
         entry = self._known.get((digest, dtype))
@@ -63,9 +62,10 @@ class TensorStore:
             entry = self._known[digest, dtype] = self._describe(array, dtype, raw, digest, wanted)
         return {"dtype": dtype, "shape": list(array.shape), "digest": digest, **entry}
 
-    def _describe(
-        self, array: NDArray[Any], dtype: str, raw: memoryview, digest: str, wanted: bool | None
-    ) -> Entry:
+    def set_room(self, room: float) -> None:
+        self._left = room
+
+    def _describe(self, array: NDArray[Any], dtype: str, raw: memoryview, digest: str, wanted: bool) -> Entry:
         if len(raw) <= INLINE_BYTES:
             return {"hex": raw.hex()}
         # NumPy has no float8, so those are kept whole or by digest alone.
@@ -73,7 +73,7 @@ class TensorStore:
         entry: Entry = {}
         if inexact:
             entry["rms"] = summary.rms([summary.norm(chunk) for chunk in numbers(array, dtype)])
-        if self._write(digest, raw, self._reserve if wanted is None else (0 if wanted else float("inf"))):
+        if self._write(digest, raw, 0 if wanted else self._reserve):
             entry["crc32"] = zlib.crc32(raw)
         elif inexact:
             sums = np.concatenate([summary.summarize(chunk) for chunk in numbers(array, dtype)])

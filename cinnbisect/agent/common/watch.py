@@ -102,10 +102,6 @@ class Replacement:
 
 @dataclass
 class CureRequest:
-    rank: int
-    step: int
-    turn: int
-    key: str
     suspects: list[list[int]]  # the kernels of each finding, which are tried first
     replacements: list[Replacement]
 

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 _INPUTS = ("pd_op.data", "pd_op.feed", "builtin.parameter")
 _OUTPUTS = ("builtin.shadow_output", "pd_op.fetch", "builtin.set_parameter")
 _CONSTANTS = ("pd_op.full", "pd_op.full_int_array")
-_RANDOM = re.compile(
+RANDOM = re.compile(
     r"uniform|gaussian|rand(int|perm|om)|bernoulli|multinomial|poisson|binomial|exponential|dirichlet"
     r"|standard_gamma|gumbel_softmax|rrelu|dropout|top_p_sampling|class_center_sample|shuffle_batch|\.seed$"
     r"|\.empty(_like)?$"  # whatever was in memory
@@ -54,7 +54,7 @@ def _kind(op: Any, attrs: str) -> str:
     if name in _CONSTANTS:
         return "constant"
     if (
-        (_RANDOM.search(name) or _INNER_DROPOUT.search(attrs))
+        (RANDOM.search(name) or _INNER_DROPOUT.search(attrs))
         and not name.endswith("_grad")
         and "is_test=True" not in attrs
     ):
@@ -79,6 +79,7 @@ class GraphBuilder:
         self._stacks: dict[int, list[int]] = {}  # what was pushed, by the stack's outlet
         self._outlets: dict[int, int] = {}
         self._ids: dict[int, list[int]] = {}
+        self._replaced: dict[int, int] = {}  # by a collective that works in place
         self._half = "forward"
         self._gradients: set[int] = set()
 
@@ -98,7 +99,7 @@ class GraphBuilder:
         return self._ids.get(value.hash(), []) if ir.exists(value) else []
 
     def _flat(self, values: Iterable[Any]) -> list[int]:
-        return [number for value in values for number in self.ids(value)]
+        return [self._replaced.get(number, number) for value in values for number in self.ids(value)]
 
     def _new(self, value: Any, op: Any, block: Any) -> list[int]:
         if not ir.exists(value):
@@ -139,7 +140,7 @@ class GraphBuilder:
             if op.name() == "builtin.parameter" or op.result(0).persistable:
                 self.parameters.append(name)
         else:
-            for number in self.ids(op.operand_source(0))[:1]:
+            for number in self._flat(op.operands_source())[:1]:
                 self.named[name] = self.output_names[name] = number
 
     def _add_packing(self, op: Any, block: Any) -> None:
@@ -200,6 +201,10 @@ class GraphBuilder:
                 if old in self._storage and "is_test=True" not in attrs:
                     self._storage[new] = self._storage[old]
                     self.written[self._storage[old]] = new
+                if node["kind"] == "collective" and op.result(result).use_empty():
+                    # Paddle's API drops the result, and later ops read it from the operand.
+                    self._replaced[old] = new
+                    self.points[new] = Point(op.operand_source(operand), op, block, self._half)
         self._append(node, op.id(), self._origins.get(op.id()))
         return node
 

@@ -121,6 +121,19 @@ def clone(op: Any, mapping: Any) -> Any:
     return op.clone(mapping, pir.CloneOptions(False, True, True))
 
 
+def dropout_with_mask(dropout: Any, x: Any, mask: Any, rate: Any) -> Any:
+    """Build what a dropout op computes from a known mask. ``rate`` is its last operand, since Paddle 3.1."""
+    attrs, dtype = attributes(dropout), x.dtype
+    is_half = dtype_name(dtype) in ("float16", "bfloat16")  # the CPU has few kernels for these
+    x = x.astype("float32") if is_half else x
+    if attrs["mode"] == "upscale_in_train" and "p" in attrs:
+        x = x / max(1 - attrs["p"], 1e-4)
+    elif attrs["mode"] == "upscale_in_train":
+        x = x / (1 - rate.reshape([]).astype(x.dtype)).clip(min=1e-4)
+    kept = paddle._C_ops.where(mask.astype("bool"), x, paddle.zeros_like(x))
+    return kept.astype(dtype) if is_half else kept
+
+
 def save_program(program: Any, path: os.PathLike[str]) -> None:
     """Paths go as bytes, because Paddle refuses a string whose path is not UTF-8."""
     core.serialize_pir_program(program, os.fsencode(path), pir_version=1)  # 3.0.0 has no default

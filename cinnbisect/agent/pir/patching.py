@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..common.status import Refusal
+from . import ir
 
 
 def required(owner: Any, name: str) -> Any:
@@ -27,3 +28,24 @@ def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         return replacement(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+def untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """SOT translates every frame that starts under a ``to_static`` function, and must not take a hook's."""
+
+    def outside(original: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = ir.core.set_eval_frame(None)
+
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            ir.core.set_eval_frame(callback)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                ir.core.set_eval_frame(None)
+
+        try:
+            return hook(original if callback is None else inside, *args, **kwargs)
+        finally:
+            ir.core.set_eval_frame(callback)
+
+    return outside

@@ -11,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from ..common.op_kinds import is_collective
 from . import ir
 from .graph import GraphBuilder
 
@@ -40,6 +41,10 @@ class FlatProgram:
                     for old, new in zip(op.results(), copy.results()):
                         if ir.exists(old) and ir.is_dense(old):
                             self._copies.setdefault(builder.ids(old)[0], new)
+                    for result, operand in (
+                        ir.written_operands(op).items() if is_collective(op.name()) else ()
+                    ):
+                        mapping.add(op.operand_source(operand), copy.result(result))
 
     @staticmethod
     def _can_copy(op: Any) -> bool:

@@ -12,7 +12,7 @@ from ..pir.origins import Origin, TracedProgram
 from ..pir.replay_copy import FlatProgram
 from ..pir.taps import Taps, worth_recording
 from ..recording.captured import Captured
-from ..watch.side_effects import why_not_twice
+from ..watch.given import only_computes
 
 LONG_PROGRAM = 2000  # ops; from here on, copying every value costs Paddle several seconds
 
@@ -84,7 +84,7 @@ class Capture:
         parameters = {name: after.input_names[name] for name in after.parameters}
         untapped = {half: program.clone() for half, program in self._halves.items()}
         changed = compiled and self._was_changed(untapped)
-        keep = watched_untapped and len(after.nodes) > LONG_PROGRAM and not why_not_twice(before)
+        keep = watched_untapped and len(after.nodes) > LONG_PROGRAM and only_computes(before)
         taps = self._tap(after, kernels, set(parameters.values()), place, keep)
         if not compiled:
             before = _without_compiler(before, kernels, states)

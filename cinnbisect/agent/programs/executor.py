@@ -10,6 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base import executor
 
+from ..common.labels import PARAM
 from ..pir import ir
 from ..pir.graph import GraphBuilder
 from ..pir.origins import TracedProgram
@@ -17,15 +18,16 @@ from ..pir.patching import required, wrap
 from ..pir.taps import Taps
 from ..recording.captured import Captured
 from ..recording.recorder import OpenCall, Recorder
+from ..watch.given import Given
 from ..watch.program import WatchedProgram
 from ..watch.watcher import Watcher
 from .capture import Capture, Labels
 from .executor_copies import (
     OPTIMIZER,
     ExecutorLoader,
+    gradient_points,
     labelled_outputs,
     new_executor,
-    tap_gradients,
     tensors_in,
 )
 from .handover import Handover
@@ -38,22 +40,29 @@ class _ExecutorProgram:
     def __init__(
         self, captured: Captured, place: Any, scope: Any, ends_step: bool, undecomposed: Any
     ) -> None:
-        self.captured, self.place, self._scope = captured, place, scope
+        self.captured, self.place, self._scope, self.given = captured, place, scope, Given(captured)
         self.ends_step, self.undecomposed = ends_step, undecomposed
-        self.watched: WatchedProgram | None = None  # made at the first call
-        self.gradient_taps: Taps[str] | None = None  # of the tapped program, which is the script's own
+        self.watches = False
+        self.result_taps: Taps[str] | None = None  # of the tapped program, which is the script's own
+
+    def tap_results(self, program: Any, on_gradients: bool) -> Taps[str] | None:
+        if not self.watches:
+            return None
+        points = self.given.points(program, "forward") | (gradient_points(program) if on_gradients else {})
+        return Taps(program, points, self.place)
+
+    def _copy(self, on_gradients: bool) -> tuple[Any, Taps[str] | None]:
+        program = self.captured.compiled["forward"].clone()
+        taps = self.tap_results(program, on_gradients)
+        return new_executor(program, self.place, self._scope), taps
 
     @functools.cached_property
     def plain(self) -> tuple[Any, Taps[str] | None]:
-        return new_executor(self.captured.compiled["forward"].clone(), self.place, self._scope), None
+        return self._copy(on_gradients=False)
 
     @functools.cached_property
     def with_gradient_taps(self) -> tuple[Any, Taps[str] | None]:
-        if not self.ends_step:
-            return self.plain
-        program = self.captured.compiled["forward"].clone()
-        taps = tap_gradients(program, self.place)
-        return new_executor(program, self.place, self._scope), taps
+        return self._copy(on_gradients=True) if self.ends_step else self.plain
 
 
 def _labels(builder: GraphBuilder) -> Labels:
@@ -105,6 +114,7 @@ class StaticExecutor:
         self._place = request.place
         if request.plan is not None:
             self._recorder.leave_out("an Executor that runs a plan of several jobs was not recorded")
+            self._recorder.counts["due_calls"] += 1  # which nothing will cover
         with contextlib.ExitStack() as self._building:
             try:
                 return original(cache, request)
@@ -116,7 +126,7 @@ class StaticExecutor:
         original(program, *args, **kwargs)
         if self._building is None or not _is_the_scripts_work(program):
             return
-        self._recorder.status.reach_compiler()
+        self._recorder.enter_process()
         with self._recorder.status.own_work():
             trace = TracedProgram(program, "executor")
         undecomposed = program.clone() if self._recorder.settings.watch == "undecomposed" else None
@@ -135,48 +145,58 @@ class StaticExecutor:
             names = [op.name() for op in program.global_block().ops]
             ends_step = any(map(OPTIMIZER.match, names))
             training = ends_step or any(name.endswith("_grad") for name in names)
-            if self._handover.compile(capture, [program], training):
+            with self._watcher.compiling("Executor program", ""):
+                is_wanted = self._handover.compile(capture, [program], training)
+            if is_wanted:
                 with self._recorder.status.own_work():
                     captured = capture.finish(_labels, self._handover.compiles, place)
-                    new.cinnbisect = _ExecutorProgram(captured, place, scope, ends_step, undecomposed)
-                    if self._watcher.will_compare(captured):
-                        new.cinnbisect.gradient_taps = tap_gradients(program, place)
+                    compiled = new.cinnbisect = _ExecutorProgram(
+                        captured, place, scope, ends_step, undecomposed
+                    )
+                    compiled.watches = self._watcher.will_compare(captured)
+                    compiled.result_taps = compiled.tap_results(program, on_gradients=True)
         original(new, place, plan, scope)
 
     def _run(self, original: Any, running: Any, feed_names: list[str], *args: Any, **kwargs: Any) -> Any:
         compiled: _ExecutorProgram | None = getattr(running, "cinnbisect", None)
         if compiled is None:
             return original(running, feed_names, *args, **kwargs)
-        recorder, captured, scope = self._recorder, compiled.captured, running._scope
+        recorder, watcher, captured = self._recorder, self._watcher, compiled.captured
+        recorder.enter_process()
         recorder.stop_if_done()
+        loader = ExecutorLoader(compiled.place, list(feed_names), compiled.undecomposed)
+        with recorder.status.own_work():
+            program = watcher.known_program(captured) or watcher.add_program(captured, loader, compiled.given)
+        with watcher.drawing(program):
+            result = self._watch(
+                compiled, program, running, lambda chosen: original(chosen, feed_names, *args, **kwargs)
+            )
+        if compiled.ends_step or not recorder.has_optimizer:
+            with recorder.status.own_work(), ir.eager_mode():
+                recorder.end_step()
+        return result
+
+    def _watch(self, compiled: _ExecutorProgram, program: WatchedProgram, running: Any, run: Any) -> Any:
+        recorder, watcher, captured, scope = self._recorder, self._watcher, compiled.captured, running._scope
         read, labels = functools.partial(_read_parameter, scope), list(captured.ops["inputs"])
         with recorder.status.own_work(), ir.eager_mode():
-            if compiled.watched is None:
-                loader = ExecutorLoader(compiled.place, list(feed_names), compiled.undecomposed)
-                compiled.watched = self._watcher.program(captured, loader)
-            compares = self._watcher.will_compare(captured)
-            call = self._watcher.begin(
-                compiled.watched, tensors_in(scope, labels) if compares else None, False
-            )
+            call = watcher.begin(program, tensors_in(scope, labels) if compiled.watches else None, False)
             writer = recorder.begin(captured, read)
-            if writer is not None and call is not None and call.chosen:
-                writer.note(watched=True)
+            if writer is not None:
+                writer.note(watched=watcher.is_accounted_for(captured, call))
             if recorder.tapping:
-                chosen, gradient_taps = running, compiled.gradient_taps
+                chosen, taps = running, compiled.result_taps
             else:
-                watched = (call is not None and call.chosen) or recorder.settings.cure is not None
-                chosen, gradient_taps = compiled.with_gradient_taps if watched else compiled.plain
-        with recorder.status.doing("running the Executor program"):
-            result = original(chosen, feed_names, *args, **kwargs)
+                chosen, taps = (
+                    compiled.with_gradient_taps if call is not None and call.chosen else compiled.plain
+                )
+        with watcher.running(call, "running the Executor program"):
+            result = run(chosen)
         with recorder.status.own_work(), ir.eager_mode():
             recorder.forward_done(OpenCall(captured, scope, writer, chosen is running), read)
-            gradients = gradient_taps.read(scope) if gradient_taps else {}
+            others = taps.read(scope) if taps else {}
             if call is not None:
                 call.writer = writer
-                call.inputs |= (
-                    tensors_in(scope, [label for label in labels if label.startswith("param:")]) or {}
-                )
-                self._watcher.forward_done(call, labelled_outputs(result), gradients, {})
-            if compiled.ends_step or not recorder.has_optimizer:
-                recorder.end_step()
+                call.inputs |= tensors_in(scope, [label for label in labels if label.startswith(PARAM)]) or {}
+                watcher.forward_done(call, labelled_outputs(result), others, {})
         return result

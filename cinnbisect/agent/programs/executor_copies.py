@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ OPTIMIZER = re.compile(
 )
 
 
-def tap_gradients(program: Any, place: Any) -> Taps[str]:
-    """Copy what the optimizer reads. A new weight would hide a wrong gradient, which moves it so little."""
+def gradient_points(program: Any) -> dict[str, Point]:
+    """Find what the optimizer reads. A new weight would hide a wrong gradient, which moves it so little."""
     block, points = program.global_block(), {}
     ops = list(block.ops)
     for before, op in zip(ops, ops[1:]):
@@ -29,7 +30,7 @@ def tap_gradients(program: Any, place: Any) -> Taps[str]:
                 points[f"grad:param:{operands['param'].name}"] = Point(
                     operands["grad"], before, block, "forward"
                 )
-    return Taps(program, points, place)
+    return points
 
 
 def new_executor(program: Any, place: Any, scope: Any) -> Any:
@@ -61,21 +62,25 @@ class ExecutorLoader:
         self._place, self._feed_names, self._undecomposed = place, feed_names, undecomposed
 
     def load(self, halves: Halves) -> Variant:
-        taps = tap_gradients(halves["forward"], self._place)
-        return Variant((halves["forward"], ir.core.Scope(), []), {"forward": taps})
+        program = halves["forward"]
+        taps = Taps(program, gradient_points(program), self._place)
+        return Variant((program, ir.core.Scope(), []), halves, [("forward", taps)])
 
     def load_undecomposed(self) -> Variant:
-        return self.load({"forward": self._undecomposed})
+        return self.load({"forward": self._undecomposed.clone()})
 
     def freed_after_forward(self) -> list[str]:
         return []
 
-    def execute(self, variant: Variant, inputs: Tensors, with_gradients: bool) -> Execution:
+    def execute(
+        self, variant: Variant, inputs: Tensors, with_gradients: bool, prepare: Callable[[Any], None]
+    ) -> Execution:
         program, scope, made = variant.handle
+        prepare(scope)
         for label, tensor in inputs.items():
             scope.var(label.partition(":")[2]).get_tensor()._share_data_with(tensor.get_tensor())
         if not made:  # an executor looks its parameters up as it is made
             made.append(new_executor(program, self._place, scope))
         outputs = labelled_outputs(made[0].run(self._feed_names, True))
         parameters = tensors_in(scope, [label for label in inputs if label.startswith("param:")])
-        return Execution(outputs, inputs | (parameters or {}), scope, lambda _: {})
+        return Execution(outputs, inputs | (parameters or {}), lambda _: {})

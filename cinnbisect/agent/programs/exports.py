@@ -19,8 +19,8 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction, ProgramTr
 from ..common.error_text import error_line
 from ..common.op_kinds import why_unsafe
 from ..common.predictor_config import PARAMETERS, PROGRAM, Facts
+from ..pir import generators
 from ..pir.patching import wrap
-from ..watch.execution import generator_states, generators_at
 from .predictors import Arrays, KeptModel, Predictors, users_line
 
 # For the sizes that an export leaves open, but for the batch. An image must survive being halved five times,
@@ -124,7 +124,7 @@ def _without_a_trace(layer: Any) -> Iterator[None]:
     """Run eagerly, for inference and with the worker's seed. Then put back what the call changed."""
     translator, parts = ProgramTranslator(), _layers_in(layer)
     enabled, attributes = translator.enable_to_static, [dict(vars(part)) for part in parts]
-    with paddle.no_grad(), generators_at(generator_states()):
+    with paddle.no_grad(), generators.at(generators.states()):
         buffers = [
             (part._buffers, name, tensor, tensor.clone())
             for part in parts
@@ -135,7 +135,7 @@ def _without_a_trace(layer: Any) -> Iterator[None]:
             translator.enable_to_static = False
             for part in parts:
                 part.training = False
-            for generator, _ in generator_states():
+            for generator, _ in generators.states():
                 generator.manual_seed(0)
             yield
         finally:

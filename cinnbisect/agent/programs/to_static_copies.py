@@ -14,7 +14,6 @@ from paddle.jit.dy2static import utils
 
 from ..pir import ir
 from ..pir.graph import Point
-from ..pir.taps import Taps
 from ..watch.execution import Execution, Halves, Results, Tensors, Variant, read_all
 
 Names = dict[str, list[str]]  # Paddle's names for the inputs, parameters and outputs, and their gradients
@@ -26,6 +25,7 @@ _serial = itertools.count(1)
 class Returned:
     """What the hooks saw of one call of a layer."""
 
+    prepare: Callable[[Any], None] = lambda scope: None  # gets the scope before the program runs in it
     scope: Any = None
     outputs: list[Any] | None = None  # as the program gave them, before Paddle nested them again
 
@@ -40,8 +40,8 @@ def labelled_outputs(outputs: list[Any] | None) -> Tensors:
     return {f"output:{i}": found for i, found in tensors if isinstance(found, ir.core.eager.Tensor)}
 
 
-def tap_gradients(backward: Any, names: Names) -> Taps[str]:
-    """Copy the gradients that enter and leave a backward program. Paddle hands the script only their sums."""
+def gradient_points(backward: Any, names: Names) -> dict[str, Point]:
+    """Find the gradients that enter and leave a backward program. Paddle hands the script only their sums."""
     block, points = backward.global_block(), {}
     kwargs = block.kwargs()
     for number, name in enumerate(names["bo_g"]):
@@ -53,8 +53,7 @@ def tap_gradients(backward: Any, names: Names) -> Taps[str]:
     for label, name in zip(input_labels(names), names["bx_g"] + names["bp_g"]):
         if name in leaving:
             points[f"grad:{label}"] = Point(leaving[name], last[0], block, "backward")
-    dense = {label: point for label, point in points.items() if ir.is_dense(point.value)}
-    return Taps(backward, dense, ir.current_place())
+    return {label: point for label, point in points.items() if ir.is_dense(point.value)}
 
 
 def copy_of_runnable(runnable: Any, halves: Halves) -> Any:
@@ -83,7 +82,7 @@ class LayerLoader:
         self._gradient_types = [_gradient_type(value) for value in template.param_grad_values]
 
     def load(self, halves: Halves) -> Variant:
-        return Variant(copy_of_runnable(self._template, halves))
+        return Variant(copy_of_runnable(self._template, halves), halves)
 
     def load_undecomposed(self) -> Variant:
         layer = copy.copy(self._layer)
@@ -92,13 +91,18 @@ class LayerLoader:
         with ir.without_decomposition():
             runnable = layer._create_program(is_infer_mode=not layer.training)
         runnable.cinnbisect_serial = next(_serial)
-        return Variant(runnable)
+        halves = {"forward": runnable.forward_program, "backward": runnable.backward_program}
+        return Variant(
+            runnable, {half: program for half, program in halves.items() if program.global_block().ops}
+        )
 
     def freed_after_forward(self) -> list[str]:
         return list(self._template.program_name_attr["no_need_buffers"])
 
-    def execute(self, variant: Variant, inputs: Tensors, with_gradients: bool) -> Execution:
-        layer, returned = self._layer, Returned()
+    def execute(
+        self, variant: Variant, inputs: Tensors, with_gradients: bool, prepare: Callable[[Any], None]
+    ) -> Execution:
+        layer, returned = self._layer, Returned(prepare)
         given = [inputs[label] for label in self._labels if label.startswith("input:")]
         layer._params = [inputs[label] for label in self._labels[len(given) :]]
         for parameter, kind in zip(layer._params, self._gradient_types):
@@ -112,7 +116,7 @@ class LayerLoader:
             outputs = labelled_outputs(returned.outputs)
         finally:
             layer._params, returned.outputs = [], None
-        return Execution(outputs, inputs, returned.scope, functools.partial(_backward, outputs, inputs))
+        return Execution(outputs, inputs, functools.partial(_backward, outputs, inputs))
 
 
 def _backward(outputs: Tensors, inputs: Tensors, incoming: Results) -> Results:

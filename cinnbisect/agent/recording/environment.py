@@ -24,7 +24,13 @@ def describe() -> dict[str, Any]:
     flags = {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
     flags.update({name: str(known[name]) for name in known.keys() if name not in _SCRATCH_FLAGS})  # noqa: SIM118
     version = paddle.__version__ if paddle.__version__ != "0.0.0" else f"develop {paddle.version.commit[:8]}"
-    return {"paddle": version, "device": paddle.get_device(), "python": sys.executable, "flags": flags}
+    return {
+        "paddle": version,
+        "commit": paddle.version.commit,
+        "device": paddle.get_device(),
+        "python": sys.executable,
+        "flags": flags,
+    }
 
 
 def for_replay() -> dict[str, str]:

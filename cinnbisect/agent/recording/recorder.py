@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import multiprocessing
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ from ..common.status import Status
 from ..common.store import TensorStore
 from ..pir import ir
 from . import environment
+from .allowance import Allowance
 from .captured import Captured
 from .writer import CallWriter, HeldCall, ProcessWriter
 
@@ -48,8 +50,9 @@ class OpenCall:
 
 
 class CallWatcher(Protocol):
-    def goes_on(self, step: int) -> bool:
-        """Say whether the script should run a step that comes after the last recorded one."""
+    @property
+    def has_symptom(self) -> bool:
+        """Say whether the answer is known, so that the script need not go on."""
 
     def save(self) -> None: ...
 
@@ -59,22 +62,46 @@ class CallWatcher(Protocol):
 class Recorder:
     def __init__(self, settings: Settings, status: Status) -> None:
         self.settings, self.status = settings, status
-        self.step = 0
-        self.turn = 0  # counts the compiled calls of this step
         self.has_optimizer = False
-        self.watcher: CallWatcher | None = None
+        self.watchers: list[CallWatcher] = []
+        self.on_fork: list[Callable[[], None]] = []  # each forgets what the parent process saw
+        self.before_ending: list[Callable[[], None]] = []  # once all is saved
         beside_eager = settings.eager or settings.base == "eager"
         self.calls_per_step = CALLS_PER_STEP_BESIDE_EAGER if beside_eager else CALLS_PER_STEP
         self.is_apart = False
         self.in_function = False  # a `to_static` function is running
+        self.backward_error: BaseException | None = (
+            None  # while the calls of a failed backward pass are seen to
+        )
+        self._asked = [list(steps) for steps in settings.steps]
+        self._too_large: dict[Captured, bool] = {}
+        self._runs_to_its_end = False
+        self._start()
+
+    def _start(self) -> None:
+        self.step = 0
+        self.turn = 0  # counts the compiled calls of this step
         self.counts: Counter[str] = Counter()  # see `cinnbisect.formats.run_files.ProcessFile`
-        self._notices = list(status.notices)
+        self.allowance = Allowance(self.settings)
+        self.is_child = False  # whoever started it may end it without a word, so it saves after each call
+        self._notices = list(self.status.notices)
         self._writer: ProcessWriter | None = None
         self._programs: dict[Captured, int] = {}
-        self._too_large: dict[Captured, bool] = {}
         self._calls_this_step: Counter[Captured] = Counter()
         self._awaiting_backward: list[OpenCall] = []
-        self._last_update = 0.0
+        self._last_update, self._is_closed = 0.0, False
+
+    def enter_process(self) -> None:
+        """A forked process becomes one of the run's when it first reaches compiled code."""
+        if os.getpid() != self.status.pid:
+            self._runs_to_its_end |= self.has_joined  # its parent is the one to be stopped
+            self.status.start()
+            self.settings.steps = [list(steps) for steps in self._asked]
+            self._start()
+            self.is_child = True
+            for forget in self.on_fork:
+                forget()
+        self.status.reach_compiler()
 
     @property
     def writer(self) -> ProcessWriter:
@@ -84,14 +111,12 @@ class Recorder:
             rank = current_rank()  # `distributed.spawn` sets it after Paddle is imported
             sibling = Path(settings.sibling, "tensors") if settings.sibling else None
             share = settings.budget / ranks_on_this_machine()
-            self._writer = ProcessWriter(
-                run, rank or 0, TensorStore(run / "tensors", share, sibling), settings.keep
-            )
+            self._writer = ProcessWriter(run, rank or 0, TensorStore(run / "tensors", share, sibling))
             self._writer.facts.update(environment.describe(), counts=self.counts, notices=self._notices)
             self._writer.save_facts()
-            self.status.update(
-                directory=self._writer.directory.name, rank=rank, environment=environment.for_replay()
-            )
+            self.is_child |= multiprocessing.current_process().daemon  # a pool's worker
+            name, variables = self._writer.directory.name, environment.for_replay()
+            self.status.update(directory=name, rank=rank, environment=variables, is_child=self.is_child)
         return self._writer
 
     @property
@@ -110,15 +135,31 @@ class Recorder:
     def tapping(self) -> bool:
         return any(self.settings.records(self.step + ahead) for ahead in range(WARM_UP_STEPS + 1))
 
+    def is_sampled(self, step: int) -> bool:
+        """Say whether a step is only on the way to one that was asked for."""
+        return step < self.settings.last_step and not self.settings.records(step)
+
+    def record_next_steps(self) -> None:
+        self.settings.steps.append([self.step + 1, self.step + 2 + WARM_UP_STEPS])
+        self.status.update(done=False)
+
+    def begin_test(self) -> None:
+        """Each unit test is a script of its own, with its own first steps and its own faults."""
+        if not self.settings.bounded and os.getpid() == self.status.pid:
+            if self.turn:
+                self.end_step()
+            self.has_optimizer, self._runs_to_its_end = False, True
+            self.settings.steps += [[self.step + first, self.step + last] for first, last in self._asked]
+
     @contextlib.contextmanager
     def apart(self, activity: str) -> Iterator[None]:
         """Within this block, backward passes are the agent's own and not the script's."""
-        self.is_apart = True
+        was_apart, self.is_apart, doing = self.is_apart, True, self.status.doing(activity)
         try:
-            with ir.counting_kernels(False), ir.rounding_to_nearest(), self.status.doing(activity):
+            with ir.counting_kernels(False), ir.rounding_to_nearest(), self.allowance.running(), doing:
                 yield
         finally:
-            self.is_apart = False
+            self.is_apart = was_apart
 
     def notice(self, text: str) -> None:
         if text not in self._notices:
@@ -134,7 +175,7 @@ class Recorder:
     def is_too_large(self, captured: Captured, open_size: int) -> bool:
         """Say whether a program's tensors are too many to keep. ``open_size`` stands for a size of -1."""
         if captured not in self._too_large:
-            steps = sum(last - first + 1 for first, last in self.settings.steps)
+            steps = sum(last - first + 1 for first, last in self._asked)
             self._too_large[captured] = steps * _bytes_of(captured.ops, open_size) > self.settings.whole_bytes
         return self._too_large[captured]
 
@@ -146,7 +187,7 @@ class Recorder:
 
         Ranks may hold programs of different sizes, and must stop together, so they all go on.
         """
-        if current_rank() is None:
+        if current_rank() is None and not self._runs_to_its_end:
             self.counts["ended_early"] = 1
             self.stop()
 
@@ -224,33 +265,45 @@ class Recorder:
             call.writer.add_and_save(copies)
         return copies
 
+    def backward_failed(self, error: BaseException) -> None:
+        self.backward_error = error
+        with self.status.keeping_activity():
+            self.collect(everything=True)
+        self.backward_error = None
+
     def end_step(self) -> None:
         self.collect()
         was_recorded = self.recording
         self.step, self.turn = self.step + 1, 0
         self.status.step = self.step
         self._calls_this_step.clear()
-        if was_recorded and self._writer is not None:
-            self._writer.save_facts()
-        if (
-            was_recorded
-            or self.step == self.settings.last_step + 2
-            or time.monotonic() - self._last_update > 0.5
-        ):
+        self.allowance.end_step(counts=self.step > self.settings.last_step + 1)
+        is_first_late = self.step == self.settings.last_step + 2
+        if was_recorded or is_first_late or time.monotonic() - self._last_update > 0.5:
             self._last_update = time.monotonic()
-            if self.watcher is not None:
-                self.watcher.save()
+            self.save()
             # Without an optimizer, the last step's backward call may be yet to come.
             done = self.step > self.settings.last_step + (not self.has_optimizer)
-            self.status.update(step=self.step, done=done, watching=self._is_watching_on())
+            watching = self.step > self.settings.last_step and self._goes_on()
+            self.status.update(step=self.step, done=done, watching=watching, watch_used=self.allowance.used)
 
-    def _is_watching_on(self) -> bool:
-        late = self.step > self.settings.last_step
-        return late and self.watcher is not None and self.watcher.goes_on(self.step)
+    def save(self) -> None:
+        for watcher in self.watchers:
+            watcher.save()
+        if self._writer is not None:
+            self._writer.save_facts()
+
+    def _goes_on(self) -> bool:
+        """Say whether to run a step that comes after the last recorded one."""
+        if self._runs_to_its_end:
+            return True
+        watches = bool(self.settings.watch) or self.settings.eager_watch
+        return watches and not any(w.has_symptom for w in self.watchers) and self.allowance.admits(self.step)
 
     def stop_if_done(self) -> None:
+        """This is asked only where a step starts, so the script is never stopped as it saves or cleans up."""
         late = self.step > self.settings.last_step
-        if late and os.getpid() == self.status.pid and not self._is_watching_on():
+        if late and not self.turn and os.getpid() == self.status.pid and not self._goes_on():
             self.stop()
 
     def stop(self) -> NoReturn:
@@ -267,20 +320,21 @@ class Recorder:
         self.status.update(done=True, waiting=True, watching=False)
         while os.path.isdir(self.settings.status):
             time.sleep(0.1)
-        os._exit(0)
+        self.status.quit()
 
     def close(self) -> None:
-        with self.status.own_work():
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with self.status.own_work(), self.status.keeping_activity(), ir.eager_mode():
+            self.status.update(following=True)  # or the runner would not wait for the last checks
             self.collect(everything=True)
-            if self.watcher is not None and self.status.has_failed:
-                self.watcher.save()
-            elif self.watcher is not None:
-                self.status.update(watching=True)  # or the runner would not wait for the last checks
-                self.watcher.close()
-                self.status.update(watching=False)
-            if self._writer is not None:
-                self._writer.save_facts()
-            self.status.update(step=self.step, counts=self.counts)
+            for watcher in self.watchers:
+                watcher.close()
+            self.save()
+            self.status.update(step=self.step, counts=self.counts, watching=False, following=False)
+            for action in self.before_ending:
+                action()
 
 
 def _bytes_of(graph: dict[str, Any], open_size: int) -> float:

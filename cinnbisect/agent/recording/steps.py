@@ -11,29 +11,8 @@ from paddle.jit.dy2static import program_translator
 
 from ..common.frames import AGENT
 from ..pir import ir
-from ..pir.patching import wrap
+from ..pir.patching import untraced, wrap
 from .recorder import Recorder
-
-
-def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """SOT translates every frame that starts under a ``to_static`` function, and must not take a hook's."""
-
-    def outside(original: Any, *args: Any, **kwargs: Any) -> Any:
-        callback = ir.core.set_eval_frame(None)
-
-        def inside(*args: Any, **kwargs: Any) -> Any:
-            ir.core.set_eval_frame(callback)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                ir.core.set_eval_frame(None)
-
-        try:
-            return hook(original if callback is None else inside, *args, **kwargs)
-        finally:
-            ir.core.set_eval_frame(callback)
-
-    return outside
 
 
 class Steps:
@@ -48,10 +27,10 @@ class Steps:
         for kind in (base, *base.__subclasses__()):  # AdamW never calls its parent's
             if "__init__" in vars(kind):
                 wrap(kind, "__init__", self._new_optimizer)
-        wrap(program_translator.StaticFunction, "__call__", _untraced(self._call_function))
+        wrap(program_translator.StaticFunction, "__call__", untraced(self._call_function))
         # Gradients leave memory here, before the optimizer allocates its own state.
         for name in ("run_backward", "run_partial_grad"):
-            wrap(ir.core.eager, name, _untraced(self._run_backward))
+            wrap(ir.core.eager, name, untraced(self._run_backward))
 
     @contextlib.contextmanager
     def _outermost(self, kind: str) -> Iterator[None]:
@@ -74,11 +53,11 @@ class Steps:
         if type(optimizer) not in self._watched:
             self._watched.add(type(optimizer))
             for name in ("step", "minimize", "_apply_optimize"):  # Fleet's sharding calls only the last
-                wrap(type(optimizer), name, _untraced(self._step))
+                wrap(type(optimizer), name, untraced(self._step))
         original(optimizer, *args, **kwargs)
 
     def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if "optimizer" in self._inside or not paddle.in_dynamic_mode():
+        if "optimizer" in self._inside or self._recorder.is_apart or not paddle.in_dynamic_mode():
             return original(*args, **kwargs)
         with self._outermost("optimizer"):
             result = original(*args, **kwargs)
@@ -89,20 +68,26 @@ class Steps:
     def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._recorder.is_apart:
             return original(*args, **kwargs)
-        with self._recorder.status.doing("running the backward pass"):
-            result = original(*args, **kwargs)
-        with self._recorder.status.own_work():
-            self._recorder.collect()
+        recorder = self._recorder
+        try:
+            with recorder.allowance.running(), recorder.status.doing("running the backward pass"):
+                result = original(*args, **kwargs)
+        except Exception as error:
+            with recorder.status.own_work():
+                recorder.backward_failed(error)
+            raise
+        with recorder.status.own_work():
+            recorder.collect()
         return result
 
     def _call_function(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if "function" in self._inside or not paddle.in_dynamic_mode():
-            return original(*args, **kwargs)
         recorder = self._recorder
-        recorder.status.reach_compiler()
+        if "function" in self._inside or recorder.is_apart or not paddle.in_dynamic_mode():
+            return original(*args, **kwargs)
+        recorder.enter_process()
         self._before_function()
         recorder.counts["function_calls"] += 1
-        with self._outermost("function"), self._counting_eager_kernels():
+        with self._outermost("function"), recorder.allowance.running(), self._counting_eager_kernels():
             result = original(*args, **kwargs)
         if not recorder.has_optimizer:
             with recorder.status.own_work():

@@ -23,8 +23,8 @@ _THREADED_BYTES = 32 << 20
 
 
 class ProcessWriter:
-    def __init__(self, run: Path, rank: int, store: TensorStore, keep: list[str] | None = None) -> None:
-        self._store, self._keep = store, None if keep is None else set(keep)
+    def __init__(self, run: Path, rank: int, store: TensorStore) -> None:
+        self.store = store
         self.directory = _claim(run / "processes", rank)
         self.facts: Json = {}  # the rest of process.json
         self._programs = self._calls = 0
@@ -58,14 +58,6 @@ class ProcessWriter:
             self, self._calls, {"program": program, "step": step, "tensors": {}}
         )
 
-    def put(self, call: int, value: int, array: NDArray[Any], dtype: str, is_suspect: bool) -> Json:
-        """A suspect may use the part of the budget that is otherwise held back for summaries."""
-        wanted = self.is_asked_for(call, value) if self._keep is not None else is_suspect or None
-        return self._store.put(array, dtype, wanted)
-
-    def is_asked_for(self, call: int, value: int) -> bool:
-        return f"{self.directory.name}/{call}/{value}" in (self._keep or ())
-
     def save_call(self, number: int, call: Json) -> None:
         write_sealed(self.directory / f"call-{number}.json", call)
         if number >= self._calls:
@@ -84,9 +76,14 @@ class CallWriter:
         self._call.update(fields)
 
     def add(self, value: int, array: NDArray[Any], dtype: str) -> None:
-        self._call["tensors"][str(value)] = self._process.put(
-            self.number, value, array, dtype, self.keeps_suspects
-        )
+        self._call["tensors"][str(value)] = self._process.store.put(array, dtype, self.keeps_suspects)
+
+    def add_suspects(self, copies: dict[int, tuple[NDArray[Any], str]], room: float) -> None:
+        """Store tensors that did not fit at first, in the ``room`` that the command has found for them."""
+        self._process.store.set_room(room)
+        for value, (array, dtype) in copies.items():
+            self._call["tensors"][str(value)] = self._process.store.put(array, dtype, wanted=True)
+        self.save()
 
     def add_all(
         self, tensors: Iterable[tuple[int, NDArray[Any], str]], unless_like: dict[int, int] | None = None
@@ -150,9 +147,7 @@ class HeldCall(CallWriter):
         self._call["compared"][value] = entry
 
     def keep(self, values: Iterable[int]) -> None:
-        """Store some values, and those that a second recording was asked to fetch."""
-        asked = (value for value in self.held if self._process.is_asked_for(self.number, value))
-        new = (value for value in dict.fromkeys([*asked, *values]) if str(value) not in self._call["tensors"])
+        new = (value for value in dict.fromkeys(values) if str(value) not in self._call["tensors"])
         for value in [value for value in new if value in self.held]:
             self.add(value, *self.held[value])
         self.save()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.labels import STATE
 from ..pir import ir
 from ..recording.writer import CallWriter
 from .execution import Results, Snapshot, Tensors, checksum, read_all
@@ -21,6 +22,7 @@ class WatchedCall:
     snapshot: Snapshot
     comparable: bool
     chosen: bool  # otherwise it is checked only if its results jump
+    is_due: bool  # the ledger must account for it
     writer: CallWriter | None = None  # if it is recorded
     checksums: dict[str, int] = field(default_factory=dict)  # of the tensors that the snapshot shares
     earlier: dict[str, tuple[Any, ir.Copy]] = field(default_factory=dict)  # the last call's outputs
@@ -33,7 +35,7 @@ class WatchedCall:
     def read(self) -> Results:
         """Return the outputs, and what the call has left in its inputs."""
         own = {label: tensor for label, tensor in self.inputs.items() if label not in self.snapshot.shared}
-        return read_all(self.outputs) | read_all(own, "state:")
+        return read_all(self.outputs) | read_all(own, STATE)
 
     def written_parameters(self) -> list[str]:
         return [label for label, known in self.checksums.items() if checksum(self.inputs[label]) != known]

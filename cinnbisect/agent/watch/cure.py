@@ -1,88 +1,68 @@
-"""Put the ops of some kernels back in their place, and see whether a call's symptom goes.
+"""Put the ops of some kernels back in their place, and see whether a call then comes out right.
 
-The command has worked out which ops each kernel stands for. The script is run again up to the failing
-call, because only there does the compiled program exist.
+The command has worked out which ops each kernel stands for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 
+from ..common.minimize import smallest_cure
+from ..common.watch import CureRequest, CureTrial, CureTrials, Replacement
 from ..pir import ir
-from ..pir.graph import Json
-from .execution import CannotRun, Snapshot, Variant
+from .execution import CannotRun, Variant
 from .program import EditableCopy, WatchedProgram
 
-MAX_TRIALS = 64  # one kernel among a thousand takes eleven
-
-Symptomatic = Callable[[Variant], bool]
+MAX_TRIALS = 48  # one kernel among a thousand takes eleven
 
 
-def search(program: WatchedProgram, snapshot: Snapshot, request: Json, shows_symptom: Symptomatic) -> Json:
-    """Answer a ``cinnbisect.model.watch.CureRequest`` with the fields of ``CureTrials``."""
-    replacements = {entry["kernels"][-1]: entry for entry in request["replacements"]}
-    impossible = _apply(program, program.editable(), list(replacements.values()))
-    trials: dict[tuple[int, ...], bool] = {}
+def search(program: WatchedProgram, plan: CureRequest, is_right: Callable[[Variant], bool]) -> CureTrials:
+    replacements = {entry.kernels[-1]: entry for entry in plan.replacements}
+    impossible = _apply(program, program.editable(), plan.replacements)
+    # A finding's kernels are replaced together, so each finding is one item of the search.
+    suspects = [tuple(kernels) for kernels in plan.suspects if set(kernels).isdisjoint(impossible)]
+    taken = {*impossible, *(kernel for kernels in suspects for kernel in kernels)}
+    items = [*dict.fromkeys(suspects), *((kernel,) for kernel in replacements if kernel not in taken)]
 
-    def cures(kernels: list[int]) -> bool:
-        chosen = tuple(sorted(kernels))
-        if chosen not in trials and len(trials) < MAX_TRIALS:
-            copy = program.editable()
-            _apply(program, copy, [replacements[kernel] for kernel in chosen])
-            try:
-                trials[chosen] = not shows_symptom(program.load(copy.halves))
-            except CannotRun:
-                return False
-        return trials.get(chosen, False)
+    def cures(chosen: tuple[tuple[int, ...], ...]) -> bool:
+        copy = program.editable()
+        _apply(program, copy, [replacements[kernel] for kernel in _kernels(chosen)])
+        try:
+            return is_right(program.load(copy.halves))
+        except CannotRun:
+            return False
 
-    possible = [kernel for kernel in replacements if kernel not in impossible]
-    if cures([]):  # a fresh copy of the program is right, so no replacement could prove anything
-        return {"repeats": False}
-    suspects = [kernels for kernels in request["suspects"] if set(kernels) <= set(possible)]
-    together = sorted({kernel for kernels in suspects for kernel in kernels})
-    found = [kernels for kernels in suspects if cures(kernels)][:1] or filter(cures, [together, possible])
-    enough = next(iter(found), None)
-    minimal = enough if enough is None or enough in suspects else _minimal(enough, cures)
-    if len(trials) >= MAX_TRIALS:  # the search then took untried sets for ones that do not cure
-        minimal = None
-    listed = [{"kernels": list(kernels), "cures": cured} for kernels, cured in trials.items() if kernels]
-    return {"repeats": True, "trials": listed, "minimal": minimal}
+    found = smallest_cure(items, cures, [*([item] for item in suspects), suspects], MAX_TRIALS)
+    trials = [CureTrial(_kernels(chosen), cured) for chosen, cured in found.trials.items()]
+    return CureTrials(True, trials, _kernels(found.items) if found.items and found.complete else None)
 
 
-def _minimal(kernels: list[int], cures: Callable[[list[int]], bool]) -> list[int]:
-    """Shrink a set that cures. The shortest prefix that cures ends in a kernel that is needed."""
-    needed: list[int] = []
-    while kernels and not cures(needed):
-        too_few, enough = 0, len(kernels)
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if cures(needed + kernels[:middle]) else (middle, enough)
-        needed, kernels = [*needed, kernels[enough - 1]], kernels[: enough - 1]
-    return sorted(needed)
+def _kernels(items: Iterable[tuple[int, ...]]) -> list[int]:
+    return sorted({kernel for item in items for kernel in item})
 
 
-def _apply(program: WatchedProgram, copy: EditableCopy, replacements: list[Json]) -> list[int]:
+def _apply(program: WatchedProgram, copy: EditableCopy, replacements: list[Replacement]) -> list[int]:
     """Edit the copy. Return the kernels whose ops cannot be put in."""
     impossible, replaced = [], set()
     for entry in replacements:
         if _replace(program, copy, entry):
-            replaced.update(entry["kernels"])
+            replaced.update(entry.kernels)
         else:
-            impossible.append(entry["kernels"][-1])
+            impossible.append(entry.kernels[-1])
     # A kernel that still ran could still overwrite what is not its own.
     for index in sorted(replaced, reverse=True):
         _remove_if_unused(copy.ops[index])
     return impossible
 
 
-def _replace(program: WatchedProgram, copy: EditableCopy, entry: Json) -> bool:
-    index = entry["kernels"][-1]
+def _replace(program: WatchedProgram, copy: EditableCopy, entry: Replacement) -> bool:
+    index = entry.kernels[-1]
     half = program.graph["nodes"][index]["block"].partition("/")[0]
     values, flat = copy.values[half], program.captured.flat
-    feeds, outputs = entry["feeds"], entry["outputs"]
+    feeds, outputs = entry.feeds, entry.outputs
     ops = flat.ops_between([base for _, base, _ in feeds], [base for _, base, _ in outputs])
     if ops is None or not all(value in values for value, _, _ in (*feeds, *outputs)):
         return False

@@ -14,16 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common import agreement
+from ..common.agreement import numbers
+from ..common.compare import Tolerance, compare_arrays
+from ..common.labels import GRAD, INPUT, OUTPUT, PARAM
 from ..pir.graph import Json
 from ..pir.ir import Copy
 from ..recording.writer import HeldCall
-from .differences import Limits, compare, numbers
 from .execution import Results, Snapshot, read_all
 from .program import Rerun, WatchedProgram
 
 SAMPLE = 32  # elements by which the candidates for a value are chosen
 SAMPLE_TOLERANCE = 0.1  # wider than any default `rtol`; the whole tensors are compared afterwards
 MAX_CANDIDATES = 8
+FEW_STEPS = 2e-6  # as an error in float32, which is rounding without any experiment
 
 
 def pairs_by_structure(ops: Json, kernels: Json) -> dict[int, set[int]]:
@@ -41,13 +44,15 @@ def pairs_by_structure(ops: Json, kernels: Json) -> dict[int, set[int]]:
 class InnerValues:
     """One call's comparisons, made half by half."""
 
-    def __init__(self, held: HeldCall, program: WatchedProgram, snapshot: Snapshot, limits: Limits) -> None:
-        self._held, self._limits = held, limits
+    def __init__(
+        self, held: HeldCall, program: WatchedProgram, snapshot: Snapshot, tolerance: Tolerance
+    ) -> None:
+        self._held, self._tolerance = held, tolerance
         self._ops, self._kernels = program.captured.ops, program.graph
         self._pairs = pairs_by_structure(self._ops, self._kernels)
         self._doubtful: set[int] = set()
         self._unpaired: set[int] = set()
-        self._agreeing: set[tuple[int, int]] = set()
+        self._equal: set[tuple[int, int]] = set()  # but for a few rounding steps
         # Both programs are given these very tensors.
         given = {k: found for k, found in read_all(snapshot.inputs).items() if k in self._kernels["inputs"]}
         held.held.update({self._kernels["inputs"][label]: found for label, found in given.items()})
@@ -67,22 +72,22 @@ class InnerValues:
         for label in [label for label in gradients if self._kernels["outputs"].get(label) in self._held.held]:
             del gradients[label]
         inputs = self._kernels["inputs"].items()
-        self._held.held.move_to_file(but={value for label, value in inputs if label.startswith("param:")})
+        self._held.held.move_to_file(but={value for label, value in inputs if label.startswith(PARAM)})
 
     def gradients(self, expected: Results) -> Results:
-        """Return the call's gradients. The expected one stands in for each that is known to agree."""
+        """Return the call's gradients. To spare memory, the expected one stands in for an equal one."""
         found, held = {}, self._held.held
         for label, value in self._kernels["outputs"].items():
-            if label.startswith("grad:") and value in held:
-                agrees = label in expected and (value, self._ops["outputs"].get(label)) in self._agreeing
-                found[label] = expected[label] if agrees else held[value]
+            if label.startswith(GRAD) and value in held:
+                equal = label in expected and (value, self._ops["outputs"].get(label)) in self._equal
+                found[label] = expected[label] if equal else held[value]
         return found
 
     def keep_suspects(self, last: bool) -> None:
         """After the ``last`` half, the tensors leave memory."""
         self._judge(None)
         ends = (*self._kernels["inputs"].items(), *self._kernels["outputs"].items())
-        self._held.keep([*self._suspects(), *(v for k, v in ends if k.startswith(("input:", "output:")))])
+        self._held.keep([*self._suspects(), *(v for k, v in ends if k.startswith((INPUT, OUTPUT)))])
         if last:
             self._held.held.clear()
 
@@ -95,7 +100,7 @@ class InnerValues:
             entry = self._compare(
                 found, {base: (expected or {})[base] for base in due} or candidates.like(found)
             )
-            self._agreeing.update((value, base) for base in entry["agrees"])
+            self._equal.update((value, base) for base, error in entry["agrees"].items() if error < FEW_STEPS)
             if not entry["agrees"]:
                 (self._doubtful if due or expected is None else self._unpaired).add(value)
             self._held.add_comparison(value, entry if due else entry | {"differs": {}})
@@ -105,11 +110,11 @@ class InnerValues:
         entry: Json = {"dtype": dtype, "shape": list(array.shape), "agrees": {}, "differs": {}}
         entry["rms"] = agreement.rms_of(numbers(found))
         for base_value, other in expected.items():
-            error, difference = compare(other, found, self._limits)
-            if difference is None:
-                entry["agrees"][base_value] = min(error, 1e308)
+            seen = compare_arrays(other, found, self._tolerance)
+            if seen.agrees:
+                entry["agrees"][base_value] = min(seen.error, 1e308)
             else:
-                entry["differs"][base_value] = difference.describe()
+                entry["differs"][base_value] = seen
         return entry
 
     def _suspects(self) -> list[int]:

@@ -1,71 +1,51 @@
-"""What the watch saw, in the terms of ``cinnbisect.model.watch.WatchLog``."""
+"""Keep the ledger of one process."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..pir.graph import Json
-from ..pir.ir import Copy
-from .differences import numbers
+from ..common.agreement import Copy, numbers
+from ..common.watch import CurvePoint, WatchFile
 
 MAX_POINTS = 2000  # of the curve; past this, neighbours are merged
 
 
-class WatchLog:
-    def __init__(self) -> None:
-        self.calls = self.unchanged = self.watched = self.rounded = self.amplified = 0
-        self.sampled_steps: set[int] = set()
-        self.unwatched: Counter[str] = Counter()  # calls, by reason
-        self.undecided = ""
-        self.symptom: Json | None = None
-        self.overwrites: list[Json] = []
-        self._steps: list[list[int]] = []  # the ranges in which every call was watched
-        self._largest = 0.0
-        self._curve: list[Json] = []
-
+@dataclass
+class WatchLog(WatchFile):
     def add_call(self, step: int, sampled: bool) -> None:
         self.watched += 1
         if sampled:
-            self.sampled_steps.add(step)
-        elif self._steps and self._steps[-1][1] >= step - 1:
-            self._steps[-1][1] = step
+            self.sampled_steps += not self.curve or self.curve[-1].step != step
+        elif self.steps and self.steps[-1][1] >= step - 1:
+            self.steps[-1] = self.steps[-1][0], max(step, self.steps[-1][1])
         else:
-            self._steps.append([step, step])
+            self.steps.append((step, step))
+
+    def cover(self, calls: int = 1) -> None:
+        self.covered = (self.covered or 0) + calls
+
+    def skip(self, reason: str, calls: int = 1) -> None:
+        self.unwatched[reason] = self.unwatched.get(reason, 0) + calls
+        if not self.unwatched[reason]:
+            del self.unwatched[reason]
 
     def add_rounding(self, error: float) -> None:
-        self._largest = max(self._largest, min(error, 1e308))
+        self.largest_rounding = max(self.largest_rounding, min(error, 1e308))
 
     def add_point(self, step: int, error: float, outputs: tuple[Copy, Copy] | None) -> None:
         """Keep each step's largest error, and the mean of the first output as expected and as it came."""
-        if not self._curve or self._curve[-1]["step"] != step:
-            if len(self._curve) == MAX_POINTS:
-                pairs = zip(self._curve[::2], self._curve[1::2])
-                self._curve = [max(pair, key=lambda point: point["error"]) for pair in pairs]
-            self._curve.append({"step": step, "error": -1.0})
-        point = self._curve[-1]
-        if outputs is not None and (error >= point["error"] or "expected" not in point):
-            point["expected"], point["actual"] = map(_mean, outputs)
-        point["error"] = max(point["error"], min(error, 1e308))
-
-    def as_json(self) -> Json:
-        return {
-            "calls": self.calls,
-            "unchanged": self.unchanged,
-            "watched": self.watched,
-            "rounded": self.rounded,
-            "amplified": self.amplified,
-            "largest_rounding": self._largest,
-            "steps": self._steps,
-            "sampled_steps": len(self.sampled_steps),
-            "unwatched": self.unwatched,
-            "undecided": self.undecided,
-            "curve": self._curve,
-            "symptom": self.symptom,
-            "overwrites": self.overwrites,
-        }
+        if not self.curve or self.curve[-1].step != step:
+            if len(self.curve) == MAX_POINTS:
+                pairs = zip(self.curve[::2], self.curve[1::2])
+                self.curve = [max(pair, key=lambda point: point.error) for pair in pairs]
+            self.curve.append(CurvePoint(step, 0.0))
+        point = self.curve[-1]
+        if outputs is not None and (error >= point.error or point.expected is None):
+            point.expected, point.actual = map(_mean, outputs)
+        point.error = max(point.error, min(error, 1e308))
 
 
 def _mean(copy: Copy) -> float | None:

@@ -16,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from ..common.compare import Comparison, Tolerance, compare_arrays, identical
+from ..common.labels import OUTPUT, SAVED
+from ..common.watch import Overwrite
 from ..pir import ir
 from ..pir.graph import Json, Point
 from ..pir.taps import Taps
-from .differences import compare, identical
 from .execution import Snapshot
 from .program import EditableCopy, WatchedProgram
 
@@ -35,11 +37,10 @@ class _Span:
     value: int
     good: int  # -1 stands for the start of the program
     bad: int
-    change: Json | None = None
+    change: Comparison | None = None
 
 
-def find_overwrites(program: WatchedProgram, snapshot: Snapshot) -> list[Json]:
-    """Return the fields of ``cinnbisect.model.watch.Overwrite``, but for the program."""
+def find_overwrites(program: WatchedProgram, snapshot: Snapshot, step: int) -> list[Overwrite]:
     copy = program.editable()
     halves = list(copy.halves)[: 1 if snapshot.gradients is None else 2]
     spans = [span for half in halves for span in _lifetimes(program, copy, half)]
@@ -50,13 +51,13 @@ def find_overwrites(program: WatchedProgram, snapshot: Snapshot) -> list[Json]:
     for span in spans:
         writer = copy.builder.positions.get(copy.halves[span.half].global_block().ops[span.bad].id())
         if writer is not None and not _is_meant(program.graph["nodes"][writer], program):
-            found.append({"writer": writer, "value": span.value, "change": span.change})
-    return found or _overwritten_outputs(program, snapshot)
+            found.append(Overwrite(program.captured.key, step, writer, span.value, span.change))
+    return found or _overwritten_outputs(program, snapshot, step)
 
 
-def _overwritten_outputs(program: WatchedProgram, snapshot: Snapshot) -> list[Json]:
+def _overwritten_outputs(program: WatchedProgram, snapshot: Snapshot, step: int) -> list[Overwrite]:
     graph, copy = program.graph, program.editable()
-    outputs = {label: value for label, value in graph["outputs"].items() if label.startswith("output:")}
+    outputs = {label: value for label, value in graph["outputs"].items() if label.startswith(OUTPUT)}
     dtypes = {graph["values"][value][0] for value in outputs.values()}
     points = {
         value: point
@@ -64,16 +65,19 @@ def _overwritten_outputs(program: WatchedProgram, snapshot: Snapshot) -> list[Js
         if point.half == "forward" and graph["values"][value][0] in dtypes and not point.value.use_empty()
     }
     taps = Taps(copy.halves["forward"], points, ir.current_place())
-    variant = program.load(copy.halves)
-    variant.taps = {"forward": taps}
-    rerun, found = program.rerun(variant, snapshot), []
+    rerun, found = program.rerun(program.load(copy.halves, {"forward": taps}), snapshot), []
     for label, value in outputs.items():
         written, returned = rerun.tapped.get(value), rerun.results.get(label)
-        if written and returned and (difference := compare(written, returned, (0.0, 0.0))[1]):
+        if written and returned and (change := _change(written, returned)):
             writer = _writer_of(returned, graph, rerun.tapped, after=value)
             if writer is not None and not _is_meant(graph["nodes"][writer], program):
-                found.append({"writer": writer, "value": value, "change": difference.describe()})
+                found.append(Overwrite(program.captured.key, step, writer, value, change))
     return found
+
+
+def _change(before: ir.Copy, after: ir.Copy) -> Comparison | None:
+    found = compare_arrays(before, after, Tolerance(0.0, 0.0))
+    return None if found.agrees else found
 
 
 def _writer_of(content: ir.Copy, graph: Json, tapped: dict[int, ir.Copy], after: int) -> int | None:
@@ -103,7 +107,7 @@ def _lifetimes(program: WatchedProgram, copy: EditableCopy, half: str) -> list[_
     positions.update(top)
     graph, kwargs = program.graph, block.kwargs()
     skipped = {graph["inputs"].get(label) for label in program.written}
-    returned = {number for label, number in graph["outputs"].items() if not label.startswith("saved:")}
+    returned = {number for label, number in graph["outputs"].items() if not label.startswith(SAVED)}
     skipped.update({copy.builder.named.get(name) for name in program.loader.freed_after_forward()} - returned)
     kept = {*graph["inputs"].values(), *graph["outputs"].values()}  # the script reads these afterwards
     given = {value.hash() for value in kwargs.values()}
@@ -144,16 +148,12 @@ def _narrowed(program: WatchedProgram, snapshot: Snapshot, spans: list[_Span], c
             for stop in stops[index]
         }
         taps[half] = Taps(built, points, ir.current_place())
-    variant = program.load(copy.halves, sequential=True)
-    variant.taps = dict(taps)
+    variant = program.load(copy.halves, dict(taps), sequential=True)
     tapped, narrowed = program.rerun(variant, snapshot).tapped, []
     for index, span in enumerate(spans):
         for good, bad in zip(stops[index], stops[index][1:]):
             before, after = tapped.get((index, good)), tapped.get((index, bad))
             if before and after and not identical(before, after):
-                difference = compare(before, after, (0.0, 0.0))[1]
-                narrowed.append(
-                    _Span(span.half, span.value, good, bad, difference.describe() if difference else None)
-                )
+                narrowed.append(_Span(span.half, span.value, good, bad, _change(before, after)))
                 break
     return narrowed

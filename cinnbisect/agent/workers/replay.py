@@ -105,13 +105,10 @@ class RecordedProgram:
 def _masked(dropout: Any, mapping: Any) -> Any:
     """Apply the recorded mask, where dropout itself would draw a new one."""
     ir.pir.reset_insertion_point_to_end()
-    attrs, x = ir.attributes(dropout), mapping.look_up(dropout.operand_source(0))
-    kept = x * mapping.look_up(dropout.result(1)).astype(x.dtype)
-    if attrs["mode"] != "upscale_in_train":
-        return kept
-    if "p" in attrs:
-        return kept / max(1 - attrs["p"], 1e-4)
-    return kept / (1 - mapping.look_up(dropout.operand_source(2)).reshape([]).astype(x.dtype)).clip(min=1e-4)
+    x, *_, rate = (
+        mapping.look_up(value) if ir.exists(value) else None for value in dropout.operands_source()
+    )
+    return ir.dropout_with_mask(dropout, x, mapping.look_up(dropout.result(1)), rate)
 
 
 class Runner:

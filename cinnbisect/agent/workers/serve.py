@@ -40,7 +40,15 @@ def serve(answers: int, start: Callable[[], None], task: Task, forks: bool = Fal
             wire.send(stream, message, arrays)
 
         ending = _attempt(start)
-        say({**ending, "paddle": paddle.__version__, "device": paddle.get_device(), "status": 0})
+        say(
+            {
+                **ending,
+                "paddle": paddle.__version__,
+                "commit": paddle.version.commit,
+                "device": paddle.get_device(),
+                "status": 0,
+            }
+        )
         while not ending.get("spent"):
             try:
                 request, arrays = wire.receive(sys.stdin.buffer)

@@ -57,12 +57,34 @@ def _pair_programs(base: Program, other: Program) -> ProgramPair:
     )
 
 
-def _identities(run: Run) -> Iterator[tuple[object, ...]]:
+def _identities(run: Run, keys: Mapping[str, str]) -> Iterator[tuple[object, ...]]:
     seen: Counter[tuple[object, ...]] = Counter()
     for call in run.calls:
-        identity = call.rank, call.process, call.step, call.program.key, call.rerun
+        identity = (
+            call.rank,
+            call.process,
+            call.step,
+            keys.get(call.program.key, call.program.key),
+            call.rerun,
+        )
         seen[identity] += 1
         yield *identity, seen[identity]
+
+
+def _keys_across_builds(base: Run, other: Run) -> dict[str, str]:
+    """A key changes with an op's attributes, as between two Paddles. The ops and their lines do not."""
+
+    def outlines(run: Run) -> dict[object, str]:
+        programs = dict.fromkeys(call.program for call in run.calls)
+        forward = (
+            (p, [n for n in p.ops.nodes if n.phase == "forward" and n.kind != "constant"]) for p in programs
+        )
+        return {(p.name, *((n.origin, n.name, n.source) for n in nodes)): p.key for p, nodes in forward}
+
+    if base.info.is_same_build(other.info):
+        return {}
+    known, keys = outlines(base), {call.program.key for call in base.calls}
+    return {key: known[found] for found, key in outlines(other).items() if found in known and key not in keys}
 
 
 def op_values(call: Call, aligned: dict[Program, Alignment]) -> Mapping[int, Tensor]:
@@ -93,12 +115,18 @@ def pair_calls(base: Run, other: Run) -> tuple[list[CallPair], list[Call]]:
 
     A call that the base lacks is paired with its own ops, so replay can still judge it.
     """
-    waiting = {identity: index for index, identity in enumerate(_identities(base))}
+    of_programs = not all(call.is_function for call in other.calls)  # then whole functions are left out
+    known = enumerate(zip(_identities(base, {}), base.calls))
+    waiting = {identity: index for index, (identity, call) in known if not (of_programs and call.is_function)}
     programs: dict[tuple[Program, Program], ProgramPair] = {}
     aligned: dict[Program, Alignment] = {}
     by_key = {call.program.key: call.program for call in base.calls}
     pairs = []
-    for index, (identity, call) in enumerate(zip(_identities(other), other.calls)):
+    for index, (identity, call) in enumerate(
+        zip(_identities(other, _keys_across_builds(base, other)), other.calls)
+    ):
+        if of_programs and call.is_function:
+            continue
         base_index = waiting.pop(identity, None)
         partner = None if base_index is None else base.calls[base_index]
         reference = partner.program if partner else by_key.get(call.program.key, call.program)

@@ -17,7 +17,8 @@ from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.walk import Fault, Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
-from cinnbisect.model.watch import CureTrials
+from cinnbisect.model.tensor import UnkeptTensor
+from cinnbisect.model.watch import CureTrials, Symptom
 
 # If more kernels than this must be replaced together, the cure alone says too little about each of them.
 MAX_BY_CURE_ALONE = 3
@@ -27,21 +28,48 @@ _CURE_ALONE = "only the cure shows it; the recorded tensors look right"
 _NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and the fault is in other kernels")
 
 
-def follow_symptom(walk: Walk, cure: CureTrials | None) -> None:
-    if cure is not None and cure.minimal:
-        _blame_what_cures(walk, set(cure.minimal))
-    elif not walk.faults and not (cure and cure.repeats):
-        _suspect_least_accurate(walk)
+def follow_symptom(walk: Walk, symptom: Symptom, cure: CureTrials | None) -> bool:
+    """Return whether the symptom is rounding after all. Only one that is within the tolerance can be."""
+    if symptom.error:
+        _blame_the_raiser(walk, symptom)
+    elif cure is not None and cure.minimal:
+        return (
+            _blame_what_cures(walk, set(cure.minimal), not symptom.within_tolerance)
+            and symptom.within_tolerance
+        )
+    elif not walk.faults and (symptom.within_tolerance or not (cure and cure.repeats)):
+        return _suspect_least_accurate(walk) and symptom.within_tolerance
+    return False
 
 
-def _suspect_least_accurate(walk: Walk) -> None:
-    """Without a cure, nothing shows that the kernel explains the symptom, so it stays unconfirmed."""
+def _blame_the_raiser(walk: Walk, symptom: Symptom) -> None:
+    """The kernel left no output, so only structure can say which ops it stands for."""
+    value_map, alignment = walk.value_map, walk.alignment
+    unit = next((u for u in alignment.units if symptom.kernel in u.kernels and not u.name), None)
+    if unit is None:
+        return
+    attempt, wanted = value_map.prepare(unit), []
+    for value in unit.outputs:
+        declared = alignment.kernels.values[value]
+        alike = [known for known in attempt.inside if alignment.ops.values[known] == declared]
+        for known in (unit.anchors.get(value) or alike[::-1])[:1]:
+            value_map.settle(value, {known: UnkeptTensor(declared.dtype, declared.shape, None)})
+            wanted.append(known)
+    evidence = "on the same inputs the uncompiled program does not raise"
+    fault = Fault([unit], Ruling("wrong", confirmed=True), value_map.cut(attempt, wanted), None)
+    fault.note, fault.kind, fault.evidence = f"it raises {symptom.error}", "raises", evidence
+    walk.blame(fault)
+
+
+def _suspect_least_accurate(walk: Walk) -> bool:
+    """Return whether all are cleared. Without a cure, nothing shows that a kernel explains the symptom."""
     changed = (unit for unit in walk.outcomes if not unit.survivor and unit.kernels)
-    faults = [fault for unit in changed if (fault := _judge_strictly(walk, unit)[0])]
-    if faults:
+    judged = [_judge_strictly(walk, unit) for unit in changed]
+    if faults := [fault for fault, _ in judged if fault]:
         worst = max(faults, key=_error_ratio)
         worst.ruling.confirmed = False
         walk.blame(worst)
+    return all(cleared for _, cleared in judged)
 
 
 def _error_ratio(fault: Fault) -> float:
@@ -51,17 +79,20 @@ def _error_ratio(fault: Fault) -> float:
     return proof.kernel_error / proof.ops_error if proof.kernel_error and proof.ops_error else math.inf
 
 
-def _blame_what_cures(walk: Walk, kernels: set[int]) -> None:
+def _blame_what_cures(walk: Walk, kernels: set[int], is_certain: bool) -> bool:
+    """Return whether all of the kernels are as accurate as their ops."""
     curing = [unit for unit in walk.outcomes if not unit.name and unit.kernels[-1] in kernels]
     blamed = {unit for fault in walk.faults for unit in fault.units}
+    all_cleared, alone = True, is_certain and len(curing) <= MAX_BY_CURE_ALONE
     for unit in curing:
         members = [*walk.value_map.chain(unit, {}), unit]
         if blamed.intersection(members):
             continue
         fault, cleared = _judge_strictly(walk, unit)
+        all_cleared &= cleared
         # A kernel that is as accurate as its ops cures only because other rounding errors take its place.
         # But inside a loop, the recording holds only the last iteration.
-        if fault is None and len(curing) <= MAX_BY_CURE_ALONE and (not cleared or "/" in unit.block):
+        if fault is None and alone and (not cleared or "/" in unit.block):
             cut = Cut(walk.outcomes[unit].ops)
             fault = Fault(members, Ruling("wrong", confirmed=True), cut, None, "", "cure", _CURE_ALONE)
         if fault is not None:
@@ -70,16 +101,22 @@ def _blame_what_cures(walk: Walk, kernels: set[int]) -> None:
         for fault in list(walk.faults):
             if fault.kind == "value" and all(unit.survivor and unit not in curing for unit in fault.units):
                 walk.withdraw(fault, _NOT_THE_CAUSE)
+    return all_cleared
 
 
 def _judge_strictly(walk: Walk, unit: Unit) -> tuple[Fault | None, bool]:
     """Return the fault if there is one, and whether every output was shown to be as good as its ops'."""
     value_map, strict = walk.value_map, walk.judge.strict()
     attempt, cleared = value_map.prepare(unit), bool(value_map.recorded(unit))
-    for value in value_map.recorded(unit):
+    # The walk is over, so the kernel's own outputs are among the known values. They must not feed its ops.
+    own = {known for value in unit.outputs for known in value_map.readings.get(value, ())}
+    before = {known: tensor for known, tensor in value_map.known.items() if known not in own}
+    # A value without a counterpart is judged together with its reader.
+    paired = [value for value in value_map.recorded(unit) if value not in value_map.unpaired]
+    for value in paired:
         rulings = []
         for base_value, tensor in value_map.readings.get(value, {}).items():
-            cut = value_map.cut(attempt, [base_value])
+            cut = value_map.cutter.cut([base_value], attempt.own, attempt.inside, before)
             rulings.append((strict.rule(cut, base_value, tensor), cut, Pair(value, base_value)))
             if not cut.obstacle and _is_as_accurate(rulings[-1][0]):
                 break

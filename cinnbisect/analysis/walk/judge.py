@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from cinnbisect.agent.common import agreement
 from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.errors import ReplayError
@@ -59,8 +60,8 @@ class Judge:
         replayer: Replayer | None,
         replay_tolerance: Tolerance | None = None,
     ) -> None:
-        """``replay_tolerance`` is how closely a replay must reproduce the base run, if not ``tolerance``."""
-        self._replay_tolerance = replay_tolerance or tolerance
+        """``replay_tolerance`` is for a strict judge: how closely a replay must reproduce the base run."""
+        self._replay_tolerance, self._is_strict = replay_tolerance or tolerance, replay_tolerance is not None
         self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
         self._compared: dict[tuple[int, Tensor], Comparison] = {}
 
@@ -142,7 +143,7 @@ class Judge:
             )
         proof = None
         if not comparison.base_type:
-            proof = rounding.weigh(self._evidence(cut, value, tensor, native), self.tolerance)
+            proof = self._weigh(cut, value, tensor, native)
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
@@ -165,25 +166,16 @@ class Judge:
                     return True
         return False
 
-    def _evidence(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> rounding.Replays:
-        def rerun(feeds: dict[int, Tensor], wide: bool) -> Tensor | None:
-            found = (self.replay(Cut(cut.ops, feeds), [value], wide) or {}).get(value)
-            return found if found is not None and found.shape == tensor.shape else None
+    def _weigh(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> Proof | None:
+        def replay(feeds: Mapping[int, Tensor], wide: bool) -> Tensor | None:
+            return (self.replay(Cut(cut.ops, dict(feeds)), [value], wide) or {}).get(value)
 
-        exact = rerun({number: rounding.widened(feed) for number, feed in cut.feeds.items()}, True)
-        graph, wide = self.program.ops, exact is not None
+        graph = self.program.ops
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
-        epsilon = rounding.epsilon([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
-
-        def nudge(step: float, wide: bool) -> Tensor | None:
-            return rerun(
-                {number: rounding.nudged(feed, step, wide) for number, feed in cut.feeds.items()}, wide
-            )
-
-        moved = [found for step in (epsilon, -epsilon) if (found := nudge(step, wide))]
-        return rounding.Replays(
-            tensor, native, exact, moved, epsilon, nudge(epsilon, False) if wide else None
-        )
+        step = agreement.rounding_step([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
+        is_gradient = any(graph.nodes[index].phase == "backward" for index in cut.ops)
+        tolerance = None if self._is_strict else self.tolerance
+        return rounding.weigh(tensor, native, cut.feeds, replay, step, tolerance, is_gradient)
 
     def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
         """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""
