@@ -16,6 +16,7 @@ from cinnbisect.analysis.walk.walk import Fault, GroupState, Walk
 from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.reasons import Reason
 from cinnbisect.model.result import Check, Finding, Group, Pair
+from cinnbisect.numerics.error_map import error_map
 
 
 def _sources(nodes: Iterable[Node]) -> list[Source]:
@@ -69,6 +70,7 @@ class Collector:
             call = pair.call
             check = Check(pair.index, pair.base_index, call.rank, call.step, outcome.status, outcome.error)
             check.reason, check.summarized = str(outcome.reason or ""), outcome.summarized
+            check.replayed = outcome.replayed
             if outcome.reason is not None:
                 self._reasons.append((group, check, outcome.reason))
             group.checks.append(check)
@@ -136,7 +138,16 @@ class Collector:
             finding.note = finding.note or f"this kernel holds no op: it {groups[-1].role}"
         finding.functions = [group.function for group in groups if group.function]
         finding.source = _line_of_output(ops, fault, finding.sources)
-        finding.kind, finding.evidence = fault.kind, fault.evidence
+        finding.kind, finding.evidence, finding.overwritten = fault.kind, fault.evidence, fault.overwritten
+        check = groups[ordered.index(unit)].checks[-1]
+        if ruling.comparison and fault.kind != "overwrite" and (check.replayed or check.error == 0):
+            check.error, check.replayed = (
+                ruling.comparison.needed_rtol,
+                True,
+            )  # the base has no such value
+        kept = walk.judge.base.get(fault.value.base_value or 0) if fault.value else None
+        if ruling.sides and not (kept and kept.stored) and not (finding.output and finding.output.base_type):
+            finding.map = error_map(*ruling.sides, walk.judge.tolerance)
         finding.groups = [self._ids[member] for member in ordered]
         finding.call, finding.base_call, finding.value = pair.index, pair.base_index, fault.value
         finding.op_nodes, finding.steps, finding.ranks = fault.cut.ops, [call.step], [call.rank]

@@ -47,6 +47,7 @@ class Ruling:
     comparison: Comparison | None = None
     proof: Proof | None = None
     confirmed: bool = False
+    sides: tuple[Tensor, Tensor] | None = None  # what replay gave, and what the kernel gave
 
 
 class Judge:
@@ -97,7 +98,7 @@ class Judge:
         if not cut.obstacle and not all(tensor.stored for tensor in cut.feeds.values()):
             cut.obstacle = Reason(Code.OVER_BUDGET, "its inputs did not fit the disk budget")
         if not cut.obstacle and not self.can_replay:
-            cut.obstacle = Reason(Code.NO_REPLAY, "its ops could not be rerun without Paddle (see --python)")
+            cut.obstacle = Reason(Code.NO_REPLAY, "it cannot be run again here")
         if cut.obstacle:
             return None
         assert self._replayer is not None
@@ -154,7 +155,7 @@ class Judge:
                 if ruling.status == "wrong"
                 else ruling
             )
-        return Ruling("wrong", None, comparison, proof, confirmed=True)
+        return Ruling("wrong", None, comparison, proof, confirmed=True, sides=(native, tensor))
 
     def _reads_new_nan(self, cut: Cut) -> bool:
         for value, tensor in cut.feeds.items():

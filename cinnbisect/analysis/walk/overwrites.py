@@ -14,6 +14,7 @@ from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.walk import Fault, Walk
 from cinnbisect.model.graph import Graph, describe_label
 from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.result import Pair
 from cinnbisect.model.watch import Overwrite
 
 EVIDENCE = "copies of that value from just before and just after this kernel differ"
@@ -49,7 +50,8 @@ def account_for_overwrites(
         note = describe_overwrite(walk.alignment.kernels, entry, maker.name if maker else "")
         ruling, cut = Ruling("wrong", None, entry.change, confirmed=True), Cut(walk.outcomes[writer].ops)
         evidence = EARLIER_EVIDENCE if entry.earlier else EVIDENCE
-        walk.blame(Fault([writer], ruling, cut, None, note, "overwrite", evidence))
+        overwritten = None if entry.earlier else Pair(entry.value, known if known >= 0 else None)
+        walk.blame(Fault([writer], ruling, cut, None, note, "overwrite", evidence, overwritten))
 
 
 def _victims(alignment: Alignment, overwrite: Overwrite) -> list[Unit]:

@@ -39,6 +39,7 @@ class GroupState:
     differs: bool = False  # from the base run
     error: float | None = 0.0
     summarized: bool = False
+    replayed: bool = False  # see `Check`
     ops: list[int] = field(default_factory=list)
 
 
@@ -51,6 +52,7 @@ class Fault:
     note: str = ""
     kind: FindingKind = "value"
     evidence: str = ""  # why it is blamed, where the ruling's proof does not say
+    overwritten: Pair | None = None
 
 
 def _is_informative(tensor: Tensor) -> bool:
@@ -107,6 +109,8 @@ class Walk:
                 self._note_difference(outcome, value)
         if any(value in self.guessed_at for member in (*attempt.chain, unit) for value in member.inputs):
             self.guessed_at.update(value for value in unit.outputs if value not in unit.anchors)
+        if not self.judge.base and (found := list(filter(None, attempt.matches.values()))):
+            outcome.error, outcome.replayed = max(min(m.error for m in matches) for matches in found), True
         # A value that is only rounding noise around zero differs between any two runs. So a difference
         # counts as inherited only if one of the group's inputs differs too.
         outcome.differs = outcome.differs and (doubtful or self._reads_difference(cut))
