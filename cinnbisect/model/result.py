@@ -128,6 +128,7 @@ class Finding(Struct):
     cured: bool | None = None  # None if that was not tried
     cure: str = ""  # the same in words
     passes: list[str] = []  # the smallest set of passes that makes this fault, where that was searched
+    test: str = ""  # the unit test that made the call
     occurrences: int = 1  # how many kernels of the call are this same fault; the cure replaces them together
     repeats: list[int] = []  # the groups of the other occurrences
     map: ErrorMap | None = None  # against the replay, where the base run did not keep that output

@@ -253,6 +253,7 @@ def evidence_rows(finding: Finding, result: Result) -> Rows:
             "repeats",
             repeats if finding.repeats else f"{finding.occurrences} times" * (finding.occurrences > 1),
         ),
+        ("test", "" if result.symptom and result.symptom.test == finding.test else finding.test),
         ("seen at", counted("step", finding.steps) if finding.steps[1:] else ""),
         ("seen on", counted("rank", finding.ranks) if finding.ranks[1:] else ""),
         ("then", [Link(f"{plural(heirs, 'group')} {differ}", f"list-from-{finding.group}")] if heirs else ""),
