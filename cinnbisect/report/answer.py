@@ -222,7 +222,7 @@ def finding_rows(finding: Finding, result: Result) -> Rows:
         (kernel, listed(finding.kernels)),
         ("function", listed(finding.functions)),
         (
-            "fuses" if finding.ops[1:] else "op",
+            ("ops" if finding.kernels[1:] else "fuses") if finding.ops[1:] else "op",
             wording.op_chain(finding.ops) * (finding.ops != finding.kernels),
         ),
         ("source", _quoted(finding.sources, finding.source)),
@@ -241,7 +241,7 @@ def evidence_rows(finding: Finding, result: Result) -> Rows:
     repeats: Text = [f"{finding.occurrences} times in the call; also in ", *links(finding.repeats, "group")]
     rows: Rows = [
         ("damage", overwrite),
-        ("change" if finding.kind == "overwrite" else "output", change),
+        ("change" if finding.kind == "overwrite" and finding.value is None else "output", change),
         ("limit", _limit(finding, result) * blames_kernel),
         ("proof", _grounds(finding)),
         ("side", wording.wrong_side(finding.proof, result) if finding.proof else ""),

@@ -200,14 +200,14 @@ def test_each_wrong_layer_group_has_its_reason_and_its_weights_name(visit, real)
 @pytest.mark.slow
 def test_an_overwrite_in_a_large_model_links_all_three_groups(visit, real):
     page = visit(real("sine_overwrites")[0])
-    told = r"it overwrites (%\d+), the result of group 0 \(scale, model.py:7\), which group 2 still reads"
+    told = r"it overwrites (%\d+), the result of group 1 \(scale, model.py:7\), which group 3 still reads"
     value = re.fullmatch(told, fact(page, "damage"))[1]
     assert "Mean of the first output" not in page.locator("#top").text_content()  # which is right
     page.click('#group-facts dd[data-label="damage"] a >> nth=0')
-    selected(page, 0)
-    assert fact(page, "damage") == f"group 1 overwrites its result {value}"
-    page.click('#table a[href="#group-3"]')
-    selected(page, 3)
+    selected(page, 1)
+    assert fact(page, "damage") == f"group 2 overwrites its result {value}"
+    page.click('#table a[href="#group-4"]')
+    selected(page, 4)
     assert "no such value" not in page.inner_text("#tensors")
 
 

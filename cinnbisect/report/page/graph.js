@@ -101,7 +101,7 @@ function boxShape(group, at, { x, y }, selected, hidden) {
     rx: 4 + margin,
   });
   const several = group.kernels.length > 1;
-  const kernel = several ? `${group.kernels.length} kernels` : (group.kernels[0] ?? "").replace(/^\w+\./, "");
+  const kernel = several ? `(${group.kernels.length} kernels)` : (group.kernels[0] ?? "").replace(/^\w+\./, "");
   const ops = group.ops.map(shortName).join("→");
   const fused = several || ops !== kernel ? ops || group.role : "";
   const about = [`${group.id}: ${status}, ${group.phase}`, group.kernels.join(", "), computes(group), group.place];

@@ -27,7 +27,7 @@ class Plot {
       }
     }
     this.series = [...series.values()].sort((a, b) => a.step - b.step || a.rank - b.rank);
-    $("#errors").hidden = !series.size;
+    $("#errors").hidden = !series.size || data.groups.length < 2;
     this.unmeasured = this.series.some((series) => series.points.some((point) => point.error === null));
     [this.ranks, this.steps] = [this.addFilter("rank"), this.addFilter("step")];
     this.canvas.onclick = (event) => this.nearest(event, (point, { step, rank }) => go(address(point.id, [step, rank])));
