@@ -148,6 +148,17 @@ def test_a_late_call_is_checked_or_else_counted(options, verdict, text, models, 
     assert found.report["verdict"] == verdict and text in found.done.stdout
 
 
+@pytest.mark.slow
+def test_a_server_is_stopped_when_the_watch_ends(models, tmp_path):
+    body = """
+        predictor = create_predictor(config_of("softplus"))
+        while True:
+            call(predictor, -np.abs(draw(2, 4)))
+    """
+    found = check(body, models, tmp_path, "--watch", "1s")
+    assert found.report["verdict"] == "match" and found.models[0]["answer"]["calls"] > 3
+
+
 def run_fault(name, script, tmp_path):
     work = shutil.copytree(FAULTS / name, tmp_path / name)
     done = cinnbisect("run", script, "--out", tmp_path / "out", cwd=work)

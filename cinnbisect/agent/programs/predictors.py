@@ -119,7 +119,7 @@ class Predictors:
         self._kept: weakref.WeakKeyDictionary[Any, KeptModel] = weakref.WeakKeyDictionary()  # by Predictor
         self._by_key: dict[str, KeptModel] = {}
         self._flags: dict[str, str] = {}  # those that the script has set by `paddle.set_flags`
-        self._deadline = float("inf")  # after which the script is stopped, since a server never ends
+        self._deadline = self._last_in_range = float("inf")  # times, to stop a server that never ends
         self._lock = threading.RLock()  # a server calls the clones of one Predictor from several threads
 
     def install(self) -> None:
@@ -215,11 +215,14 @@ class Predictors:
         return kept
 
     def _run(self, original: Any, predictor: Any, *args: Any, **kwargs: Any) -> Any:
-        self._stop_if_late()
         tensors = args[0] if args else kwargs.get("inputs")
         with self._lock, self.status.own_work():
             kept = self._kept_of(predictor)
-            asked = self._is_asked_for(kept.facts.calls)
+            asked, is_over = self._progress(kept.facts.calls)
+        # A script that also compiles programs is stopped by its steps.
+        if is_over and not self._recorder.has_joined and os.getpid() == self.status.pid:
+            self._recorder.stop()
+        with self._lock, self.status.own_work():
             inputs = (
                 _read(predictor.get_input_names(), tensors, predictor.get_input_handle) if asked else None
             )
@@ -241,19 +244,16 @@ class Predictors:
                 kept.end(call, outputs)
         return results
 
-    def _is_asked_for(self, call: int) -> bool:
-        """Say whether a Predictor's call is to be checked, and set the time to stop the script."""
+    def _progress(self, call: int) -> tuple[bool, bool]:
+        """Say whether a Predictor's call is to be checked, and whether the script has run for long enough."""
         settings, now = self.settings, time.monotonic()
-        if call <= settings.last_step:
-            self._deadline = now + (settings.watch_seconds if settings.watch_steps else PATIENCE_SECONDS)
-        is_watched = 0 < call - settings.last_step <= settings.watch_steps
-        return settings.records(call) or is_watched or not settings.bounded
-
-    def _stop_if_late(self) -> None:
-        """A script that also compiles programs is stopped by its steps."""
-        is_late = time.monotonic() > self._deadline
-        if is_late and not self._recorder.has_joined and os.getpid() == self.status.pid:
-            self._recorder.stop()
+        if call <= settings.last_step:  # each model gets the whole watch, however long it took to load
+            self._deadline = now + settings.watch_seconds
+        in_time = now <= self._deadline
+        if in_time and call <= settings.last_step + settings.watch_steps:
+            self._last_in_range = now
+            return settings.records(call) or call > settings.last_step, False
+        return not settings.bounded, not in_time or now - self._last_in_range > PATIENCE_SECONDS
 
 
 def _setting(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Setting | str:
