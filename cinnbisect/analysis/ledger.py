@@ -12,7 +12,7 @@ from cinnbisect.agent.common.watch import CurvePoint, Symptom, Watch
 from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.model.run import Run, RunInfo
 
-_COUNTS = ("calls", "unchanged", "watched", "rounded", "amplified")
+_COUNTS = ("calls", "unchanged", "watched", "repeated", "rounded", "amplified")
 
 
 def account(seen: Assessment, base: Run, other: Run, base_is_eager: bool) -> None:

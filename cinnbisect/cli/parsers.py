@@ -285,11 +285,12 @@ def _add_replay(parser: Parser) -> None:
 
 
 def _doctor(subparsers: Any) -> None:
-    summary = "say what this Paddle build supports, and test the capture on it"
+    summary = "say what this Paddle build supports, and test cinnbisect on it"
     parser = _add_command(
         subparsers, "doctor", summary, "cinnbisect doctor --python venv/bin/python", "doctor:run"
     )
     _add_python(parser)
+    _add_out(parser)
 
 
 def _add_command(subparsers: Any, name: str, summary: str, example: str, handler: str) -> Parser:

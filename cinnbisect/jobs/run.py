@@ -15,8 +15,8 @@ from cinnbisect.pipeline.run import record_and_diff
 from cinnbisect.probe.reproducer import has_fault
 from cinnbisect.probe.script_models import check_script
 from cinnbisect.runner.launch import Progress
-from cinnbisect.search.bisect.denials import try_advice
-from cinnbisect.search.bisect.stages import Ladder
+from cinnbisect.search.bisect.remedies import advise
+from cinnbisect.search.bisect.trials import Script
 from cinnbisect.search.journal import Journal
 
 # Writes a result's reports, with the runs and the rows of `publish`. The command line prints it too.
@@ -39,7 +39,8 @@ def run(request: Request, progress: Progress = lambda _: None, finish: Finish = 
         try:
             if result.verdict in ("mismatch", "crash"):
                 result.next_commands[0] = shlex.join(["cinnbisect", "bisect", str(out.path)])
-                try_advice(Ladder(env, out, result.tolerance, seen_python=python), result)
+                if python and env.profile.runs_cinn:
+                    advise(Script(result, env, out, python, Journal(progress)))
         finally:  # the trials take long, and the answer does not depend on them
             finish(result, out, None, ())
         return result

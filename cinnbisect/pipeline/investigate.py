@@ -99,10 +99,12 @@ class _Investigation:
             self._out.renew(self._base.launch.directory.name)
             self._base = record(self._base.launch.replace(whole_bytes=math.inf))
         launch = self._launch
-        if explain_cinn_crash(launch.directory, lambda: launch.replace(), self._out):
-            self._remark = "without its dump, on which CINN fails"
+        if quieter := explain_cinn_crash(launch, self._out):
+            self._remark = (
+                f"without its {'dump' if quieter.skip_dump else 'accuracy check'}, on which CINN fails"
+            )
             self._out.renew(launch.directory.name)
-            self._record(launch.replace(profile=launch.profile.replace(skip_dump=True)))
+            self._record(launch.replace(profile=quieter))
         elif not any(found.kernel is not None for found in symptoms):
             locate_crash(launch.directory, launch, self._out)
 

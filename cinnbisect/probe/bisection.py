@@ -15,21 +15,28 @@ from cinnbisect.probe.script_models import check_script
 from cinnbisect.probe.subject import Subject, asks_about_executor, stands_for_predictor
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.profiles import Profile
-from cinnbisect.search.bisect.job import Command, bisect
-from cinnbisect.search.bisect.stages import Ladder
-from cinnbisect.search.bisect.summary import Bisection, Rung
+from cinnbisect.runner.script import find_python
+from cinnbisect.search.bisect.job import Command
+from cinnbisect.search.bisect.summary import Bisection
 from cinnbisect.search.journal import Journal
 
 
-def bisect_anything(subject: Subject | None, ladder: Ladder, journal: Journal, command: Command) -> Checked:
+def bisect_anything(
+    subject: Subject | None,
+    env: Env,
+    out: OutDir,
+    journal: Journal,
+    command: Command,
+    in_executor: Callable[[], Checked],
+) -> Checked:
     """``subject`` is the saved model, or None for a script, which may or may not make a Predictor."""
-    env, out = ladder.env, ladder.out
     checked = _check_model(subject, env, journal, out) if subject else None
     if checked is None or (subject and not subject.model.is_old and _executor_counts(checked, env)):
-        result, answer = bisect(ladder, journal, command)
-        stages = Checked(result, answer.rows(result.stage), [], None)
+        stages = in_executor()
+        result = stages.result
         if checked is None:
-            checked = check_script(result, out.path / ladder.rungs[0].name, ladder.python, env, journal, out)
+            python = (env.base_recording and env.base_recording.python) or find_python(env.python)
+            checked = check_script(result, env.base_path, python, env, journal, out)
         elif not deployed.predictor_decides(checked.examinations[0].answer, result.verdict, True):
             _add_predictor(stages, checked, out)
             return stages
@@ -50,7 +57,7 @@ def _check_model(subject: Subject, env: Env, journal: Journal, out: OutDir) -> C
 
 
 def _executor_counts(checked: Checked, env: Env) -> bool:
-    """Say whether the stages are worth climbing in the Executor, now that the Predictor has answered."""
+    """Say whether the stages are worth searching in the Executor, now that the Predictor has answered."""
     summary = checked.examinations[0].summary
     if not summary.faults:
         return summary.answer.outcome != "agrees" or asks_about_executor(env)
@@ -77,9 +84,7 @@ def _add_bisection(
 ) -> None:
     """Write the profiles that the search arrived at. ``command`` makes the line that uses one."""
     result, wrong = checked.result, deployed.worst(checked.examinations).summary
-    answer = Bisection(
-        [Rung(result.profile, "base", result.verdict, result.reason)], trials=journal.file.trials
-    )
+    answer = Bisection(trials=journal.file.trials)
     if wrong.faults:
         _add_profiles(answer, wrong, profile, out, command)
     result.details["bisect"] = answer.as_json()

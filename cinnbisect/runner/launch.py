@@ -74,10 +74,11 @@ class Launch:
     whole_budget: float = float("inf")  # for all that the command writes
     whole_bytes: float = float("inf")  # see `Settings`
     sibling: Path | None = None
-    watch: str = ""  # this and the next seven are as in `Settings`
+    watch: str = ""  # this and the next eight are as in `Settings`
     watch_limit: WatchLimit = NO_WATCH
     tolerance: Tolerance = field(default_factory=Tolerance)
     focus: Sequence[tuple[int, int]] = ()
+    repeats: int = 0
     eager_watch: bool = False
     eager_from: int = 0
     bounded: bool = True

@@ -51,8 +51,6 @@ class Trial(Struct):
 
 class JournalFile(Struct):
     question: str  # a digest of all that the outcomes depend on
-    profile: str = ""  # the built-in one that was chosen, where the user named none
-    remark: str = ""
     trials: list[Trial] = []
 
 

@@ -7,7 +7,7 @@ import pytest
 from fake_build import SCRIPTS, fake_cinn, planted
 from support import ROOT, TESTS, cinnbisect, report
 
-from cinnbisect.doctor.checks import describe_build
+from cinnbisect.jobs.doctor import anonymous, describe_build
 
 FORMS = TESTS / "scripts" / "forms.py"
 HABITS = SCRIPTS / "gpu_habits.py"
@@ -138,20 +138,25 @@ def test_a_function_that_paddle_does_not_give_to_cinn_is_no_match(tmp_path):
     assert (done.returncode, "did not choose CINN" in done.stdout) == (125, True)
 
 
-@pytest.mark.slow
-def test_doctor_on_this_wheel():
-    done = cinnbisect("doctor")
-    assert done.returncode == 0, done.stdout
-    assert "built without CINN" in done.stdout
-    assert done.stdout.count(" ok: ") == 2
-
-
 @slow
-def test_doctor_finds_its_fault_inside_a_fused_kernel():
-    done = cinnbisect("doctor", env=fake_cinn())
+@pytest.mark.parametrize("env", [{}, fake_cinn()], ids=["wheel", "fake"])
+def test_doctor_passes_and_leaves_one_file_to_attach(tmp_path, env):
+    done = cinnbisect("doctor", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stdout
-    assert "under the cinn profile" in done.stdout
-    assert done.stdout.count(" ok: ") == 3
+    (path,) = tmp_path.glob("cinnbisect-runs/1/[!.]*")
+    checks = json.loads(path.read_text())["checks"]
+    assert [check["outcome"] for check in checks] == ["ok", "ok", "ok", "skipped", "ok"]
+    assert ("built without CINN" in done.stdout, "(tried: " in checks[-1]["text"]) == (not env, bool(env))
+    assert str(ROOT) not in path.read_text()
+
+
+def test_doctors_file_names_no_directory_machine_user_or_token(monkeypatch):
+    monkeypatch.setattr("platform.node", lambda: "gpu7.corp.example")
+    monkeypatch.setenv("LOGNAME", "lin")
+    text = 'lin@gpu7 (10.1.2.3): File "/data/项目/net.py", in linear: --token=abcd1234efgh, Paddle 3.3.1'
+    assert anonymous({"log": [text]}) == {
+        "log": ['NAME@NAME (ADDRESS): File ".../net.py", in linear: --token=REDACTED Paddle 3.3.1']
+    }
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +166,9 @@ def real_cinn():
 
 
 @pytest.mark.cinn
-def test_doctor_on_real_cinn(real_cinn):
-    done = cinnbisect("doctor", timeout=3600)
+def test_doctor_on_real_cinn(real_cinn, tmp_path):
+    done = cinnbisect("doctor", cwd=tmp_path, timeout=3600)
     assert done.returncode == 0, done.stdout
-    assert "dump was not used" not in done.stdout
 
 
 @pytest.mark.cinn

@@ -1,5 +1,6 @@
 """``bisect`` and ``reduce`` on real Paddle."""
 
+import json
 import re
 import shlex
 import shutil
@@ -8,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BIN, ENV, TESTS, cinnbisect, report, run
+from support import ACCURACY, BIN, ENV, TESTS, cinnbisect, report, run
 
 FAULTS = TESTS / "search" / "scripts" / "faults.py"
 PLANT = TESTS / "plugins" / "plant.py"
@@ -75,8 +76,11 @@ def test_the_first_of_two_faults_is_traced_to_its_pass_in_twelve_trials(resumed)
     assert len(result["findings"]) == 2
     details = result["details"]["bisect"]
     assert len(details["trials"]) <= 12
-    assert [trial["way"] for trial in details["trials"]].count("script") == 2
-    assert details["avoid"] == "leave out onednn_placement_pass (another group is wrong)"
+    assert [trial["way"] for trial in details["trials"]].count("script") == 1
+    assert (
+        details["avoid"]
+        == "leave out onednn_placement_pass (tried: this fault goes, and the other wrong groups stay)"
+    )
     assert not details["flaky"]
 
 
@@ -148,17 +152,26 @@ def test_a_healthy_script_matches_and_has_nothing_to_reduce(tmp_path):
 
 
 @slow
-def test_a_fault_of_to_static_stops_the_climb(tmp_path):
+def test_a_fault_of_to_static_is_found_below_the_profile(tmp_path):
     result = job("bisect", tmp_path / "out", "onednn", "lost_statement")
-    assert (result["stage"], result["details"]["bisect"]["untried"]) == ("static", ["onednn"])
+    assert (result["stage"], result["passes"]) == ("static", None)
     assert cinnbisect("reduce", tmp_path / "out").returncode == 0
+
+
+@slow
+def test_a_group_that_only_the_cure_names_is_named_as_by_run(tmp_path):
+    case = shutil.copytree(ACCURACY / "symptoms" / "first_iteration", tmp_path / "case")
+    profile = json.loads((case / "truth.json").read_text())["profile"]
+    cinnbisect("bisect", "model.py", "--profile", profile, "--out", tmp_path / "out", cwd=case)
+    result = report(tmp_path / "out")
+    assert (result["stage"], result["findings"][0]["cured"]) == ("compiler", True)
 
 
 @slow
 def test_a_prim_fault_is_avoided_by_the_blacklist(tmp_path):
     result = job("bisect", tmp_path / "out", "prim", "lerp train")
     assert (result["stage"], result["passes"]) == ("prim", None)
-    assert result["details"]["bisect"]["avoid"] == "FLAGS_prim_forward_blacklist='pd_op.lerp'"
+    assert result["details"]["bisect"]["avoid"].startswith("FLAGS_prim_forward_blacklist='pd_op.lerp' (tried")
 
 
 @slow

@@ -1,53 +1,37 @@
-"""Which rungs a profile has, and which profiles a search tries."""
+"""Which stages a profile has, and which profiles a search tries."""
 
 import pytest
 
-from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.runner.environment import script_variables
 from cinnbisect.runner.launch import CinnUnavailable
-from cinnbisect.runner.profiles import load_profile
-from cinnbisect.search.bisect.profile_files import references_for, runs_alike
-from cinnbisect.search.bisect.stages import rungs
+from cinnbisect.runner.profiles import load_profile, stages_between
+from cinnbisect.search.bisect.summary import references_for, runs_alike
 from cinnbisect.search.replay_trials import switches
 from cinnbisect.search.worker import on_the_runs_card
 
 
 @pytest.mark.parametrize(
-    ("profile", "base", "eager", "names"),
+    ("base", "profile", "names"),
     [
-        ("static", None, True, "eager static"),
-        ("prim", None, True, "eager static prim"),
-        ("onednn", None, True, "eager static onednn"),
-        ("onednn", None, False, "static onednn"),
-        ("cinn", None, True, "eager static prim cinn-unfused cinn"),
-        ("cinn-unfused", None, True, "eager static prim cinn-unfused"),
-        ("cinn", "static", True, "base prim cinn-unfused cinn"),
-        ("cinn", "cinn-unfused", True, "base cinn"),
+        ("eager", "static", []),
+        ("eager", "prim", ["static"]),
+        ("eager", "onednn", ["static"]),
+        ("eager", "cinn", ["prim", "static"]),
+        ("static", "cinn", ["prim"]),
+        ("cinn-unfused", "cinn", []),
     ],
 )
-def test_the_rungs_of_a_profile(profile, base, eager, names):
-    assert [
-        rung.name for rung in rungs(load_profile(profile), base and load_profile(base), eager)
-    ] == names.split()
+def test_the_stages_between_two_profiles(base, profile, names):
+    assert [stage.name for stage in stages_between(load_profile(base), load_profile(profile))] == names
 
 
-def test_cinn_is_off_on_the_lower_rungs_and_the_other_variables_stay():
-    _, static, prim, *_ = rungs(load_profile("cinn").with_env({"FLAGS_cudnn_deterministic": "1"}), None, True)
-    assert not static.cinn_backend
-    assert "FLAGS_use_cinn" not in static.env
-    assert static.env["FLAGS_cudnn_deterministic"] == "1"
+def test_cinn_is_off_at_the_lower_stages_and_the_other_variables_stay():
+    profile = load_profile("cinn").with_env({"FLAGS_cudnn_deterministic": "1"})
+    prim, static = stages_between(load_profile("eager"), profile)
+    assert (static.cinn_backend, static.env) == (False, {"FLAGS_cudnn_deterministic": "1"})
     assert (prim.cinn_backend, prim.compiler) == (True, "none")
-
-
-def test_a_profile_named_like_a_rung_gets_a_directory_of_its_own():
-    assert rungs(load_profile("onednn").replace(name="static"), None, True)[-1].name == "compiled"
-
-
-def test_eager_has_nothing_below_it():
-    with pytest.raises(InputError, match="nothing lies below"):
-        rungs(load_profile("eager"), None, True)
 
 
 def test_a_written_profile_loads_as_it_was(tmp_path):

@@ -1,5 +1,6 @@
 """Advice, ``bisect`` and ``reduce``, on Paddle's real Python path for CINN with the fake behind it."""
 
+import re
 import shutil
 import sys
 
@@ -20,7 +21,7 @@ def job(*words, env, status=1, cwd=None):
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    """A kernel adds to memory that it never cleared, which holds zeros unless fresh memory is filled."""
+    """A kernel adds to memory that it never cleared, which in a new worker is zero unless it is filled."""
     out = tmp_path_factory.mktemp("结果 a") / "out"
     return out, job("run", SCRIPT, "--out", out, env=fake_cinn(UNCLEARED))
 
@@ -52,7 +53,7 @@ def test_bisect_starts_from_the_result_wherever_it_is_called(found, tmp_path):
         "generated kernels",
         ["exp"],
     )
-    assert len(details["trials"]) <= 3
+    assert [trial["way"] for trial in details["trials"]].count("script") == 1
     assert not (tmp_path / "search" / "base").exists()
 
 
@@ -83,10 +84,10 @@ def test_reduce_starts_from_the_kernels_body_and_fills_fresh_memory(found):
 
 @slow
 def test_a_crash_gives_cinns_error_its_group_the_users_line_and_a_denial_that_cures(tmp_path):
-    """Denying ``exp``, the likeliest type, ends the crash but makes the kernel wrong."""
+    """Denying ``exp``, the likeliest type, ends the crash but makes the kernel wrong, so it is no cure."""
     crash = {"kind": "error", "holding": ["exp", "tanh"]}
     env = fake_cinn(crash, {"kind": "scale", "holding": ["tanh"], "lacking": ["exp"]})
-    printed = job("run", SCRIPT, "--out", tmp_path, env=env)
+    printed = job("bisect", SCRIPT, "--profile", "cinn", "--out", tmp_path, env=env)
     result = report(tmp_path)
     assert result["reason"].startswith("(InvalidArgument) The fake cannot lower this group")
     assert {"pd_op.exp", "pd_op.tanh"} < set(result["other"]["failed_group"])
@@ -97,9 +98,26 @@ def test_a_crash_gives_cinns_error_its_group_the_users_line_and_a_denial_that_cu
 
 
 @slow
-def test_a_crash_that_the_dump_causes_is_none(tmp_path):
-    printed = job("run", SCRIPT, "--out", tmp_path, env=fake_cinn(FAKE_CINN_DUMP="fatal"), status=0)
-    assert "without its dump, on which CINN fails" in printed
+@pytest.mark.parametrize(("dump", "part"), [("fatal", "dump"), ("uncheckable", "accuracy check")])
+def test_a_crash_that_only_the_tools_questions_cause_is_none(tmp_path, dump, part):
+    printed = job("run", SCRIPT, "--out", tmp_path, env=fake_cinn(FAKE_CINN_DUMP=dump), status=0)
+    assert f"without its {part}, on which CINN fails" in printed
+    assert any(group["members"] for group in report(tmp_path)["groups"]) == (part != "dump")
+
+
+@slow
+def test_a_flaky_kernel_gets_the_denial_that_holds_for_enough_calls(tmp_path):
+    """Denying ``exp``, the likeliest type, leaves the fault, and four calls of five are right anyway."""
+    job("run", SCRIPT, "--out", tmp_path, env=fake_cinn({"kind": "scale", "holding": ["tanh"], "every": 5}))
+    (finding,) = report(tmp_path)["findings"]
+    pattern = r"FLAGS_deny_cinn_ops='tanh' \(tried: the runs then match, in (\d+) repeats of the call\)"
+    assert (finding["cured"], int(re.fullmatch(pattern, finding["workaround"])[1]) > 15) == (True, True)
+
+
+@slow
+def test_a_segfault_inside_a_kernel_gets_a_denial_that_cures(tmp_path):
+    printed = job("run", SCRIPT, "--out", tmp_path, env=fake_cinn({"kind": "segfault", "holding": ["tanh"]}))
+    assert "FLAGS_deny_cinn_ops='tanh' (tried: the runs then match)" in printed
 
 
 @slow
@@ -112,12 +130,6 @@ def test_a_wrong_merge_of_matmuls_is_traced_to_the_rewrites_and_their_flag(tmp_p
         "FLAGS_enable_fuse_parallel_matmul_pass='0' (tried: the runs then match"
     )
     assert job("reduce", tmp_path, env=env, status=0).splitlines()[2].count("matmul") == 2
-
-
-@slow
-def test_the_unfolding_with_its_own_faults_is_not_run_where_cinn_is_right(tmp_path):
-    job("bisect", SCRIPT, "--out", tmp_path, env=fake_cinn(), status=0)
-    assert not (tmp_path / "cinn-unfused").exists()
 
 
 @slow

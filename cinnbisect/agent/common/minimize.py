@@ -7,6 +7,7 @@ hides, costs trials but never leads to an answer that was not tried.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -172,7 +173,10 @@ def smallest_cure(
         return trials[chosen]
 
     with contextlib.suppress(_OutOfTrials):
-        pools = (tuple(item for item in items if item in pool) for pool in map(set, [*likely, items]))
+        pools = (
+            tuple(item for item in items if item in pool)
+            for pool in map(set, itertools.chain(likely, [items]))
+        )
         enough = next((pool for pool in pools if pool and works(pool)), ())
         needed = _by_prefixes(len(enough), lambda choice: works(tuple(enough[n] for n in choice)))
         return Cure(tuple(enough[n] for n in needed) or None, True, trials)

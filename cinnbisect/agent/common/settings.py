@@ -48,6 +48,7 @@ class Settings:
     rtol: float | None = None
     atol: float | None = None
     focus: list[list[int]] = field(default_factory=list)  # more calls to record, as step and turn
+    repeats: int = 0  # how often each of those is run again, to see whether a flaky fault is gone
     holds: bool = False  # after a symptom, wait for the command's questions before ending
 
     @classmethod

@@ -65,6 +65,7 @@ class Watch:
     watched: int = 0
     # Of the calls in the range that was asked for, those that leave nothing to check. None if not counted.
     covered: int | None = None
+    repeated: int = 0  # how often a call came out right when `Settings.repeats` asked to run it again
     rounded: int = 0  # of the watched ones, those whose results differ by rounding alone
     amplified: int = 0  # of those, the ones in which rounding carries an output past the tolerance
     largest_rounding: float = 0.0

@@ -1,5 +1,7 @@
 """Compilers that compute a sine where the program asks for ``tanh``."""
 
+import inspect
+import os
 from typing import Any
 
 import paddle
@@ -14,6 +16,7 @@ def plant(program: Any) -> None:
 
 
 def plant_then_cinn(program: Any) -> None:
-    """The fault ends up inside a real kernel."""
-    plant(program)
-    paddle.base.libpaddle.pir.apply_cinn_pass.__wrapped__(program)
+    """The fault ends up inside a real kernel. Like one of CINN's own, it spares an op that is denied."""
+    if "tanh" not in os.environ.get("FLAGS_deny_cinn_ops", "").split(";"):
+        plant(program)
+    inspect.unwrap(paddle.base.libpaddle.pir.apply_cinn_pass)(program)

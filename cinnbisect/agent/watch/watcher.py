@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -189,6 +190,7 @@ class Watcher:
         is_right = self._results.judge(call, expected, actual)
         if is_right:
             self._account(call, expected, backward=False)
+            self._repeat(call, expected)
         if is_right or call.inner is not None:
             self._results.check_other_writes(call)
             call.reference = reference if call.chosen and "backward" in program.captured.taps else None
@@ -254,11 +256,17 @@ class Watcher:
         frozen = {GRAD + label for label, tensor in snapshot.inputs.items() if tensor.stop_gradient}
         if self._results.judge(call, expected, {k: found for k, found in actual.items() if k not in frozen}):
             self._account(call, expected, backward=True)
+            self._repeat(call, reference.results | snapshot.later | expected)
             if inner is not None and self._seen_only_tapped[program]:
                 # Later the optimizer's state will fill the memory, and the reference would have to run again.
                 self._seen_only_tapped[program] = call.writer = None
                 self._check_untapped(call, reference.results | snapshot.later | expected)
                 program.untapped.parameters.clear()
+
+    def _repeat(self, call: WatchedCall, expected: Results) -> None:
+        if [call.step, call.turn] in self._settings.focus:
+            runs = (self._check_untapped(call, expected) for _ in range(self._settings.repeats))
+            self._log.repeated = sum(itertools.takewhile(bool, runs))
 
     def _raises_again(self, call: WatchedCall) -> bool:
         """The script's backward pass has raised, in this call or anywhere else."""

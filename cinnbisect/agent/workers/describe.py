@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import platform
 from pathlib import Path
 
 import paddle
@@ -12,7 +13,17 @@ from ..pir.versions import check_supported
 
 
 def write(path: str) -> None:
-    found = {"paddle": paddle.__version__, "device": paddle.get_device(), "unsupported": "", "no_cinn": ""}
+    cards = range(paddle.device.cuda.device_count() if paddle.get_device().startswith("gpu") else 0)
+    found = {
+        "paddle": paddle.__version__,
+        "commit": paddle.version.commit,
+        "python": platform.python_version(),
+        "device": paddle.get_device(),
+        "cuda": str(paddle.version.cuda()) if cards else "",
+        "cards": [paddle.device.cuda.get_device_name(card) for card in cards],
+        "unsupported": "",
+        "no_cinn": "",
+    }
     try:
         check_supported()
     except Refusal as refusal:

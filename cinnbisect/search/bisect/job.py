@@ -1,207 +1,152 @@
-"""Find the stage that brings a fault in and, within a compiler, the passes or op types that it takes."""
+"""Given a fault, find the stage that brings it in, the passes that it takes, and a setting that avoids it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Needed, Oracle, needed_steps
+from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Oracle, needed_steps
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
-from cinnbisect.runner.profiles import Profile, load_profile
-from cinnbisect.search.bisect.denials import find_avoidance, note_avoidance
-from cinnbisect.search.bisect.passes import PassList, Remedy, needed_by_replay, remedies
-from cinnbisect.search.bisect.profile_files import reference_to, references_for, runs_alike
-from cinnbisect.search.bisect.script_trials import ScriptTrials
-from cinnbisect.search.bisect.stages import Ladder, RungResult, stage_of
-from cinnbisect.search.bisect.summary import Bisection, Rung
+from cinnbisect.runner.profiles import Profile, stage_of, stages_between
+from cinnbisect.search.bisect import remedies
+from cinnbisect.search.bisect.remedies import Advice, Remedies, Trial
+from cinnbisect.search.bisect.summary import Bisection, reference_to, references_for, runs_alike
+from cinnbisect.search.bisect.trials import Script, saved_call
 from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.replay_trials import decomposes
 
 # Makes a command line for the script from a profile and a base. The flag says that it only records.
 Command = Callable[[str, str | None, bool], str]
 
-
-def bisect(
-    ladder: Ladder, journal: Journal, command: Command, known: Result | None = None
-) -> tuple[Result, Bisection]:
-    """Return the result of the first rung that fails, or else of the one that decides the verdict.
-
-    With a ``known`` result, its fault is the one that is searched, whether or not it comes back.
-    """
-    _settle_profile(ladder, journal) if known is None else ladder.adopt(known)
-    step = ladder.climb()
-    result, answer = step.result, Bisection()
-    if step.fails and step.profile.compiler == "cinn":
-        answer.part = ladder.part_of_cinn(step)
-    answer.ladder = [
-        Rung(s.profile.name, s.reference.name, s.result.verdict, s.result.reason) for s in ladder.steps
-    ]
-    names = [rung.name for rung in ladder.rungs]
-    answer.untried = names[names.index(ladder.steps[-1].profile.name) + 1 :]
-    result.notices += [
-        f"{rung.name} could not be checked against {rung.base}: {rung.reason}"
-        for rung, other in zip(answer.ladder, ladder.steps)
-        if rung.verdict == "inconclusive" and other is not step
-    ]
-    if step.fails:
-        result.stage = stage_of(step.profile)
-        if answer.untried:
-            result.notices.append(f"to look for another fault above this one, add --base {step.profile.name}")
-        _StageSearch(ladder, step, journal, answer, command).run()
-    answer.trials, result.remark = journal.file.trials, ladder.env.remark
-    result.details["bisect"] = answer.as_json()
-    return result, answer
+_PARTS = {"bad": "graph rewrites", "good": "generated kernels"}  # by the trial without kernels
 
 
-def _settle_profile(ladder: Ladder, journal: Journal) -> None:
-    """A resumed search keeps the profile that was chosen for it."""
-    env, kept = ladder.env, journal.file
-    if kept.profile and kept.profile != env.profile.reference:
-        env.profile, env.remark = load_profile(kept.profile), kept.remark
-    ladder.settle_profile()
-    if env.remark:
-        kept.profile, kept.remark = env.profile.reference, env.remark
-        journal.save()
-
-
-def bisect_recording(
+def search_saved_call(
     result: Result, profile: Profile, python: str, journal: Journal, timeout: float | None
 ) -> Bisection:
-    """Search with the recorded program alone, for a result whose script may not be run."""
-    answer = Bisection([Rung(result.profile, result.base.profile, result.verdict, result.reason)])
-    decomposed = [decomposes(info) for info in (result.base, result.other)]
+    """Find the stage and the passes of the first fault without the script, and so without advice."""
+    answer = Bisection()
     # Unless the two runs differ by one stage alone, only the script could tell which is to blame.
     if result.base.settings.get("eager"):
-        result.stage = "static" if stage_of(profile) == "static" else None
-    elif decomposed[0] == decomposed[1] or profile.compiler == "none":
+        result.stage = "static" if stage_of(profile) == "static" else result.stage
+    elif decomposes(result.base) == decomposes(result.other) or not profile.kind.compiles:
         result.stage = stage_of(profile)
-    if result.stage == "compiler" and profile.compiler == "passes":
+    if result.stage == "compiler" and profile.kind.has_passes:
         try:
-            needed, answer.flaky = needed_by_replay(PassList(profile), result, python, journal, timeout)
-            _note_passes(PassList(profile), needed, result, answer)
+            with saved_call(result, profile, python, journal, timeout) as saved:
+                _find_passes(result, answer, saved.profile, saved.run)
         except ReplayError as error:
             result.notices.append(f"no pass is named, because replay does not show the fault: {error}")
     answer.trials = journal.file.trials
-    result.details["bisect"] = answer.as_json()
     return answer
 
 
-def _note_passes(passes: PassList, needed: Needed, result: Result, answer: Bisection) -> None:
-    result.passes = answer.passes = passes.named(needed.steps)
-    answer.culprit, answer.unsure = answer.passes[-1], passes.named(needed.unsure)
+def _keeping(profile: Profile, choice: Choice) -> Profile:
+    return profile.with_passes([profile.passes[position] for position in choice])
 
 
-class _StageSearch:
-    """Searches within the stage that has failed."""
+def _find_passes(result: Result, answer: Bisection, profile: Profile, trial: Trial) -> None:
+    count = len(profile.passes)
+    oracle = Oracle(
+        lambda choice: trial(_keeping(profile, choice), f"{len(choice)} of {count} passes").answer
+    )
+    oracle.note(tuple(range(count)), "bad")
+    needed = needed_steps(count, oracle)
+    result.passes = answer.passes = list(_keeping(profile, needed.steps).passes)
+    answer.culprit, answer.unsure = answer.passes[-1], list(_keeping(profile, needed.unsure).passes)
+    answer.flaky |= oracle.flaky
+    for finding in result.findings[:1]:
+        finding.passes = answer.passes
 
-    def __init__(
-        self, ladder: Ladder, step: RungResult, journal: Journal, answer: Bisection, command: Command
-    ) -> None:
-        self._ladder, self._step, self._journal = ladder, step, journal
-        self._answer, self._command = answer, command
-        self._script = ScriptTrials(ladder, step, journal)
 
-    def run(self) -> None:
-        step, answer = self._step, self._answer
-        good, bad = None, step.profile
-        if step.profile.compiler == "cinn":
-            good = self._search_denials()
-        elif step.profile.compiler == "passes":
-            good, bad = self._search_passes(PassList(step.profile))
-        else:  # with nothing to switch off, it remains to see whether the fault comes back
-            answer.flaky = self._script.run(step.profile, f"{step.profile.name} again").answer == "good"
-            self._find_remedy([])
-        answer.last_good = self._last_good(good)
-        answer.first_bad = self._comparing(bad, step.reference, "first-bad")
+class Search:
+    """The whole search for a result's first fault."""
 
-    def _search_denials(self) -> Profile | None:
-        found, answer = find_avoidance(self._script, self._step, thorough=True), self._answer
-        note_avoidance(self._step.result, found)
-        answer.op_types, answer.flaky = list(found.denied), found.flaky
-        if found.profile is None:
-            self._stay_below()
-        else:
-            answer.avoid, answer.avoid_profile = (
-                found.text,
-                reference_to(found.profile, self._ladder.out, "avoid"),
+    def __init__(self, script: Script, command: Command) -> None:
+        self._script, self._command, self._result = script, command, script.result
+        self._answer = Bisection(flaky=bool(script.clean_calls))
+
+    def run(self) -> Bisection:
+        script, result, answer = self._script, self._result, self._answer
+        for lower in stages_between(script.base, script.profile):
+            if script.run(lower, f"the {lower.name} stage alone").answer != "bad":
+                break
+            script.profile = lower
+        result.stage = stage_of(script.profile)
+        advice = self._on_saved_call() if result.stage == "compiler" else None
+        if advice is None or advice.outcome.moved:
+            advice = self._on_script() or advice
+        self._note(advice)
+        answer.trials = script.journal.file.trials
+        return answer
+
+    def _remedies(self) -> Remedies:
+        script = self._script
+        if script.profile.kind.has_passes:
+            return remedies.leaving_out(script.profile, self._answer.passes)
+        if script.profile.runs_cinn:
+            return remedies.denying(self._result, script.profile, script.base_run)
+        return remedies.paddles_flags(self._result)
+
+    def _narrow(self, profile: Profile, trial: Trial) -> Advice | None:
+        """Search within the compiler, in the same way on the saved call and on the script."""
+        script = self._script
+        if profile.kind.has_passes:
+            script.launches = 1  # this search repeats its own trials
+            _find_passes(self._result, self._answer, profile, trial)
+            script.launches = FLAKY_RUNS if self._answer.flaky and not script.clean_calls else 1
+        elif (flag := profile.kind.unfused_flag) and not self._answer.part:
+            # Unfolding the kernels has faults of its own, so it counts only if it shows this very fault.
+            seen = (
+                TrialOutcome("bad") if profile.is_unfused else trial(*remedies.setting(profile, {flag: "1"}))
             )
-        return None if found.moved else found.profile
+            self._answer.part = _PARTS.get(seen.answer, "")
+        return remedies.search(self._remedies(), profile, trial)
 
-    def _search_passes(self, passes: PassList) -> tuple[Profile | None, Profile]:
-        """Return the last good profile, if one is known, and the first bad one."""
-        needed = self._needed(passes)
-        if needed is None:
-            self._stay_below()
-            return None, passes.profile
-        _note_passes(passes, needed, self._step.result, self._answer)
-        self._find_remedy(self._answer.passes)
-        good = None if needed.steps[-1] in needed.unsure else passes.keeping(needed.steps[:-1])
-        return good, passes.keeping(needed.steps)
-
-    def _needed(self, passes: PassList) -> Needed | None:
-        result, answer = self._step.result, self._answer
-        script = Oracle(lambda choice: self._script.run(passes.keeping(choice), passes.label(choice)).answer)
-        script.note(passes.everything, "bad")
-        # With every pass left out, the profile is the reference. Otherwise that has to be tried.
-        if not runs_alike(passes.keeping(()), self._step.reference) and script(()) == "bad":
-            result.notices.append(f"the fault stays with {passes.label(())}, so none of them is to blame")
-            return None
+    def _on_saved_call(self) -> Advice | None:
+        script, answer = self._script, self._answer
         try:
-            timeout = self._ladder.env.timeout
-            needed, flaky = needed_by_replay(passes, result, self._ladder.python, self._journal, timeout)
-            script.flaky |= flaky
-            if self._holds(needed.steps, script):
-                answer.flaky = script.flaky
-                return needed
+            with saved_call(
+                self._result, script.profile, script.python, script.journal, script.env.timeout
+            ) as saved:
+                script.has_repeated, winner = True, self._narrow(saved.profile, saved.run)
         except ReplayError as error:
             answer.without_replay = f"replay does not show the fault: {error}"
-        if not self._script.repeats():
-            answer.flaky = True
-            result.notices.append("no pass is named, because the fault did not come back")
             return None
-        needed = needed_steps(len(passes.everything), script)
-        answer.flaky = script.flaky
-        return needed
+        advice = winner and remedies.try_on_script(self._remedies(), winner, script)
+        if advice is None or advice.outcome.moved:
+            answer.without_replay = "replay found no setting that cures the script"
+        return advice
 
-    def _holds(self, steps: Choice, script: Oracle) -> bool:
-        """Replay ran only a cut. Try the two profiles that will be printed on the script itself."""
-        if script(steps) == "bad" and (len(steps) == 1 or script(steps[:-1]) == "good"):
-            return True
-        self._answer.without_replay = "the script did not bear out what replay had found"
-        return False
+    def _on_script(self) -> Advice | None:
+        script = self._script
+        # A search for passes takes the fault for granted. Any other has few trials, and may well meet it.
+        if script.profile.kind.has_passes and not script.repeats():
+            return None
+        return self._narrow(script.profile, script.run)
 
-    def _find_remedy(self, guilty: list[str]) -> None:
-        step, answer = self._step, self._answer
-        for remedy in remedies(step.profile, step.result, guilty):
-            outcome = self._try(remedy)
-            if outcome.answer == "good":
-                answer.avoid = f"{remedy.text} ({outcome.text})" if outcome.text else remedy.text
-                answer.avoid_profile = reference_to(remedy.profile, self._ladder.out, "avoid")
-                return
-        self._stay_below()
-
-    def _stay_below(self) -> None:
-        good = [step.profile for step in self._ladder.steps[:-1] if step.result.verdict == "match"]
-        below = good[-1] if good else self._step.reference
-        self._answer.avoid = f"nothing narrower was found than to stay at the {below.name} stage"
-        self._answer.avoid_profile = reference_to(below, self._ladder.out, "avoid")
-
-    def _try(self, remedy: Remedy) -> TrialOutcome:
-        outcome = TrialOutcome("good")
-        if not runs_alike(remedy.profile, self._step.reference):
-            for _ in range(FLAKY_RUNS if self._answer.flaky else 1):
-                outcome = self._script.run(remedy.profile, remedy.text)
-                if outcome.answer != "good":
-                    break
-        return outcome
-
-    def _last_good(self, profile: Profile | None) -> str:
-        step, steps = self._step, self._ladder.steps
-        if profile is not None and not runs_alike(profile, step.reference):
-            return self._comparing(profile, step.reference, "last-good")
-        if len(steps) > 1 and steps[-2].result.verdict == "match":
-            return self._comparing(steps[-2].profile, steps[-2].reference, "last-good")
-        return self._command(reference_to(step.reference, self._ladder.out, "last-good"), None, True)
-
-    def _comparing(self, profile: Profile, base: Profile, stem: str) -> str:
-        return self._command(*references_for(profile, base, self._ladder.out, stem), False)
+    def _note(self, advice: Advice | None) -> None:
+        script, answer, out = self._script, self._answer, self._script.out
+        bad, good, avoiding = script.profile, script.base, script.base
+        if not script.repeats():
+            answer.flaky, answer.avoid = True, remedies.NOT_REPEATED
+        elif advice is None:
+            answer.avoid = f"nothing narrower was found than to stay at the {stage_of(script.base)} stage"
+        else:
+            avoiding, change = self._remedies().apply(script.profile, advice.names)
+            answer.avoid = f"{change} ({advice.remark(script.clean_calls)})"
+            answer.op_types = [
+                n for n in advice.names if script.profile.runs_cinn and not n.startswith("FLAGS_")
+            ]
+            good = script.base if advice.outcome.moved else avoiding
+        if script.profile.runs_cinn:
+            remedies.note_advice(self._result, answer.avoid)
+        if answer.passes:
+            bad = script.profile.with_passes(answer.passes)
+            good = script.base if answer.culprit in answer.unsure else bad.with_passes(answer.passes[:-1])
+        answer.avoid_profile = reference_to(avoiding, out, "avoid")
+        answer.first_bad = self._command(*references_for(bad, script.base, out, "first-bad"), False)
+        if runs_alike(good, script.base):
+            answer.last_good = self._command(reference_to(good, out, "last-good"), None, True)
+        else:
+            answer.last_good = self._command(*references_for(good, script.base, out, "last-good"), False)

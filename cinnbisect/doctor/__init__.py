@@ -1,1 +1,0 @@
-"""Say what a Paddle build supports, and test the capture on it."""
