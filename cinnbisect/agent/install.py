@@ -7,9 +7,10 @@ import paddle
 from .common.settings import Settings
 from .common.status import Status, report_the_ending
 from .pir.versions import NEWEST, check_supported, release
+from .unit_tests import RunningTests
 
 
-def install(settings: Settings, status: Status, rank: int | None) -> None:
+def install(settings: Settings, status: Status, rank: int | None, tests: RunningTests) -> None:
     check_supported()
     from .pir import origins
     from .programs import cinn, decomposition, sot
@@ -51,5 +52,6 @@ def install(settings: Settings, status: Status, rank: int | None) -> None:
     predictors = Predictors(recorder)
     predictors.install()
     Exports(predictors).install()
+    tests.call_between_tests(recorder.begin_test)
     report_the_ending(status, recorder.close)
     status.update(paddle=paddle.__version__, rank=rank)

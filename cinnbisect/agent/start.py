@@ -18,6 +18,7 @@ from .common.status import Status, report_errors
 from .files import outside_python
 from .files.hooks import Hooks
 from .files.keeper import Keeper
+from .unit_tests import RunningTests
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -101,6 +102,9 @@ def _record() -> None:
     status = Status(settings.status)
     status.update(rank=current_rank())
     report_errors(status)
+    tests = RunningTests(status)
+    _after_import("unittest", tests.hook_unittest)
+    _after_import("_pytest.config", tests.hook_pytest)
     # Each generator is seeded before the script can reach it, so the script's own seeds win.
     seed = settings.seed + (current_rank() or 0)
     if not _is_launcher():
@@ -119,13 +123,15 @@ def _record() -> None:
 
     def attach(paddle: Any) -> None:
         with status.own_work():
+            paddle.seed(seed)
             if API_TRACE in settings.env:
-                from .api.script import install
+                from .api import script
+
+                script.install(settings, status, current_rank())
             else:
                 from .install import install
 
-            paddle.seed(seed)
-            install(settings, status, current_rank())
+                install(settings, status, current_rank(), tests)
 
     sys.meta_path[:0] = [
         _AfterImport("numpy.random", seed_numpy),

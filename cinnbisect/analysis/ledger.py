@@ -9,6 +9,7 @@ from typing import Any
 
 from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.watch import CurvePoint, Symptom, Watch
+from cinnbisect.analysis.unit_tests import judge_tests
 from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.model.run import Run, RunInfo
 
@@ -49,6 +50,7 @@ def account(seen: Assessment, base: Run, other: Run, base_is_eager: bool) -> Non
         gaps.append(_outlasted(other.info, seen.watch or seen.eager_watch if one_build else None))
     for text in filter(None, gaps):
         seen.rule_out_match(text)
+    judge_tests(seen, other)
 
 
 def _choose_symptom(seen: Assessment, other: Run) -> None:

@@ -39,6 +39,7 @@ class Assessment:
     symptom_is_rounding: bool = False  # one within the tolerance, whose kernels are as accurate as their ops
     eager_watch: Watch | None = None
     watched_calls: set[int] = field(default_factory=set)  # their results were compared, so no group has to be
+    red_tests: list[str] = field(default_factory=list)  # what the compiler does to each, short of a finding
     stages: list[str] = field(default_factory=list)  # this and the next two are as in `Result`
     stages_left_out: list[str] = field(default_factory=list)
     stage: str | None = None
@@ -69,6 +70,7 @@ def conclude(seen: Assessment) -> Result:
     coverage = _coverage(seen)
     verdict, reason = _verdict(seen, coverage)
     gaps = [gap.text for gap in seen.obstacles if gap.code is Code.PARTLY_COMPARED and gap.text != reason]
+    red = [text for text in seen.red_tests if text != reason]
     return Result(
         verdict=verdict,
         profile=seen.other.profile,
@@ -86,7 +88,7 @@ def conclude(seen: Assessment) -> Result:
         tolerance=seen.tolerance,
         steps=seen.steps,
         ranks=seen.ranks,
-        notices=list(dict.fromkeys([*gaps, *seen.notices])),
+        notices=list(dict.fromkeys([*gaps, *red, *seen.notices])),
         remark=seen.remark,
         details=seen.details,
         groups=seen.groups,
@@ -126,6 +128,8 @@ def _verdict(seen: Assessment, coverage: Coverage) -> tuple[Verdict, str]:
         return "mismatch", ""
     if seen.symptom is not None:
         return _unexplained(seen, seen.symptom)
+    if seen.red_tests:
+        return "mismatch", seen.red_tests[0]
     reason = _why_no_match(seen, coverage)
     return ("inconclusive", reason) if reason else ("match", "")
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY
 from cinnbisect.model.graph import Graph, Source
 from cinnbisect.model.tensor import Tensor
+from cinnbisect.model.unit_test import UnitTest
 from cinnbisect.model.watch import CureTrials, Overwrite, Symptom, Watch
 
 Ending = Literal[
@@ -57,6 +58,7 @@ class RunInfo(Struct):
     bounded: bool = True  # the user gave --steps or --watch; otherwise a match needs the whole script
     last_step: int = 0  # the furthest that any process got
     commit: str = ""  # of its Paddle
+    tests: list[UnitTest] = []  # if it ran unittest or pytest
 
     @property
     def has_failed(self) -> bool:

@@ -23,8 +23,8 @@ class UnitTest(Struct, omit_defaults=True):
     scale: float = 0.0
     needed_atol: float = 0.0
 
-    # Of a test that is red only when compiled, by rounding alone: the ops of the first group that differs.
-    rounded_by: list[str] = []
+    note: str = ""  # why it is red only when compiled, where no finding says that
+    rounded_by: list[str] = []  # if that is rounding, the ops of the first group that differs
 
     def has_step(self, step: int) -> bool:
         return self.first_step <= step and (self.end_step is None or step < self.end_step)

@@ -244,6 +244,10 @@ def _note_ending(launch: Launch, info: RunInfo, outcome: Outcome, log: Log, tail
     code, seen, hang = outcome.code, outcome.statuses, outcome.hang
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     info.exit_status, info.last_step = code, max((status.step for status in seen), default=0)
+    info.tests = statuses.read_tests(scratch, seen)
+    red = next((test for test in info.tests if test.outcome == "red"), None)
+    if code == 1 and red and any(status.directory for status in seen):  # the tests answer for that status
+        code = 0
     if code == 0 and script_errors.died_unrecorded(seen):
         code = 1
     end = _ending(launch, exit_cause.Exit(code, log.text(), tail), seen, hang)
@@ -253,6 +257,12 @@ def _note_ending(launch: Launch, info: RunInfo, outcome: Outcome, log: Log, tail
         script_errors.explain_failure(info, seen, end.culprit)
         if end.culprit is not None:
             _note_culprit(launch, info, end.culprit, log, scratch)
+        if red and code == 1 and not info.error:
+            info.detail, info.error, info.error_source = (
+                f"{red.name} is red: {red.error}",
+                red.error,
+                red.source,
+            )
         if hang is not None:
             _note_hang(launch, info, hang)
         elif end.late_step is not None and not launch.under_test:  # all that was asked of it is recorded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from cinnbisect.agent.common.status import ALARM, COMPILING, COMPILING_WITH_CINN
 from cinnbisect.model.graph import Source
+from cinnbisect.model.unit_test import UnitTest
 from cinnbisect.runner.processes import is_alive
 
 
@@ -116,3 +118,19 @@ def progress_of(statuses: list[ProcessStatus]) -> str:
 
 def is_running(status: ProcessStatus) -> bool:
     return not status.exited and is_alive(status.pid)
+
+
+def read_tests(directory: Path, statuses: list[ProcessStatus]) -> list[UnitTest]:
+    """A test's line at its end replaces that at its start. A name that comes again is numbered."""
+    tests: list[UnitTest] = []
+    for path in sorted(directory.glob("*.tests"), key=lambda path: path.stat().st_mtime_ns):
+        process = next((status.directory for status in statuses if str(status.pid) == path.stem), "")
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            test = msgspec.json.decode(line, type=UnitTest)
+            test.process = process
+            tests[len(tests) - (test.outcome != "running") :] = [test]
+    counts: Counter[str] = Counter()
+    for test in tests:
+        counts[test.name] += 1
+        test.name += f" ({counts[test.name]})" if counts[test.name] > 1 else ""
+    return tests

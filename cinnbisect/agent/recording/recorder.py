@@ -149,7 +149,8 @@ class Recorder:
             if self.turn:
                 self.end_step()
             self.has_optimizer, self._runs_to_its_end = False, True
-            self.settings.steps += [[self.step + first, self.step + last] for first, last in self._asked]
+            own = ([self.step + first, self.step + last] for first, last in self._asked)
+            self.settings.steps += [steps for steps in own if steps not in self.settings.steps]
 
     @contextlib.contextmanager
     def apart(self, activity: str) -> Iterator[None]:
