@@ -119,7 +119,7 @@ class WorkerComparison:
     def obstacle(self) -> str:
         """Return the reason why this is no match even if no row is wrong, or an empty string."""
         if self.base is None or self.other is None:
-            return f"only the {'base' if self.base else 'other log'} has rows of rank {self.rank}"
+            return f"only the {'base' if self.base else 'other log'} has rows of rank {self.rank}. Give both"
         for log in (self.base, self.other):
             if log.damaged:
                 return log.describe_damage()

@@ -80,7 +80,9 @@ def diff(
     for info, replay in zip((seen.base, seen.other), replays):
         info.paddle, info.device = replay.content.paddle, replay.content.device
     for replay in (replay for replay in replays if not replay.content.complete):
-        seen.rule_out_match(f"the replay into {replay.path} was interrupted", Code.PARTLY_COMPARED)
+        seen.rule_out_match(
+            f"the replay into {replay.path} was interrupted. Run it again", Code.PARTLY_COMPARED
+        )
     graded = _grade_tables(base, other) if tables else list(grade(replays, apex, tolerance))
     _write_summary(out.own(SUMMARY), graded)
     _write_details(out.own(DETAILS), graded, three_way)

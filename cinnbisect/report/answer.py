@@ -104,11 +104,12 @@ def _symptom(symptom: Symptom, result: Result) -> Part:
         text = f"{describe_label(symptom.result)} of {symptom.program} differs from {reference}'s {when}"
         change = wording.difference(symptom.output, symptom.within_tolerance) if symptom.output else ""
         change += f"; {plural(symptom.others, 'more result')} of the call too" * bool(symptom.others)
+    flaky = symptom.wrong_calls < symptom.calls
     rows = [
         ("test", symptom.test),
         ("error", _CPP_PLACE.sub("", symptom.error)),
         ("change", change.removeprefix("; ")),
-        ("rate", f"{symptom.wrong_calls} of {symptom.calls} calls on the same inputs" * (symptom.calls > 1)),
+        ("rate", f"{symptom.wrong_calls} of {symptom.calls} calls on the same inputs" * flaky),
     ]
     if not result.findings:
         rows += [("cause", symptom.cause), ("source", _quoted([Source(**s) for s in symptom.sources]))]
@@ -188,12 +189,14 @@ def _findings(result: Result, limit: int) -> list[Part]:
     if not result.findings:
         return []
     first, *rest = result.findings
-    label = "The base is wrong in group" if _base_is_wrong(result) else f"First wrong {wording.unit(result)}"
+    label, which = f"First wrong {wording.unit(result)}: ", _suspects(first, result)
+    if _base_is_wrong(result):
+        label, which = "The base is wrong: ", ["in group ", *which]
     others: Rows = [("", _finding_line(finding, result)) for finding in rest[:limit]]
     if len(rest) > limit:
         others.append(("", f"and {len(rest) - limit} more, in report.json"))
     return [
-        Part("first", f"{label}: ", _suspects(first, result), finding_rows(first, result), first.table),
+        Part("first", label, which, finding_rows(first, result), first.table),
         *([Part("also", "Also wrong:", rows=others)] if rest else []),
     ]
 

@@ -49,7 +49,7 @@ class GroupFacts:
         rows: Rows = [
             ("why", self._why(group, view) if self._compared else ""),
             ("reason", group.reason * self._compared),
-            ("damage", self._damage.get(group.id, "")),
+            ("harmed", self._damage.get(group.id, "")),
             ("with", [*links(others, "group"), ": the fault lies there or here"] if others else ""),
             (wording.kernel_label(self._result, len(group.kernels)), ", ".join(group.kernels)),
             ("function", group.function),

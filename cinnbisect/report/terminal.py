@@ -14,6 +14,7 @@ from cinnbisect.model.result import Result
 from cinnbisect.report import answer, wording
 
 MORE_FINDINGS = 5
+LABEL_WIDTH = 8
 MIN_ROOM = 20  # columns beside a label; with fewer, the text goes below it
 MAX_COLUMN = 40  # a longer cell pushes its own row along, and not the whole table
 _COLOURS = {"match": "green", "mismatch": "red", "crash": "red", "inconclusive": "yellow"}
@@ -58,9 +59,12 @@ class Screen:
             lead = self._text(label, style) if number == 0 else Text(" " * len(label))
             self._console.print(Text.assemble(lead, line), soft_wrap=True)
 
-    def rows(self, rows: Iterable[tuple[str, wording.Text]], width: int = 9) -> None:
+    def rows(self, rows: Iterable[tuple[str, wording.Text]]) -> None:
+        rows = list(rows)
+        width = max([LABEL_WIDTH, *(len(label) for label, _ in rows if len(label) < MIN_ROOM)])
+        labelled = any(label for label, _ in rows)
         for label, text in rows:
-            self.labelled(f"  {label:<{width - 1}} " if width else "  ", wording.plain(text), "dim")
+            self.labelled(f"  {label:<{width}} " if labelled else "  ", wording.plain(text), "dim")
 
     def table(self, header: Sequence[str], rows: Iterable[tuple[Sequence[str], str]]) -> None:
         """Print cells in columns, each row in its style. A terminal cuts a row at its edge."""
@@ -102,7 +106,7 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
         screen.line()
         if part.label or part.text:
             screen.labelled(part.label, wording.plain(part.text), "bold")
-        screen.rows(part.rows, 0 if part.name == "also" else 9)
+        screen.rows(part.rows)
         if part.table:
             header, *body = ([f"  {cells[0]}", *cells[1:]] for cells in part.table)
             screen.table(header, ((cells, "") for cells in body))
@@ -119,7 +123,8 @@ def print_result(result: Result, stream: TextIO | None = None, rows: Iterable[tu
 
 def _print_log(screen: Screen, result: Result) -> None:
     info = answer.failed_run(result)
-    if info and info.log_tail and not (info.error and result.verdict == "crash"):  # that error is shown above
+    # The log adds nothing to a crash whose error or kernel is shown above. The page has it anyway.
+    if info and info.log_tail and not (result.verdict == "crash" and (info.error or info.failed_kernel)):
         screen.line()
         screen.labelled("", f"The end of its log, in {info.path}:")
         for line in info.log_tail.splitlines():

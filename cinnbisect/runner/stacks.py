@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from cinnbisect.agent.common.frames import AGENT
 from cinnbisect.agent.common.stacks import STACK_SIGNAL, stack_file
 from cinnbisect.model.graph import Source
 from cinnbisect.runner.status import ProcessStatus
@@ -98,7 +99,8 @@ def source_at(file: str, line: int) -> Source:
 
 
 def shown(frames: list[StackFrame], status: ProcessStatus) -> str:
-    """Return the innermost frame and the user's own, as a report shows them."""
+    """Return the innermost frame that is not cinnbisect's, and the user's own, as a report shows them."""
+    frames = [frame for frame in frames if not frame.file.startswith(AGENT)]
     own = [frame for frame in frames[1:] if users_line([frame], status)]
     lines = [f'  File "{f.file}", line {f.line} in {f.function}' for f in [*frames[:1], *own][:SHOWN_FRAMES]]
     return "\n".join([f"The stack of process {status.pid}, innermost first:", *lines]) if lines else ""

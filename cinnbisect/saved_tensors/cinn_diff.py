@@ -199,12 +199,15 @@ def compare_directories(base: Path, other: Path, tolerance: Tolerance) -> Assess
         finding.note = f"the variable is {assembly.labels[finding.value.value]}" if finding.value else ""
     result.steps, result.notices = [], [*result.notices, _LIMITS]
     if not producers:
-        result.rule_out_match("the two directories have no saved variable in common", first=True)
+        text = "the two directories have no saved variable in common. Give two runs of the same script"
+        result.rule_out_match(text, first=True)
     elif result.unchecked:
         name = result.groups[min(result.unchecked)].kernels[0]
-        result.rule_out_match(f"{name} differs and cannot be blamed", first=True)
+        text = f"{name} differs and cannot be blamed. To rerun its ops, use `cinnbisect run` on the script"
+        result.rule_out_match(text, first=True)
     if graph.missing:
-        result.rule_out_match(f"only one run saved {wording.listed(graph.missing)}", Code.PARTLY_COMPARED)
+        text = f"only one run saved {wording.listed(graph.missing)}. Save the same variables in both"
+        result.rule_out_match(text, Code.PARTLY_COMPARED)
     return result
 
 

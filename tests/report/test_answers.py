@@ -54,7 +54,7 @@ def test_a_cuda_error_is_the_compiled_runs_crash(real):
 @slow
 def test_a_base_that_gives_nan_is_named_as_the_wrong_side(real):
     _, text = real("prod_base_nan")
-    assert "The base is wrong in group" in text
+    assert "The base is wrong: in group" in text
     assert "the unfused ops give 3 NaN, and the kernel none" in text
     assert "the prim run is right" in text
     assert "First wrong" not in text

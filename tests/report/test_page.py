@@ -205,7 +205,7 @@ def test_an_overwrite_in_a_large_model_links_all_three_groups(visit, real):
     assert "Mean of the first output" not in page.locator("#top").text_content()  # which is right
     page.click('#group-facts dd[data-label="damage"] a >> nth=0')
     selected(page, 1)
-    assert fact(page, "damage") == f"group 2 overwrites its result {value}"
+    assert fact(page, "harmed") == f"group 2 overwrites its result {value}"
     page.click('#table a[href="#group-4"]')
     selected(page, 4)
     assert "no such value" not in page.inner_text("#tensors")

@@ -125,7 +125,7 @@ def test_groups_are_joined_where_tensors_or_dot_files_are_lacking():
 def test_an_unsaved_result_is_no_match():
     build("f", unsaved="f")
     result = diff("base", "cinn")
-    assert (result.verdict, result.reason) == ("inconclusive", "only one run saved f")
+    assert (result.verdict, result.reason.partition(".")[0]) == ("inconclusive", "only one run saved f")
 
 
 def test_a_later_state_of_a_variable_is_not_taken_for_the_input():

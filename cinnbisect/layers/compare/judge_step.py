@@ -56,7 +56,9 @@ def judge_step(
     if result.unchecked:
         result.rule_out_match(_why_unchecked(result, other), first=True)
     if not result.groups:
-        result.rule_out_match("the dumps hold nothing to compare", first=True)
+        result.rule_out_match(
+            "the dumps hold nothing to compare. Run the models before dumping them", first=True
+        )
     result.obstacles[:0] = [Reason(Code.PARTLY_COMPARED, text) for s in steps for text in _problems(s)]
     result.notices += [text for step in steps for text in _notices(step, result)]
     return result
@@ -140,17 +142,18 @@ def _problems(step: StepGraph) -> list[str]:
         found += _call_problems(step)
     lacks_gradients = (base.from_padiff or other.from_padiff) and (base.grads is None or other.grads is None)
     if parts & {BACKWARD, GRADS} and base.has_backward != other.has_backward and not lacks_gradients:
-        found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass")
+        found.append(f"only the {'base' if base.has_backward else 'other'} has a backward pass. Run both")
     return [problem for problem in found if problem]
 
 
 def _call_problems(step: StepGraph) -> Iterator[str]:
     if len(step.base.calls) != len(step.other.calls):
-        yield f"the base was called {len(step.base.calls)} times, and the other {len(step.other.calls)}"
+        counts = f"{len(step.base.calls)} times, and the other {len(step.other.calls)}"
+        yield f"the base was called {counts}. Call both alike"
     for root in step.roots:
         counts = len(root.base.outputs), len(root.other.outputs)
         if not root.other.finished or not root.base.finished:
-            yield "a model's call ended in an error"
+            yield "a model's call ended in an error. Mend that first"
         elif counts[0] != counts[1] or not counts[0]:
             yield f"the base returns {wording.plural(counts[0], 'tensor')}, and the other {counts[1]}"
         elif all(slot.value.size and np.isnan(slot.value.array()).all() for slot in root.base.outputs):

@@ -69,7 +69,9 @@ def compare_dumps(base: Path, other: Path, rules: LayerRules) -> Assessment:
     seen.base.path, seen.other.path = str(base), str(other)
     if unpaired := sorted(left.keys() ^ right.keys()):
         alone = (left | right)[unpaired[0]]
-        seen.rule_out_match(f"{alone} has no counterpart in the other dump", Code.PARTLY_COMPARED)
+        seen.rule_out_match(
+            f"{alone} is in only one dump. Dump the same steps on both sides", Code.PARTLY_COMPARED
+        )
     return seen
 
 
