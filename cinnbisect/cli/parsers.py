@@ -31,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cinnbisect {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_run, _record, _diff, _bisect, _reduce, _show, _probe, _ops, _doctor):
+    for add in (_run, _record, _diff, _bisect, _reduce, _show, _probe, _sweep, _ops, _doctor):
         add(subparsers)
     return parser
 
@@ -209,6 +209,48 @@ def _probe(subparsers: Any) -> None:
     _add_out(parser)
 
 
+_SWEEP = """\
+cinnbisect sweep models/ tests/ --jobs 4 --out tonight   # the same line resumes it
+cinnbisect sweep paddle_samples/ --profile prim --train --baseline yesterday"""
+
+
+def _sweep(subparsers: Any) -> None:
+    summary = "run many cases, group their faults by cause, and write a reproducer for each cause"
+    parser = _add_command(subparsers, "sweep", summary, _SWEEP, "sweep:run")
+    parser.add_argument(
+        "paths",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="scripts, unit tests, saved models, GraphNet samples, LayerCase files, or directories of them",
+    )
+    _add_profiles(parser)
+    _add_train(parser)
+    parser.add_argument(
+        "--baseline", type=Path, metavar="OLD", help="an earlier sweep; only causes that it lacks then fail"
+    )
+    parser.add_argument("--no-reduce", action="store_true", help="name the causes, but write no reproducers")
+    _add_range(parser)
+    _add_tolerance(parser)
+    _add_python(parser)
+    _add_out(parser)
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--jobs", type=_positive, default=1, metavar="N", help="cases to run side by side, each with a card"
+    )
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run the cases on this Dask cluster")
+    _add_limits(parser, "the time limit of each launch (default: 600)")
+    parser.add_argument(
+        "--case-timeout",
+        type=_non_negative,
+        metavar="SECONDS",
+        help="the time limit of each case, with its searches (default: 6 times --timeout)",
+    )
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="each case's limit (default: 80%% of the machine's, over --jobs)"
+    )
+
+
 _TRACE = "cinnbisect ops trace train.py --out trace"
 _REPLAY = "cinnbisect ops replay trace --dtype float64,float32 --out replay"
 
@@ -353,10 +395,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _add_limits(parser: Parser) -> None:
-    parser.add_argument(
-        "--timeout", type=_non_negative, metavar="SECONDS", help="the time limit of each launch"
-    )
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of one or more")
+    return int(text)
+
+
+def _add_limits(parser: Parser, timeout: str = "the time limit of each launch") -> None:
+    parser.add_argument("--timeout", type=_non_negative, metavar="SECONDS", help=timeout)
     parser.add_argument(
         "--budget", metavar="SIZE", help="disk to use, as in 300MB (default: 10GB, or half of what is free)"
     )
@@ -382,6 +428,13 @@ def _add_script(parser: Parser, base: bool = True) -> None:
     parser.add_argument(
         "--to-static", metavar="CLASS", help="a layer class to compile, if the script never calls to_static"
     )
+    _add_range(parser)
+    _add_limits(parser)
+    _add_python(parser)
+    _add_out(parser)
+
+
+def _add_range(parser: Parser) -> None:
     parser.add_argument(
         "--steps", help="the steps to record, counted from 0, as in 500 or 0-2,100 (default: 0-2)"
     )
@@ -391,6 +444,3 @@ def _add_script(parser: Parser, base: bool = True) -> None:
         help="go on checking each call's results after those steps: for a number of steps, a time such as "
         "5m, all or 0 (default: 60s, or 0 with --steps)",
     )
-    _add_limits(parser)
-    _add_python(parser)
-    _add_out(parser)

@@ -1,0 +1,1 @@
+"""Run many cases, and group their faults by cause."""
