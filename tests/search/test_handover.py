@@ -61,6 +61,7 @@ def test_an_error_beside_an_attention_mask_is_reduced(tmp_path):
 @slow
 def test_a_fault_of_the_base_is_filed_against_the_base(tmp_path):
     _, _, files = reduced(FAULTS / "prod_base_nan", tmp_path, profile="prim")
+    assert "The result without the compiler is the wrong one" in files["report.md"]
     assert "only the result without the compiler is NaN" in files["report.md"]
     assert ("Workaround" in files["report.md"], "inputs.npz" in files) == (False, False)
 
