@@ -34,7 +34,6 @@ _HOME_CACHES = (".nv", ".triton", ".ccache", *(f".cache/{name}" for name in _CAC
 _PADDLE_HOMES = ("nlp", "clas", "ocr", "seg", "speech", "hub", "x", "mix", "formers")
 _CACHE_VARIABLES = ("PPNLP_HOME", "HF_HOME", "PADDLE_EXTENSION_DIR")
 
-_open: dict[Path, ScriptFiles] = {}  # by OUT
 _registries: dict[Path, Registry] = {}  # the threads of a process must share one lock
 
 
@@ -70,6 +69,7 @@ class ScriptFiles:
             header = {"budget": self._budget, "exempt": [os.path.realpath(path) for path in self._exempt]}
             for key, value in (self._header | header | {"seal": _seal(self._directory)}).items():
                 self._journal.write("header", key, value)
+        self._held.callback(self._ended.set)
         threading.Thread(target=self._pulse, daemon=True).start()
 
     def _pulse(self) -> None:
@@ -103,17 +103,14 @@ class ScriptFiles:
         return ""
 
     def put_back(self) -> None:
-        if not self._ended.is_set():
-            with uninterrupted(), self._held:
-                try:
-                    if self._journal.header and not (self._directory / LOG).exists():
-                        raise InputError(
-                            f"{self._directory} was deleted while the script ran, so its changes to files "
-                            "cannot be undone. Choose an --out that the launcher leaves alone."
-                        )
-                    self.notices += _finish(self._directory)
-                finally:
-                    self._ended.set()
+        with uninterrupted(), self._held:
+            if self._journal.header and not (self._directory / LOG).exists():
+                raise InputError(
+                    f"{self._directory} was deleted while the script ran, so its changes to files "
+                    "cannot be undone. Choose an --out that the launcher leaves alone."
+                )
+            self.notices = _finish(self._directory)
+            _tell(self.notices)  # most launches' notices reach no report
 
 
 @contextlib.contextmanager
@@ -123,20 +120,16 @@ def protect(out: Path, directory: Path, budget: float, scratch: Path) -> Iterato
     The agent may write to ``directory``, to ``scratch``, and to what ``out`` already holds.
     """
     out, directory = out.resolve(), directory.resolve()
-    if out in _open:  # a script that is held at a call has made its last change
-        _open[out].put_back()
     recover()
     is_inside = directory.is_relative_to(out)
     ours = [directory, scratch, *(out.iterdir() if is_inside else [out])]
-    files = _open[out] = ScriptFiles(out, directory if is_inside else out, budget, [*ours, *_caches()])
+    files = ScriptFiles(out, directory if is_inside else out, budget, [*ours, *_caches()])
     try:
         files.start()
         yield files
     finally:
         reason = files.stop_reason()
         files.put_back()
-        if _open.get(out) is files:
-            del _open[out]
     _raise_if(reason)
 
 
@@ -216,7 +209,7 @@ def recover(places: Sequence[Path] = (), wait: bool = False) -> None:
     with registry.locked():
         links = [Path(registry.directory, name) for name in registry.names()]
         locks = {link.readlink(): link.with_suffix(".alive") for link in links}
-    found = [path.resolve() for place in places for path in _journals_in(place)]
+    found = [path.resolve() for place in places for path in place.glob(JOURNAL_PREFIX + "*")]
     for directory in dict.fromkeys([*locks, *found]):
         with contextlib.ExitStack() as stack:
             try:
@@ -227,12 +220,6 @@ def recover(places: Sequence[Path] = (), wait: bool = False) -> None:
             except OSError:  # it is running
                 continue
             _recover(directory)
-
-
-def _journals_in(place: Path) -> list[Path]:
-    with contextlib.suppress(OSError):  # it may be another user's
-        return [] if place.resolve() in _open else list(place.glob(JOURNAL_PREFIX + "*"))
-    return []
 
 
 def _beats(directory: Path) -> bool:
@@ -255,5 +242,10 @@ def _recover(directory: Path) -> None:
     )
     if had_changes:
         notices.insert(0, f"put back the files of a script whose launch into {directory.parent} was killed")
+    _tell(notices)
+
+
+def _tell(notices: Sequence[str]) -> None:
     for notice in notices:
-        print(f"cinnbisect: {notice}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # a file's name may hold control characters
+            print("cinnbisect:", "".join(c if c.isprintable() else "?" for c in notice), file=sys.stderr)
