@@ -53,6 +53,7 @@ def check_script(
     if script is None or not used or earlier.verdict in ("mismatch", "crash"):
         earlier.notices += unused + [f"{model.name} was not checked" for model in used]
         return None
+    compiles = bool(script.calls or any(watch.calls for watch in script.watches))
     with contextlib.ExitStack() as stack:
         examinations, workers = list[Examination](), dict[str, PredictorWorker]()
         for model in used:
@@ -62,7 +63,7 @@ def check_script(
                 workers[key] = stack.enter_context(worker)
             examinations.append(_examine(model, workers[key], env, journal))
         first = deployed.worst(examinations)
-        if not deployed.predictor_decides(first.answer, earlier.verdict, bool(script.calls)):
+        if not deployed.predictor_decides(first.answer, earlier.verdict, compiles):
             earlier.notices += [f"{each.summary.model}: {each.answer.text}" for each in examinations]
             return None
         seen = deployed.assess(examinations, _profile_name(used), env.tolerance)
@@ -76,7 +77,7 @@ def check_script(
     result.stages = [stage for stage in ("static", "compiler") if stage in stages]
     doubted = [each.summary.layer for each in examinations if each.summary.layer and each.answer.comparison]
     others_are_right = not any(each.answer.is_wrong and not each.summary.layer for each in examinations)
-    located = _find_line(doubted[0], env, out) if doubted and others_are_right and not script.calls else None
+    located = _find_line(doubted[0], env, out) if doubted and others_are_right and not compiles else None
     if located is not None:
         located.details["deployed"] = result.details["deployed"]
     rows = [row for examination in examinations for row in _rows(examination.summary, located or result)]
@@ -143,7 +144,12 @@ def _try_in_script(examination: Examination, model: KeptModel, worker: Predictor
         why = f"{methods} cannot be repeated, and may lower its precision. If so, give --rtol"
     else:
         for settings in [[Setting("disable_mkldnn")]] * model.facts.onednn + [list(UNOPTIMISED)]:
-            if clean := _clean_calls(model, settings, worker, env):
+            needed = clean_calls_needed(len(model.failures), model.facts.calls)
+            if clean := _clean_calls(model, settings, needed, worker, env):
+                if clean < needed:
+                    examination.notices.append(
+                        f"{clean} right calls may be luck, for a fault as rare as this"
+                    )
                 summary.advice, summary.tried_on_script = [s.as_python() for s in settings], clean
                 detail = summary.answer.detail or "the script's own calls show this"
                 summary.answer = summary.answer.replace(detail=detail)
@@ -157,9 +163,10 @@ def _try_in_script(examination: Examination, model: KeptModel, worker: Predictor
     summary.answer = Answer("unknown", detail=f"the script's own Predictor {what}, but {why}")
 
 
-def _clean_calls(model: KeptModel, settings: Sequence[Setting], worker: PredictorWorker, env: Env) -> int:
+def _clean_calls(
+    model: KeptModel, settings: Sequence[Setting], needed: int, worker: PredictorWorker, env: Env
+) -> int:
     """Launch the script with more settings for its Predictors. Count the model's calls, if all are right."""
-    needed = clean_calls_needed(len(model.failures), model.facts.calls)
     variable, clean = {MORE_SETTINGS: json.dumps(list(map(dataclasses.asdict, settings)))}, 0
     for _ in range(MAX_RELAUNCHES):
         env.progress(f"trying {'; '.join(s.as_python() for s in settings)} in the script")

@@ -130,7 +130,7 @@ def test_a_group_holds_the_tensor_that_its_finding_names(pipeline):
 LATE = """
 predictor = create_predictor(config_of("softplus"))
 for number in range(40):
-    call(predictor, -np.abs(draw(2, 4)) - number + 33 * (number == 30))
+    call(predictor, -np.abs(draw(2, 4)) - number / 100 + 3 * (number == 30))
 """
 
 
