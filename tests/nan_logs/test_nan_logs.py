@@ -346,7 +346,10 @@ def test_a_merged_log_against_other_layouts(tmp_path):
         f.rank for f in compared(tmp_path, merged("{rank}: "), ["2: " + line("log", nan=1)]).findings
     ] == [2]
     lacking = compared(tmp_path, merged("{rank}: "), merged("{rank}: ", order=(0, 1)))
-    assert (lacking.verdict, lacking.reason) == ("inconclusive", "only the base has rows of rank 2")
+    assert (lacking.verdict, lacking.reason) == (
+        "inconclusive",
+        "only the base has rows of rank 2. Give both",
+    )
 
 
 def test_one_process_on_the_cpu_and_a_gpu_is_one_rank(tmp_path):
