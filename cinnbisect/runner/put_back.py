@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cinnbisect.agent.common.file_journal import (
-    Entry,
-    Journal,
+    FileJournal,
+    PathEntry,
     State,
     copy,
     move,
@@ -34,7 +34,7 @@ ORIGINALS = "originals"  # in OUT: the user's files whose place another process 
 
 
 class PutBack:
-    def __init__(self, journal: Journal, alive_until: float = math.inf) -> None:
+    def __init__(self, journal: FileJournal, alive_until: float = math.inf) -> None:
         """A file that was open at ``alive_until``, and has changed since, is no longer the script's."""
         self.journal, self._alive_until = journal, alive_until
         self.notices: list[str] = []
@@ -90,7 +90,7 @@ class PutBack:
         return bool(entry.kept) or not same_content(entry.was, now)
 
     @staticmethod
-    def _was_written(entry: Entry, now: State) -> bool:
+    def _was_written(entry: PathEntry, now: State) -> bool:
         only_attributes = entry.was is not None and entry.was.is_file and not entry.kept
         return now.is_file and not only_attributes and not same_content(entry.was, now)
 
@@ -154,7 +154,7 @@ class PutBack:
         was = self.journal.entries[path].was
         return bool(was and now and was.is_file and now.is_file and was.inode == now.inode)
 
-    def _remove(self, path: str, entry: Entry, now: State | None) -> None:
+    def _remove(self, path: str, entry: PathEntry, now: State | None) -> None:
         if now is None or path in self._others_lines or self._is_in_place(path, now):
             return
         if entry.was and (
@@ -178,7 +178,7 @@ class PutBack:
     def _is_strange(self, path: str) -> bool:
         return not any(f"{kept}/".startswith(f"{path}/") for kept in self.journal.header["exempt"])
 
-    def _restore(self, path: str, entry: Entry, now: State | None) -> None:
+    def _restore(self, path: str, entry: PathEntry, now: State | None) -> None:
         was, kept = entry.was, self.journal.path(entry.kept)
         if path in self._others_lines or (entry.only_appended and self._is_in_place(path, now)):
             os.truncate(path, was.size if was else 0)
@@ -201,7 +201,7 @@ class PutBack:
         elif there is None and was.target:
             os.symlink(was.target, path)
 
-    def _restore_attributes(self, path: str, entry: Entry, found: State | None) -> None:
+    def _restore_attributes(self, path: str, entry: PathEntry, found: State | None) -> None:
         was, now = entry.was, _state_at(path)
         if not was or not now or stat.S_IFMT(was.mode) != stat.S_IFMT(now.mode) or path in self._others_lines:
             return
@@ -217,7 +217,7 @@ class PutBack:
                 os.lchown(path, was.owner, was.group)
 
     @staticmethod
-    def _others_mode(entry: Entry, found: State) -> bool:
+    def _others_mode(entry: PathEntry, found: State) -> bool:
         return not entry.writers and entry.left is not None and entry.left.mode != found.mode
 
     def _report_others(self, paths: list[str]) -> None:

@@ -18,7 +18,15 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from cinnbisect.agent.common.file_journal import IN_USE, LOG, STOP, STOP_BYTES, VARIABLE, Journal, Registry
+from cinnbisect.agent.common.file_journal import (
+    IN_USE,
+    LOG,
+    STOP,
+    STOP_BYTES,
+    VARIABLE,
+    FileJournal,
+    Registry,
+)
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.guard import Guard, hold_lock, uninterrupted
 from cinnbisect.runner.processes import is_alive, kill_marked
@@ -49,7 +57,7 @@ class ScriptFiles:
         self.variables = {VARIABLE: str(self._directory)}
         self._header = {"name": self._name, "registry": self._registry.directory, "home": str(home)}
         self._budget, self._exempt = budget, exempt
-        self._journal, self._ended = Journal(str(self._directory)), threading.Event()
+        self._journal, self._ended = FileJournal(str(self._directory)), threading.Event()
         self._held, self._waited = contextlib.ExitStack(), 0.0
 
     def start(self) -> None:
@@ -168,7 +176,7 @@ def _seal(directory: Path) -> int:
 
 def _finish(directory: Path, alive_until: float = math.inf) -> list[str]:
     """Put the files back and delete the journal. Return what the user should know."""
-    journal, registry = Journal(str(directory)), _registry()
+    journal, registry = FileJournal(str(directory)), _registry()
     job = PutBack(journal, alive_until)
     with registry.locked():
         if (directory / LOG).exists():

@@ -74,13 +74,13 @@ def same_content(a: State | None, b: State | None) -> bool:
     return alike and (not a.is_file or (a.size, a.mtime) == (b.size, b.mtime))
 
 
-class Entry(NamedTuple):
+class PathEntry(NamedTuple):
     was: State | None  # before the script first touched it
     left: State | None  # after the script's last finished change
     kept: str = ""  # the name of the original in the journal; none if only its mode or times changed
     writers: int = 0  # changes under way and files open for writing. With any, `left` is out of date
     inode: int = 0  # of the file that they write, where known
-    only_appended: bool = False  # then `Journal.appended` has all that the script wrote
+    only_appended: bool = False  # then `FileJournal.appended` has all that the script wrote
 
     @property
     def is_changed(self) -> bool:
@@ -92,13 +92,13 @@ class Entry(NamedTuple):
         return not same_content(self.left, now)
 
 
-class Journal:
+class FileJournal:
     """One process's view of the log, which ``read`` brings up to date."""
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
         self.header: dict[str, Any] = {}
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, PathEntry] = {}
         self.appended: dict[str, list[list[int]]] = {}  # the offset, size and CRC of each write
         self.displaced: dict[str, str] = {}  # originals, by name, whose paths another process has taken
         self.temporary: set[str] = set()  # paths from `tempfile`, where all that appears is the script's
@@ -130,7 +130,7 @@ class Journal:
     def _apply(self, kind: str, key: Any, value: Any) -> None:
         if kind == "entry":
             was, left = (state and State(*state) for state in value[:2])
-            entry = self.entries[key] = Entry(was, left, *value[2:])
+            entry = self.entries[key] = PathEntry(was, left, *value[2:])
             siblings = self.changed.setdefault(os.path.dirname(key), set())
             siblings.add(key) if entry.is_changed else siblings.discard(key)
             if not entry.only_appended:

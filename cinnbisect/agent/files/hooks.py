@@ -64,7 +64,7 @@ class Sot:
             cls.set_eval_frame(callback)
 
 
-class Replacement:
+class StandIn:
     """A function's stand-in. It passes for the built-in, so that ``to_static`` does not translate it."""
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -124,7 +124,7 @@ class Hooks:
         self._lent: dict[str, tuple[int, list[str]]] = {}  # see `end_when_closed`
 
     def install(self) -> None:
-        builtins.open = Replacement(io, "open", self._around_open)
+        builtins.open = StandIn(io, "open", self._around_open)
         arounds: dict[str, Callable[..., Any]] = {
             "open": self._around_os_open,
             "close": self._around_close,
@@ -141,7 +141,7 @@ class Hooks:
         }
         for names, around in arounds.items():
             for name in names.split():
-                Replacement(os, name, around)
+                StandIn(os, name, around)
         self._replace_early_copies()
         # Python calls this for every `id()` too, so it must be quick for the events that do not matter.
         heard = {*_AUDITED, *_NEW_PROCESS, *_TEMPORARY}
@@ -150,7 +150,7 @@ class Hooks:
 
     def _replace_early_copies(self) -> None:
         """Before Python 3.11, ``pathlib`` takes its functions from ``os`` as it is imported."""
-        replaced = {f.__wrapped__: f for f in (*vars(os).values(), io.open) if type(f) is Replacement}
+        replaced = {f.__wrapped__: f for f in (*vars(os).values(), io.open) if type(f) is StandIn}
         accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
         for name, value in list(vars(accessor).items()) if accessor else ():
             if callable(value) and value in replaced:

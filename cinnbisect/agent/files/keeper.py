@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from ..common import file_journal
 from ..common.file_journal import (
-    Entry,
-    Journal,
+    FileJournal,
+    PathEntry,
     Registry,
     State,
     copy,
@@ -48,12 +48,12 @@ class _Thread(threading.local):
 
 class Keeper:
     def __init__(self, directory: str) -> None:
-        self.journal = Journal(directory)
+        self.journal = FileJournal(directory)
         self.journal.read()
         self.registry = Registry(self.journal.header["registry"])
         self.thread = _Thread()
         self._exempt = set(self.journal.header["exempt"])
-        self._others: dict[str, Journal] = {}
+        self._others: dict[str, FileJournal] = {}
         os.register_at_fork(after_in_child=self.registry.reset)
 
     def covers(self, path: str) -> bool:
@@ -131,20 +131,20 @@ class Keeper:
             move(fresh, path)
         return True
 
-    def _has_written(self, path: str, entry: Entry) -> bool:
+    def _has_written(self, path: str, entry: PathEntry) -> bool:
         known = self.journal.entries.get(path)
         return known is not None and known.is_changed and known.was == entry.was
 
-    def _entry(self, path: str, now: State | None, change: Change) -> Entry:
+    def _entry(self, path: str, now: State | None, change: Change) -> PathEntry:
         if self.journal.is_temporary(path):
-            return self.journal.entries.get(path) or Entry(None, now)
+            return self.journal.entries.get(path) or PathEntry(None, now)
         entry = self.journal.entries.get(path)
         if entry is None and now and now.is_directory:
             # Another launch may be at work in it, and then knows the time that it had before.
             known = (other.entries[path].was for other in self._others.values() if path in other.entries)
-            return Entry(now._replace(mtime=min(was.mtime for was in (now, *known) if was)), now)
+            return PathEntry(now._replace(mtime=min(was.mtime for was in (now, *known) if was)), now)
         if entry is None:
-            return Entry(now, now)
+            return PathEntry(now, now)
         if entry.only_appended and now and now.inode == entry.inode and change is Change.APPEND:
             return entry  # the writes of others are told apart at the end
         if not entry.changed_by_another(now):
@@ -152,8 +152,8 @@ class Keeper:
         # What the other process left is from now on the version to put back.
         if entry.kept:
             self.journal.write("displaced", entry.kept, path)
-        self.journal.write("entry", path, Entry(now, now))
-        return Entry(now, now)
+        self.journal.write("entry", path, PathEntry(now, now))
+        return PathEntry(now, now)
 
     def _keep(self, path: str, now: State, change: Change) -> str:
         if now.is_directory or stat.S_ISLNK(now.mode):
@@ -176,7 +176,7 @@ class Keeper:
         except OSError:
             names = []
         known = self._others
-        self._others = {n: known.get(n) or Journal(f"{self.registry.directory}/{n}") for n in names}
+        self._others = {n: known.get(n) or FileJournal(f"{self.registry.directory}/{n}") for n in names}
         return bool(names)
 
     def _holder(self, path: str, lists: bool = False) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..common.file_journal import VARIABLE
 from ..common.frames import AGENT
-from .hooks import Hooks, Replacement, Sot, tree
+from .hooks import Hooks, Sot, StandIn, tree
 from .keeper import Change
 
 AfterImport = Callable[[str, Callable[[Any], None]], None]
@@ -95,7 +95,7 @@ def install(hooks: Hooks, after_import: AfterImport) -> None:
         after_import(module, functools.partial(_wrap_writers, hooks, module))
     after_import("subprocess", functools.partial(_wrap_popen, hooks, os.environ[VARIABLE]))
     after_import(_CORE, Sot.attach)
-    Replacement(os, "system", functools.partial(_around_system, hooks))
+    StandIn(os, "system", functools.partial(_around_system, hooks))
 
 
 def _wrap_writers(hooks: Hooks, name: str, module: Any) -> None:
@@ -105,7 +105,7 @@ def _wrap_writers(hooks: Hooks, name: str, module: Any) -> None:
         if method and hasattr(module, first):
             _wrap_method(getattr(module, first), method, around)
         elif hasattr(module, first):
-            Replacement(module, first, around)
+            StandIn(module, first, around)
 
 
 def _wrap_method(owner: type, name: str, around: Callable[..., Any]) -> None:
