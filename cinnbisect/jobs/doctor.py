@@ -139,6 +139,12 @@ def _summary(result: Result) -> str:
     return f"{result.verdict}: {result.reason or coverage}"
 
 
+def _without_directories(path: re.Match[str]) -> str:
+    """The name of a source file says where Paddle failed. Any other name may be the user's."""
+    name = path[0].rpartition("/")[2]
+    return f".../{name}" if re.fullmatch(r"\w+\.(py|cc|cu|h|so)\W*", name) else "..."
+
+
 def anonymous(data: object) -> object:
     """The selftest reads none of the user's data, but an error may name their directories and machines."""
     if isinstance(data, dict):
@@ -150,7 +156,7 @@ def anonymous(data: object) -> object:
     text = secrets.hide(data)
     for place in (Path.cwd(), Path.home()):  # these may hold spaces, at which the pattern below stops
         text = text.replace(f"{place}/", "/") if place.name else text
-    text = re.sub(r"(?<![\w.])[\w.~-]*(?:/+[^\s/'\":]+)*/+(?=[^\s/])", ".../", text)
+    text = re.sub(r"(?<![\w.])[~.]*/[^\s'\":;,]+", _without_directories, text)
     text = re.sub(r"(?<![\w.-])\d{1,3}(\.\d{1,3}){3}(?![\w.-])", "ADDRESS", text)
     for name in filter(None, (platform.node(), platform.node().partition(".")[0], getpass.getuser())):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "NAME", text)

@@ -7,7 +7,9 @@ import pytest
 from fake_build import SCRIPTS, fake_cinn, planted
 from support import ROOT, TESTS, cinnbisect, report
 
-from cinnbisect.jobs.doctor import anonymous, describe_build
+from cinnbisect.jobs.doctor import anonymous, check, describe_build
+from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.runner.profiles import load_profile
 
 FORMS = TESTS / "scripts" / "forms.py"
 HABITS = SCRIPTS / "gpu_habits.py"
@@ -145,17 +147,24 @@ def test_doctor_passes_and_leaves_one_file_to_attach(tmp_path, env):
     assert done.returncode == 0, done.stdout
     (path,) = tmp_path.glob("cinnbisect-runs/1/[!.]*")
     checks = json.loads(path.read_text())["checks"]
-    assert [check["outcome"] for check in checks] == ["ok", "ok", "ok", "skipped", "ok"]
+    assert [found["outcome"] for found in checks] == ["ok", "ok", "ok", "skipped", "ok"]
     assert ("built without CINN" in done.stdout, "(tried: " in checks[-1]["text"]) == (not env, bool(env))
     assert str(ROOT) not in path.read_text()
+
+
+@slow
+def test_doctors_check_of_two_ranks_passes_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    found = check("ranks", sys.executable, load_profile("onednn"), OutDir(tmp_path), lambda _: None)
+    assert found.outcome == "ok", found
 
 
 def test_doctors_file_names_no_directory_machine_user_or_token(monkeypatch):
     monkeypatch.setattr("platform.node", lambda: "gpu7.corp.example")
     monkeypatch.setenv("LOGNAME", "lin")
-    text = 'lin@gpu7 (10.1.2.3): File "/data/项目/net.py", in linear: --token=abcd1234efgh, Paddle 3.3.1'
+    text = 'lin@gpu7 (10.1.2.3): File "/data/项目/net.py", in linear: --token=abcd1234efgh ~/job 3.3.1'
     assert anonymous({"log": [text]}) == {
-        "log": ['NAME@NAME (ADDRESS): File ".../net.py", in linear: --token=REDACTED Paddle 3.3.1']
+        "log": ['NAME@NAME (ADDRESS): File ".../net.py", in linear: --token=REDACTED ... 3.3.1']
     }
 
 

@@ -25,6 +25,6 @@ def run(args: argparse.Namespace) -> int:
             failed |= check.outcome == "FAILED"
     screen.line(f"\nA test failed. Its runs and logs are in {out.path}" if failed else "\nAll tests passed.")
     screen.line(
-        f"For a bug report, attach {out.path / doctor.FILE}. It holds no path, name or address of yours."
+        f"For a bug report, attach {out.path / doctor.FILE}. Paths, names and addresses are left out."
     )
     return int(failed)
