@@ -35,7 +35,8 @@ class Held:
         activity = self._request.with_suffix(".activity")
         while self._request.exists() and self.is_alive:
             time.sleep(0.02)
-            self._progress(activity.read_text("utf-8", "replace").partition(" ")[2].strip())
+            if doing := activity.read_text("utf-8", "replace").partition(" ")[2].strip():
+                self._progress(doing)
             if time.time() - max(activity.stat().st_mtime, self._asked_at()) > SILENT_SECONDS:
                 os.kill(self._pid, signal.SIGKILL)
         return self.is_alive

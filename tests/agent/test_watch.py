@@ -5,27 +5,40 @@ import shutil
 import sys
 
 import pytest
-from support import ACCURACY, ROOT, TESTS, cinnbisect, line_of, report, run
+from support import ACCURACY, ENV, ROOT, TESTS, cinnbisect, line_of, report, run
 
 import cinnbisect as package
+from cinnbisect.runner import options
 
 SCRIPT = TESTS / "agent" / "scripts" / "watched.py"
 HARMLESS = TESTS / "plugins" / "harmless.yaml"
+FAULTS = TESTS / "data" / "faults"
 slow = pytest.mark.slow
 
 
-def run_case(tmp_path, name, *options):
-    case = ACCURACY / "symptoms" / name
-    truth = json.loads((case / "truth.json").read_text())
+def run_copy(tmp_path, case, script, *words, env=None):
+    """Run a case from a copy, through a launcher that counts how often it is started."""
     shutil.copytree(case, tmp_path, dirs_exist_ok=True)
     shutil.copy(case.parent / "kit.py", tmp_path)
+    start = "bash" if script.endswith(".sh") else "python"
+    (tmp_path / "count.sh").write_text(f'echo >> launches\n{start} {script} "$@"\n')
+    done = cinnbisect("run", "count.sh", "--out", "out", *words, cwd=tmp_path, env=env)
+    return report(tmp_path / "out") | {
+        "launches": (tmp_path / "launches").read_text().count("\n")
+    }, done.stdout
+
+
+def run_case(tmp_path, name, *options, env=None):
+    case = ACCURACY / "symptoms" / name
+    truth = json.loads((case / "truth.json").read_text())
     words = [truth.get("script", "model.py"), "--profile", truth["profile"], *truth.get("options", [])]
-    done = cinnbisect("run", *words, *options, "--out", "out", cwd=tmp_path)
-    result = report(tmp_path / "out")
-    assert result["verdict"] == truth["expect"], done.stdout
+    result, text = run_copy(tmp_path, case, *words, *options, env=env)
+    assert result["verdict"] == truth["expect"], text
+    assert bool(result["findings"]) == (truth["expect"] == "mismatch"), text
     for finding in result["findings"]:
-        assert {source["line"] for source in finding["sources"]} & set(truth["lines"]), done.stdout
-    return result, done.stdout
+        assert {source["line"] for source in finding["sources"]} & set(truth["lines"]), text
+    assert result["launches"] == 2, text
+    return result, text
 
 
 def numbers(text):
@@ -50,6 +63,12 @@ def test_watching_changes_no_bit_of_the_losses_statistics_or_arguments(tmp_path)
         pytest.param("fourth_call", 0, 3, "value", marks=slow),
         pytest.param("eval_after_training", 10, 0, "value", marks=slow),
         pytest.param("masked_logit", 0, 0, "value", marks=slow),
+        ("caught_exception", 5, 0, "raises"),
+        ("unscaled_million_gradient", 0, 0, "cure"),
+        pytest.param("compiled_update_lost", 0, 0, "cure", marks=slow),
+        pytest.param("forked_evaluation", 0, 0, "value", marks=slow),
+        pytest.param("collective_last_batch", 5, 0, "value", marks=slow),
+        pytest.param("train_then_evaluate", 0, 0, "value", marks=slow),
     ],
 )
 def test_a_symptom_is_followed_to_its_kernel_and_cured(tmp_path, name, step, turn, kind):
@@ -80,6 +99,7 @@ def test_the_kernel_that_overwrites_a_returned_value_is_named(tmp_path):
     [
         ("overwritten_input", "it overwrites the result of sin"),
         ("overwritten_logits", "it overwrites output 1"),
+        pytest.param("two_views_workspace", "the gradient of parameter", marks=slow),
         ("dropout_mask", "another distribution"),
         ("launcher_sets_prim", "Symptom: "),
         pytest.param("launcher_sets_pythonpath", "First wrong group", marks=slow),
@@ -90,6 +110,116 @@ def test_a_fault_that_hides_from_the_taps_is_named(tmp_path, name, words):
     result, text = run_case(tmp_path, name)
     assert len(result["findings"]) == 1
     assert words in text
+
+
+def test_a_flaky_kernel_is_named_with_its_rate(tmp_path):
+    result, _ = run_case(tmp_path, "flaky_forward")
+    assert 1 <= result["symptom"]["wrong_calls"] < result["symptom"]["calls"] / 2
+
+
+def test_a_loaders_thread_draws_the_numbers_of_a_plain_run(tmp_path):
+    run_case(tmp_path, "healthy_noisy_loader")
+
+    def data(text):
+        return [line.partition(" data ")[2] for line in numbers(text)]
+
+    plain = data(run(sys.executable, "model.py", cwd=tmp_path).stdout)
+    assert data((tmp_path / "out/profile/log.txt").read_text()) == plain
+    assert len(plain) == 200
+
+
+@slow
+def test_loading_does_not_use_up_the_default_watch_and_a_longer_script_is_no_match(
+    tmp_path, command, monkeypatch
+):
+    for name in ("PATH", "OMP_NUM_THREADS"):
+        monkeypatch.setenv(name, ENV[name])
+    monkeypatch.setattr(options, "DEFAULT_WATCH", options.WatchLimit(seconds=2))
+    monkeypatch.setenv("LOAD_SECONDS", "0.4")  # 4 s in all
+    shutil.copytree(ACCURACY / "symptoms/slow_loader", tmp_path, dirs_exist_ok=True)
+    shutil.copy(FAULTS / "kit.py", tmp_path)
+    words = [tmp_path / "model.py", "--profile", tmp_path / "profile.yaml", "--out", tmp_path / "out"]
+    assert "(step 12, forward)" in command("run", *words, status=1)
+    words = [
+        TESTS / "scripts/forms.py",
+        "--profile",
+        HARMLESS,
+        "--out",
+        tmp_path / "long",
+        "--",
+        "long",
+        10**7,
+    ]
+    assert "Give --watch all" in command("run", *words, status=125)
+
+
+@slow
+def test_cancellation_among_whole_numbers_is_rounding(tmp_path):
+    assert run_case(tmp_path, "healthy_count_variance")[0]["watch"]["amplified"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "verdict", "step"),
+    [
+        ("reordered_draws", [], "match", None),
+        pytest.param("fresh_language_model", ["--", "70000"], "match", None, marks=slow),
+        pytest.param("bfloat16_excuse", ["--", "bf16"], "mismatch", 4, marks=slow),
+        pytest.param("unwatched_nan", [], "mismatch", 5, marks=slow),
+    ],
+)
+def test_what_one_part_of_a_program_does_neither_excuses_nor_blames_another(
+    tmp_path, name, words, verdict, step
+):
+    result, text = run_copy(tmp_path, FAULTS / name, "model.py", "--profile", "profile.yaml", *words)
+    assert (result["verdict"], result["launches"]) == (verdict, 2), text
+    assert [(finding["step"], finding["cured"]) for finding in result["findings"]] == [(step, True)] * bool(
+        step
+    )
+    assert step or result["watch"]["covered"] == result["watch"]["calls"] > 0
+
+
+@slow
+def test_parallel_dropouts_match_when_the_compiler_reorders_them(tmp_path):
+    result, text = run_copy(
+        tmp_path, FAULTS / "parallel_dropouts", "model.py", env={"PYTHONPATH": str(TESTS / "fake_cinn")}
+    )
+    assert (result["verdict"], result["profile"], result["watch"]["covered"]) == ("match", "cinn", 12), text
+
+
+@slow
+@pytest.mark.parametrize(("steps", "verdict"), [("0-2", "inconclusive"), ("0-11", "match")])
+def test_steps_that_a_loss_scaler_skips_cover_nothing(tmp_path, steps, verdict):
+    cinnbisect("run", SCRIPT, "--profile", HARMLESS, "--steps", steps, "--out", tmp_path, "--", "overflowing")
+    assert (report(tmp_path)["verdict"], "NaN or Inf" in report(tmp_path)["reason"]) == (
+        verdict,
+        steps == "0-2",
+    )
+
+
+@slow
+def test_one_kernel_that_is_wrong_many_times_is_one_finding_with_one_cure(tmp_path):
+    words = ["--profile", TESTS / "plugins/plant.yaml", "--out", tmp_path]
+    cinnbisect("run", SCRIPT, *words, "--", "repeating", env={"PLANT": "sin:all"})
+    assert [(f["ops"], f["occurrences"], f["cured"]) for f in report(tmp_path)["findings"]] == [
+        (["pd_op.sin"], 5, True)
+    ]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("script", "rounds", "verdict"),
+    [
+        ("ranking", "uneven_tanh", "match"),
+        ("mixed_precision", "keeps_precision", "match"),
+        ("stateful", "through_float16", "mismatch"),
+    ],
+)
+def test_other_rounding_is_told_from_lost_precision(tmp_path, script, rounds, verdict):
+    words = ["--profile", TESTS / "plugins/rounds.yaml", "--out", tmp_path, "--", script]
+    done = cinnbisect("run", SCRIPT, *words, env={"ROUNDS": rounds})
+    result = report(tmp_path)
+    assert result["verdict"] == verdict, done.stdout
+    assert result["watch"]["amplified"] if verdict == "match" else result["symptom"]["within_tolerance"]
 
 
 def test_a_loop_that_amplifies_rounding_matches_and_the_answer_says_why(tmp_path):

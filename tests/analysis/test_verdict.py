@@ -20,8 +20,7 @@ GAP = Reason(Code.PARTLY_COMPARED, "one step is missing")
     [
         ("finished", "stopped", {}, "match"),
         ("finished", "stopped", {"rows": (0, 0)}, "inconclusive"),
-        ("finished", "stopped", {"rows": (10, 4)}, "inconclusive"),
-        ("finished", "stopped", {"rows": (10, 9), "min_coverage": 1.0}, "inconclusive"),
+        ("finished", "stopped", {"rows": (10, 9)}, "inconclusive"),
         ("finished", "stopped", {"obstacles": [GAP]}, "inconclusive"),
         ("finished", "stopped", {"obstacles": [GAP], "findings": [FINDING]}, "mismatch"),
         ("finished", "failed", {"findings": [FINDING]}, "crash"),
@@ -38,7 +37,7 @@ GAP = Reason(Code.PARTLY_COMPARED, "one step is missing")
     ],
 )
 def test_verdicts(base, other, fields, verdict):
-    seen = Assessment(RunInfo("a", ending=base), RunInfo("b", ending=other), **{"rows": (10, 5)} | fields)
+    seen = Assessment(RunInfo("a", ending=base), RunInfo("b", ending=other), **{"rows": (10, 10)} | fields)
     assert conclude(seen).verdict == verdict
 
 

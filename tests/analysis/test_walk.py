@@ -136,10 +136,16 @@ def test_runs_that_share_nothing_or_stop_short_are_no_match():
     assert diff_runs(base, Run(RunInfo("empty"))).verdict == "inconclusive"
 
 
-def weigh(kernel, native, exact, wobble):
+def weigh(kernel, native, exact, wobble, step=1e-7):
+    """``wobble`` is how far the fake ops' result moves when their inputs do."""
     kernel, native = (ArrayTensor(np.asarray(side, "float32")) for side in (kernel, native))
-    evidence = rounding.Replays(kernel, native, ArrayTensor(exact), [ArrayTensor(exact + wobble)], 1e-7)
-    return rounding.weigh(evidence, Tolerance())
+    signs = np.random.default_rng(0)
+
+    def fake_replay(feeds, wide):
+        moved = native.array() + wobble * signs.uniform(-1, 1, native.shape)
+        return ArrayTensor(exact if wide else moved.astype("float32"))
+
+    return rounding.Output(kernel, native, {}, fake_replay, step).weigh(Tolerance())
 
 
 def test_float64_separates_noise_from_a_fault_and_says_which_side_is_wrong():
@@ -162,20 +168,17 @@ def test_the_rounding_of_a_mask_excuses_no_error_beside_it():
 
 
 def test_ops_whose_terms_cancel_inside_are_not_wrong_for_missing_float64():
-    exact, jitter = np.ones(50), np.random.default_rng(0).standard_normal((3, 50)) * 4e-3
-    kernel, native, again = (ArrayTensor((exact + row).astype("float32")) for row in jitter)
-    evidence = rounding.Replays(kernel, native, ArrayTensor(exact), [ArrayTensor(exact)], 1e-7, again)
-    assert rounding.weigh(evidence, Tolerance()) is None
-    evidence.unsteady = native  # the same error on other inputs is no rounding
-    assert rounding.weigh(evidence, Tolerance()).favours == "neither"
+    exact, jitter = np.ones(50), np.random.default_rng(0).standard_normal((2, 50)) * 4e-3
+    assert weigh(*(exact + jitter), exact, 4e-3) is None
+    assert (
+        weigh(*(exact + jitter), exact, 0).favours == "neither"
+    )  # the same error on other inputs is no rounding
 
 
 def test_a_kernel_more_precise_than_half_precision_ops_is_no_fault():
     exact = np.random.default_rng(0).standard_normal(500)
     native, step = exact * (1 + np.linspace(-1, 1, 500) * 2**-7), 2.0**-7
-    moved = [rounding.nudged(ArrayTensor(exact.astype("float32")), way * step, True) for way in (1, -1)]
-    kernel, ops = (ArrayTensor(side.astype("float32")) for side in (exact, native))
-    assert rounding.weigh(rounding.Replays(kernel, ops, ArrayTensor(exact), moved, step), Tolerance()) is None
+    assert weigh(exact, native, exact, exact * step, step) is None
 
 
 def test_a_difference_that_cannot_be_judged_is_no_match():

@@ -1,6 +1,7 @@
 """A compiler plugin that spoils the result of one op.
 
-``PLANT=OP[:N],...`` names the N-th such op of each program that has one; without it nothing changes.
+``PLANT=OP[:N],...`` names the N-th such op of each program that has one, or ``all``;
+without it nothing changes.
 ``PLANT_KIND`` is ``scale`` (the default), ``nan`` or ``zero``. ``PLANT_RANK`` limits it to one rank.
 """
 
@@ -34,7 +35,7 @@ def compile_program(program):
 
 def plant(program, name, number=0):
     ops = [op for op in all_ops(program.global_block()) if op.name() == f"pd_op.{name}"]
-    for op in ops[int(number) :][:1]:
+    for op in ops if number == "all" else ops[int(number) :][:1]:
         value = next(result for result in op.results() if not result.use_empty())
         readers = value.all_used_ops()
         paddle.pir.set_insertion_point_after(op)

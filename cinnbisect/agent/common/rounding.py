@@ -135,23 +135,26 @@ def _sample(array: Array) -> Array:
     return np.asarray(array.flat[:: array.size // _SAMPLE | 1])
 
 
-def _usual(sizes: Array, counted: Array) -> Array:
-    """Return the size that is usual around each element. ``counted`` picks from a sample of the elements.
+def _usual(sizes: Array, counted: Array) -> float:
+    """Return the size that nine elements in ten stay below. ``counted`` picks from a sample of them.
 
-    That is the size which nine elements in ten stay below. The maximum would be too much, since it is huge
-    wherever a threshold flips.
+    The maximum would be too much, since it is huge wherever a threshold flips.
     """
     chosen = _sample(sizes)[counted]
-    usual = np.asarray(np.quantile(chosen, 0.9, method="lower") if chosen.size else 0.0)
-    axes = range(sizes.ndim)
+    place = (chosen.size - 1) * 9 // 10
+    return float(np.partition(chosen, place)[place]) if chosen.size else 0.0
+
+
+def _within_rows(usual: float, sizes: Array, for_zeros: float) -> Array:
+    """Lower a tensor's usual size in each row or column that is far smaller than the rest."""
+    found, axes = np.asarray(usual, sizes.dtype), list(range(sizes.ndim))
     for axis in (axis for axis in axes if 1 < sizes.shape[axis] <= sizes.size // 4):
         with np.errstate(all="ignore"):
-            squares = np.einsum(sizes, list(axes), sizes, list(axes), [axis])
-            rows = SMALL_ROW * np.sqrt(squares * (sizes.shape[axis] / sizes.size))
-        rows[rows == 0] = math.inf  # a row of zeros has no scale of its own
-        if rows.min() < usual.max():
-            usual = np.minimum(usual, rows.reshape([-1 if other == axis else 1 for other in axes]))
-    return usual
+            squares = np.einsum(sizes, axes, sizes, axes, [axis]) * (sizes.shape[axis] / sizes.size)
+        rows = np.where(squares > 0, SMALL_ROW * np.sqrt(squares), for_zeros)
+        if rows.min() < usual:
+            found = np.minimum(found, rows.reshape([-1 if other == axis else 1 for other in axes]))
+    return found
 
 
 class Noise:
@@ -204,13 +207,15 @@ class Noise:
         """One element may by luck not move at all, so each is allowed at least what is usual around it."""
         noise = np.asarray(noise)
         if self._expected.dtype.kind in "fc":
-            expected, rest = self._expected, noise
-            if agreement.scale_of(expected) < agreement.rms_of(expected):
+            sizes, rest = _finite(np.asarray(np.abs(self._expected))), noise
+            if agreement.scale_of(self._expected) < agreement.rms_of(self._expected):
                 # An attention mask's entries round by hundreds, which says nothing about the others.
-                expected, rest = (
-                    np.where(np.abs(expected) < agreement.MASK_SIZE, a, 0) for a in (expected, noise)
-                )
-            noise = np.maximum(noise, _usual(rest, (_sample(expected) != 0) | (_sample(rest) != 0)))
+                sizes, rest = (np.where(sizes < agreement.MASK_SIZE, array, 0) for array in (sizes, noise))
+            counted = (_sample(sizes) != 0) | (_sample(rest) != 0)
+            usual, size = _usual(rest, counted), _usual(sizes, counted) or 1.0
+            # A row gets less than is usual only if both its elements and their noise are small.
+            by_size = _within_rows(size, sizes, for_zeros=size) * (usual / size)
+            noise = np.maximum(noise, np.maximum(by_size, _within_rows(usual, rest, for_zeros=0.0)))
         with np.errstate(over="ignore"):
             self._allow(self._factor * noise)
 
@@ -410,8 +415,8 @@ def _beyond_plain_rounding(
         most = agreement.MASK_FACTOR * agreement.scale_of(
             sizes
         )  # or an attention mask would be what is usual
-        usual = np.minimum(_usual(sizes, _sample(sizes) != 0), most)
-        allowed = SHORT * NOISE_FACTOR * epsilon * (sizes + usual) + floor
+        usual = min(_usual(sizes, _sample(sizes) != 0), most)
+        allowed = SHORT * NOISE_FACTOR * epsilon * (sizes + _within_rows(usual, sizes, for_zeros=usual)) + floor
         if old is not None:
             allowed = allowed + UPDATE_STEPS * epsilon * _finite(np.asarray(np.abs(expected)))
         return np.asarray(gaps(expected, found) > allowed)

@@ -87,7 +87,7 @@ class Steps:
         recorder.enter_process()
         self._before_function()
         recorder.counts["function_calls"] += 1
-        with self._outermost("function"), recorder.allowance.running(), self._counting_eager_kernels():
+        with self._outermost("function"), recorder.allowance.running(), self._counting_eager_kernels(args[0]):
             result = original(*args, **kwargs)
         if not recorder.has_optimizer:
             with recorder.status.own_work():
@@ -95,9 +95,9 @@ class Steps:
         return result
 
     @contextlib.contextmanager
-    def _counting_eager_kernels(self) -> Iterator[None]:
+    def _counting_eager_kernels(self, function: Any) -> Iterator[None]:
         """Measure what SOT leaves to eager mode, which no compiler sees."""
-        before = ir.kernels_counted()
-        with ir.counting_kernels(self._recorder.recording):
+        before, is_sot = ir.kernels_counted(), isinstance(function, program_translator.SymbolicStaticFunction)
+        with ir.counting_kernels(self._recorder.recording and is_sot):
             yield
         self._recorder.counts["eager_ops"] += max(ir.kernels_counted() - before, 0)

@@ -75,7 +75,7 @@ class ResultJudge:
             self._follow(call, certain or wrong, actual, experiments)
         if not certain and any(experiments.gaps.values()):
             log.rounded += not call.differs
-            log.amplified += any(label.startswith(OUTPUT) for label in sizable)
+            log.amplified += not call.differs and any(label.startswith(OUTPUT) for label in sizable)
             log.add_rounding(error if math.isfinite(error) else 0.0)
             call.differs = True
         return not certain

@@ -38,7 +38,7 @@ def follow_symptom(walk: Walk, symptom: Symptom, cure: CureTrials | None) -> boo
             and symptom.within_tolerance
         )
     elif not walk.faults and (symptom.within_tolerance or not (cure and cure.repeats)):
-        return _suspect_least_accurate(walk) and symptom.within_tolerance
+        return _suspect_least_accurate(walk, not symptom.within_tolerance) and symptom.within_tolerance
     return False
 
 
@@ -61,10 +61,10 @@ def _blame_the_raiser(walk: Walk, symptom: Symptom) -> None:
     walk.blame(fault)
 
 
-def _suspect_least_accurate(walk: Walk) -> bool:
+def _suspect_least_accurate(walk: Walk, is_certain: bool) -> bool:
     """Return whether all are cleared. Without a cure, nothing shows that a kernel explains the symptom."""
     changed = (unit for unit in walk.outcomes if not unit.survivor and unit.kernels)
-    judged = [_judge_strictly(walk, unit) for unit in changed]
+    judged = [_judge_strictly(walk, unit, is_certain) for unit in changed]
     if faults := [fault for fault, _ in judged if fault]:
         worst = max(faults, key=_error_ratio)
         worst.ruling.confirmed = False
@@ -88,7 +88,7 @@ def _blame_what_cures(walk: Walk, kernels: set[int], is_certain: bool) -> bool:
         members = [*walk.value_map.chain(unit, {}), unit]
         if blamed.intersection(members):
             continue
-        fault, cleared = _judge_strictly(walk, unit)
+        fault, cleared = _judge_strictly(walk, unit, is_certain)
         all_cleared &= cleared
         # A kernel that is as accurate as its ops cures only because other rounding errors take its place.
         # But inside a loop, the recording holds only the last iteration.
@@ -104,9 +104,9 @@ def _blame_what_cures(walk: Walk, kernels: set[int], is_certain: bool) -> bool:
     return all_cleared
 
 
-def _judge_strictly(walk: Walk, unit: Unit) -> tuple[Fault | None, bool]:
+def _judge_strictly(walk: Walk, unit: Unit, is_certain: bool) -> tuple[Fault | None, bool]:
     """Return the fault if there is one, and whether every output was shown to be as good as its ops'."""
-    value_map, strict = walk.value_map, walk.judge.strict()
+    value_map, strict = walk.value_map, walk.judge.strict(ranks=is_certain)
     attempt, cleared = value_map.prepare(unit), bool(value_map.recorded(unit))
     # The walk is over, so the kernel's own outputs are among the known values. They must not feed its ops.
     own = {known for value in unit.outputs for known in value_map.readings.get(value, ())}

@@ -59,10 +59,9 @@ class Judge:
         base: Mapping[int, Tensor],
         tolerance: Tolerance,
         replayer: Replayer | None,
-        replay_tolerance: Tolerance | None = None,
     ) -> None:
-        """``replay_tolerance`` is for a strict judge: how closely a replay must reproduce the base run."""
-        self._replay_tolerance, self._is_strict = replay_tolerance or tolerance, replay_tolerance is not None
+        self._replay_tolerance = tolerance  # how closely a replay must reproduce the base run
+        self._is_strict = self._ranks = False
         self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
         self._compared: dict[tuple[int, Tensor], Comparison] = {}
 
@@ -72,9 +71,14 @@ class Judge:
             self._replayer is not None and self.program.replay is not None
         )
 
-    def strict(self) -> Judge:
-        """Return a judge without any tolerance. It excuses only what rounding does to the ops themselves."""
-        return Judge(self.program, self.base, Tolerance(0.0, 0.0), self._replayer, self.tolerance)
+    def strict(self, ranks: bool) -> Judge:
+        """Return a judge without any tolerance. It excuses only what rounding does to the ops themselves.
+
+        One that ``ranks`` does not even excuse that, in a kernel that is far less accurate than its ops.
+        """
+        judge = Judge(self.program, self.base, Tolerance(0.0, 0.0), self._replayer)
+        judge._replay_tolerance, judge._is_strict, judge._ranks = self.tolerance, True, ranks
+        return judge
 
     def against_base(self, value: int, tensor: Tensor) -> Comparison | None:
         if (value, tensor) not in self._compared and value in self.base:
@@ -175,8 +179,9 @@ class Judge:
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
         step = agreement.rounding_step([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
         is_gradient = any(graph.nodes[index].phase == "backward" for index in cut.ops)
-        tolerance = None if self._is_strict else self.tolerance
-        return rounding.weigh(tensor, native, cut.feeds, replay, step, tolerance, is_gradient)
+        output = rounding.Output(tensor, native, cut.feeds, replay, step, is_gradient)
+        proof = output.weigh(None if self._is_strict else self.tolerance)
+        return proof or (output.less_accurate() if self._ranks else None)
 
     def _replay_is_faithful(self, cut: Cut, value: int) -> bool:
         """Hidden state, such as a write in place, makes a cut differ from the program that it came from."""

@@ -77,5 +77,54 @@ def fails_late():
         optimizer.step()
 
 
+def overflowing():
+    """The loss scaler starts so high that it skips the first steps."""
+    net = paddle.jit.to_static(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), full_graph=True)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+    for step in range(12):
+        loss = net(paddle.ones([2, 4])).mean()
+        (loss * (np.inf if step < 4 else 1.0)).backward()
+        for parameter in net.parameters() if step < 4 else ():
+            parameter.clear_grad()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def repeating():
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        for _ in range(5):
+            x = paddle.sin(x) + 0.3
+        return x
+
+    function(paddle.randn([4, 8]))
+
+
+def ranking():
+    """The scores of a constant input tie. A correct kernel breaks the ties by its rounding."""
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x, boxes):
+        best = paddle.topk(paddle.tanh(x), 8)[1]
+        return best, paddle.gather(boxes, best)
+
+    function(paddle.full([64], 0.3), paddle.randn([64, 4]))
+
+
+def mixed_precision():
+    """Its second layer's input passes through bfloat16, as under AMP."""
+    first, last = nn.Linear(32, 32), nn.Linear(32, 4)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=first.parameters() + last.parameters())
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        return last(paddle.tanh(first(x)).astype("bfloat16").astype("float32")).square().mean()
+
+    for _ in range(30):
+        function(paddle.randn([16, 32])).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

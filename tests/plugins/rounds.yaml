@@ -1,0 +1,1 @@
+compiler: rounds.py:compile_program
