@@ -12,6 +12,7 @@ from .unit_tests import RunningTests
 
 def install(settings: Settings, status: Status, rank: int | None, tests: RunningTests) -> None:
     check_supported()
+    from .eager import functions
     from .pir import origins
     from .programs import cinn, decomposition, sot
     from .programs.executor import StaticExecutor
@@ -42,13 +43,10 @@ def install(settings: Settings, status: Status, rank: int | None, tests: Running
         handover.install()
         Dy2Static(recorder, handover, watcher).install()
         StaticExecutor(recorder, handover, watcher, switches).install()
-    if settings.eager or settings.base == "eager":
-        from .eager.functions import FunctionRecorder
-
-        FunctionRecorder(recorder).install()
     if settings.to_static:
         NamedLayer(recorder).install()
     Steps(recorder, switches.restore).install()
+    functions.install(recorder)
     predictors = Predictors(recorder)
     predictors.install()
     Exports(predictors).install()

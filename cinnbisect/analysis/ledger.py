@@ -58,7 +58,9 @@ def _choose_symptom(seen: Assessment, other: Run) -> None:
     compiled = None if seen.symptom_is_rounding else first_symptom(other.symptoms, seen.tolerance)
     eager = first_symptom(other.eager_symptoms, seen.tolerance)
     certain = compiled is not None and (not compiled.within_tolerance or bool(seen.findings))
-    is_first = eager is not None and not (certain and compiled is not None and compiled.step <= eager.step)
+    is_first = eager is not None and not (
+        certain and compiled is not None and _moment(compiled) <= _moment(eager)
+    )
     seen.symptom = eager if is_first else compiled
     hidden = [found for found in (*other.symptoms, *other.eager_symptoms) if not found.within_tolerance]
     if hidden and seen.symptom is None:
@@ -66,6 +68,17 @@ def _choose_symptom(seen: Assessment, other: Run) -> None:
             f"this --rtol passes the difference at step {hidden[0].step}, but the recording stopped "
             "watching there. Record again with this --rtol"
         )
+
+
+def _moment(symptom: Symptom) -> tuple[int, bool]:
+    return symptom.step, symptom.phase == "backward"
+
+
+def compiler_fails_first(run: Run) -> bool:
+    """Say whether the compiler's watch saw a symptom, and none against eager mode came before it."""
+    eager = min(map(_moment, run.eager_symptoms), default=None)
+    certain = (_moment(found) for found in run.symptoms if not found.within_tolerance)
+    return any(eager is None or moment <= eager for moment in certain)
 
 
 def _uncovered(watch: Watch | None, due: int | None, by_groups: int, against: str = "") -> str:
@@ -80,7 +93,10 @@ def _uncovered(watch: Watch | None, due: int | None, by_groups: int, against: st
     start = f"{left:,} call{' was' if left == 1 else 's were'} not compared{against}"
     if not reasons:
         return f"{start}. Without a watch, only the first calls of a program in each recorded step are"
-    return f"{start}: {reasons.most_common(1)[0][0]}. Give --steps to compare some steps group by group"
+    advice = (
+        "a --profile whose base is not eager" if against else "--steps to compare some steps group by group"
+    )
+    return f"{start}: {reasons.most_common(1)[0][0]}. Give {advice}"
 
 
 def _outlasted(info: RunInfo, watch: Watch | None) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from cinnbisect.analysis.cure import note_cure
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_with_eager, is_eager
-from cinnbisect.analysis.ledger import account
+from cinnbisect.analysis.ledger import account, compiler_fails_first
 from cinnbisect.analysis.verdict import (
     Assessment,
     conclude,
@@ -78,7 +78,8 @@ class Assessor:
         seen.notices = [*other.info.notices, *walked.notices]
         if seen.symptom and (call := seen.symptom.call) is not None and (trials := other.calls[call].cure):
             note_cure(seen.findings, seen.groups, call, trials)
-        if other.info.compiler == base.info.compiler == "none" and base.info.is_same_build(other.info):
+        alike = base.info.is_same_build(other.info) and not other.info.settings.get("cinn_backend")
+        if other.info.compiler == base.info.compiler == "none" and alike:
             seen.notices.append("neither run was compiled")
         if compiler_of(other.info).deny_flag and not is_eager(base):
             suggest_untried(seen.findings, seen.groups, base)
@@ -86,7 +87,7 @@ class Assessor:
 
     def _walk(self, base: StoredRun, other: StoredRun) -> Assessment:
         self._progress("comparing")
-        if is_eager(other) or (is_eager(base) and not any(not s.within_tolerance for s in other.symptoms)):
+        if is_eager(other) or (is_eager(base) and not compiler_fails_first(other)):
             return diff_with_eager(base, other, self._tolerance)
         if self._replayer is None and self._python is not None:
             env = {name: value for name, value in base.info.flags.items() if name in _NUMERIC_SETTINGS}

@@ -23,7 +23,7 @@ _NAMES = re.compile(
     "|".join(
         (
             r"run\.json|(launch|log|kernels)(-[\w.-]+)?\.(json|txt|cu)",
-            _PROCESS + r"(process|watch|cure|(call|function)-\d+|program-\d+(\.pir)?)\.json",
+            _PROCESS + r"(process|(eager-)?watch|cure|(call|function)-\d+|program-\d+(\.pir)?)\.json",
             _PROCESS + r"program-\d+\.(forward|backward)\.cinn\.txt",
             r"predictors/[\d.]+/(predictor\.json|model\.(json|pdmodel|pdiparams)|(in|out)puts-\d+\.bin)",
             r"tensors/[0-9a-f]{32}",

@@ -7,8 +7,8 @@ from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.investigate import investigate
-from cinnbisect.pipeline.lower_base import base_notices, record_base
 from cinnbisect.pipeline.out_dir import OutDir
+from cinnbisect.pipeline.stages import name_stage, record_base
 from cinnbisect.runner.env import Env
 
 
@@ -30,6 +30,4 @@ def record_and_assess(env: Env, out: OutDir, tolerance: Tolerance) -> Assessment
             lambda launch: investigate(base, launch, out),
         )
         env.profile = env.profile.replace(skip_dump=bool(seen.other.settings.get("skip_dump")))
-    seen.remark = seen.remark or env.remark
-    seen.notices[:0] = base_notices(env, seen.other)
-    return seen
+    return name_stage(env, out, seen)

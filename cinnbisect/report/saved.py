@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from cinnbisect.analysis.diff import walk_runs
-from cinnbisect.analysis.eager.diff import diff_programs, is_eager
 from cinnbisect.analysis.source_names import name_sources
 from cinnbisect.analysis.verdict import inconclusive
 from cinnbisect.formats.report_file import REPORT, read_report
@@ -95,7 +94,7 @@ def _open_directory(path: Path) -> Saved:
         return Saved(path, "result", result)
     if is_run(path):
         run = open_run(path)
-        groups = (walk_runs(run, run) if is_eager(run) else diff_programs(run, run, walk_runs)).groups
+        groups = walk_runs(run, run).groups
         for group in groups:
             _keep_known_ops(group, run.calls[group.checks[0].call].program)
         return Saved(path, "run", _unjudged(run, groups, "a single run is compared with nothing"), run)

@@ -86,7 +86,8 @@ class Env:
         self.profile = profile or load_profile("cinn")
         self.to_static = to_static and check_class_name(to_static)
         self.remark = ""  # why the profiles were chosen, where the user did not choose them
-        self.failed_base: RunInfo | None = None  # the default base, if a lower one has taken its place
+        # The default base, if a lower one has taken its place, and the lowest stage that fails as it does.
+        self.failed_base: tuple[RunInfo, str] | None = None
         self.given_base = base
         self.other_name: str | None = None  # for a directory that must be known before the profile is
         self.given_profile, self._open_choice = profile, profile is None

@@ -7,36 +7,28 @@ since the values of its programs are recorded anyway.
 
 from __future__ import annotations
 
-import inspect
 import json
 import os
-import sys
 from collections import Counter
-from types import FrameType
 from typing import Any
 
 import paddle
 from paddle.jit.dy2static import program_translator
 
 from ..common.eager_format import FUNCTION_KEY, PARTLY_EAGER, SNAPSHOT_FILE, stamp_of
-from ..common.frames import is_the_users
+from ..common.labels import INPUT, PARAM, STATE
 from ..common.sealed import write_sealed
 from ..pir import ir
-from ..pir.patching import required, wrap
+from ..pir.patching import wrap
 from ..recording.recorder import Recorder
 from ..recording.writer import Json
 from . import snapshot
 from .graph import FunctionGraph
-from .lines import LineTracer, place_at
-from .reachable import Reachable, copy_of, generator_state, leaves, tensors_in
+from .lines import LineTracer, call_site, tracing
+from .reachable import Reachable, copy_of, generator_state, leaves
 from .speller import Mentions
-
-
-def _call_site() -> Json:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_the_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return {} if frame is None else place_at(frame.f_code.co_filename, frame.f_lineno, frame.f_lineno)
+from .static_functions import hide_wrappers, name_of, wrap_calls
+from .watch import EagerWatch
 
 
 def _is_trained(tensor: Any) -> bool:
@@ -47,25 +39,24 @@ class _FunctionCall:
     """Records one call: its inputs when constructed, and its results in ``finish``."""
 
     def __init__(self, function: Any, arguments: Any, recorder: Recorder) -> None:
-        self._function, self._arguments, self._place = function, arguments, _call_site()
+        self._function, self._arguments, self._place = function, arguments, {"source": call_site()}
         self._traced = recorder.settings.eager
         reachable = Reachable(function, arguments)
-        self._given = {f"input:{number}": tensor for number, tensor in enumerate(tensors_in(arguments))}
+        self._given = {label: t for label, t in reachable.tensors.items() if label.startswith(INPUT)}
         self.graph = FunctionGraph(recorder.status.own_work)
         self.tracer = LineTracer(self.graph, reachable.layers, self._place, recorder.status.own_work)
+        if self._traced:
+            self.graph.on_inner_gradient = self.tracer.add_read
         self.graph.add_input("generator", generator_state())
         self.snapshot: Json = {}
         self._input_values: dict[int, int] = {}  # by id(tensor)
         self._other_data: dict[str, ir.Copy] = {}  # what only the snapshot needs, such as NumPy arrays
-        for label, tensor in self._labelled(reachable).items():
+        for label, tensor in reachable.tensors.items():
             copy = copy_of(tensor)
             if copy is not None:
                 value = self._input_values[id(tensor)] = self.graph.add_input(label, copy)
                 self.graph.hook_gradient(value, tensor)
                 self.tracer.remember(tensor, value)
-
-    def _labelled(self, reachable: Reachable) -> dict[str, Any]:
-        return self._given | {f"param:{path}": tensor for path, tensor in reachable.tensors.items()}
 
     def _made_by(self, thing: Any, name: str) -> tuple[list[int], Json]:
         """Return the value that a result or a state is, and the place of the line that made it."""
@@ -87,15 +78,16 @@ class _FunctionCall:
 
     def finish(self, result: Any, partly_eager: bool) -> None:
         graph = self.graph
+        graph.on_inner_gradient = None
         for number, leaf in enumerate(leaf for leaf in leaves(result) if leaf is not None):
             graph.add_result(number, leaf, *self._made_by(leaf, "result"))
-        for label, tensor in self._labelled(Reachable(self._function, self._arguments)).items():
+        for label, tensor in (Reachable(self._function, self._arguments).tensors | self._given).items():
             copy = copy_of(tensor) if label in graph.inputs and not _is_trained(tensor) else None
             if copy is not None:
-                name = f"new state of {label.removeprefix('param:').replace(':', ' ')}"
-                graph.add_node(name, copy, *self._state_made_by(label, tensor, name), f"state:{label}")
+                name = f"new state of {label.removeprefix(PARAM).replace(':', ' ')}"
+                graph.add_node(name, copy, *self._state_made_by(label, tensor, name), STATE + label)
         remark = {"attrs": PARTLY_EAGER} if partly_eager else {}
-        graph.add_node("new state of the generator", generator_state(), (), remark, "state:generator")
+        graph.add_node("new state of the generator", generator_state(), (), remark, STATE + "generator")
         graph.add_gradients()
         for name, copy in self._other_data.items():  # these come last, so that they get no gradient nodes
             self.snapshot["data"][name] = graph.add_input(f"snapshot:{name}", copy)
@@ -124,39 +116,40 @@ class FunctionRecorder:
         self._recorder, self._eager = recorder, recorder.settings.eager
         self._inside = False
         self._mentions = Mentions()
-        self._calls: Counter[tuple[int, Any]] = Counter()  # by step and function
+        self._turns: Counter[tuple[int, str]] = Counter()  # the calls that returned, by step and function
         self._programs: dict[str, int] = {}  # by content
         self._awaiting_backward: list[FunctionGraph] = []
 
     def install(self) -> None:
-        for name in ("ASTStaticFunction", "SymbolicStaticFunction"):
-            wrap(required(program_translator, name), "_perform_call", self._perform_call)
+        wrap_calls(self._perform_call)
         for name in ("run_backward", "run_partial_grad"):
             wrap(ir.core.eager, name, self._run_backward)
         if self._eager:
             wrap(paddle.static.Executor, "run", self._run_executor)
 
     def _perform_call(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        perform = type(function)._call_dygraph_function if self._eager else original
-        if self._inside:
+        recorder = self._recorder
+        is_eager = self._eager and recorder.step >= recorder.settings.eager_from
+        perform = type(function)._call_dygraph_function if is_eager else original
+        if self._inside or recorder.is_apart:
             return perform(function, *args, **kwargs)
-        self._inside = True
+        self._inside, moment = True, (recorder.step, name_of(function))
         try:
-            if self._is_wanted(function):
-                return self._record(perform, function, args, kwargs)
-            return perform(function, *args, **kwargs)
+            if self._is_wanted(self._turns[moment]):
+                result = self._record(perform, function, args, kwargs)
+            else:
+                result = perform(function, *args, **kwargs)
         finally:
             self._inside = False
+        self._turns[moment] += recorder.recording
+        return result
 
-    def _is_wanted(self, function: Any) -> bool:
+    def _is_wanted(self, turn: int) -> bool:
+        """The calls of two runs are paired by their order, so none before a wanted one is left out."""
         recorder = self._recorder
-        if not recorder.recording or os.getpid() != recorder.status.pid:
-            return False
-        self._calls[recorder.step, function] += 1
-        wanted = self._calls[recorder.step, function] <= recorder.calls_per_step
-        if self._eager and not wanted:  # in the static run, the programs' recorder counts them
-            recorder.counts["skipped_calls"] += 1
-        return wanted
+        asked = [wanted for step, wanted in recorder.settings.focus if step == recorder.step]
+        is_early = turn <= max([recorder.calls_per_step - 1, *asked])
+        return recorder.recording and is_early and os.getpid() == recorder.status.pid
 
     def _record(self, perform: Any, function: Any, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
@@ -167,7 +160,7 @@ class FunctionRecorder:
         unrecorded = ir.kernels_counted(), recorder.counts["skipped_calls"]
         try:
             if self._eager:
-                with call.tracer.tracing():
+                with tracing(call.tracer.on_call):
                     result = perform(function, *args, **kwargs)
             else:
                 result = perform(function, *args, **kwargs)
@@ -177,12 +170,11 @@ class FunctionRecorder:
         with recorder.status.own_work():
             whole = unrecorded == (ir.kernels_counted(), recorder.counts["skipped_calls"])
             call.finish(result, not (whole or isinstance(function, program_translator.ASTStaticFunction)))
-            self._write(function.dygraph_function, call.graph, call.snapshot)
+            self._write(name_of(function), call.graph, call.snapshot)
         return result
 
-    def _write(self, function: Any, graph: FunctionGraph, taken: Json) -> None:
-        writer, plain = self._recorder.writer, inspect.unwrap(function)
-        name = getattr(plain, "__qualname__", type(plain).__name__)
+    def _write(self, name: str, graph: FunctionGraph, taken: Json) -> None:
+        writer = self._recorder.writer
         program = {"key": FUNCTION_KEY + name, "name": name, "ops": graph.as_json()}
         content = json.dumps(program)
         if content not in self._programs:
@@ -195,9 +187,7 @@ class FunctionRecorder:
         self._awaiting_backward.append(graph)
 
     def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Finish the calls that a backward pass went through. Only the first such pass is recorded for a
-        call.
-        """
+        """Finish the calls that a backward pass went through. Only a call's first pass is recorded."""
         result = original(*args, **kwargs)
         with self._recorder.status.own_work():
             for graph in [graph for graph in self._awaiting_backward if graph.saw_backward]:
@@ -222,3 +212,13 @@ class FunctionRecorder:
         with recorder.status.own_work():
             recorder.end_step()
         return result
+
+
+def install(recorder: Recorder) -> None:
+    settings = recorder.settings
+    if settings.eager or settings.base == "eager":
+        FunctionRecorder(recorder).install()
+    if settings.eager:
+        hide_wrappers()
+    elif settings.eager_watch:
+        EagerWatch(recorder).install()

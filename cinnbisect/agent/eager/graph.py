@@ -3,7 +3,8 @@
 Inputs and results are labelled ``input:0``, ``param:PATH``, ``output:0``, ``grad:LABEL`` and
 ``state:LABEL``, the last for the contents after the call. ``generator`` and ``state:generator`` are
 digests of the random generator before and after. A gradient's node has the forward value as its first
-input, only for its shape. A node's *place* is its source line and its layer.
+input, only for its shape. A node's *place* is its source line and its layer, and its members are
+the ops that the statement ran.
 """
 
 from __future__ import annotations
@@ -12,16 +13,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..common.eager_format import STOPPED
+from ..common.labels import GRAD, OUTPUT, PARAM, STATE
 from ..pir.ir import Copy
 from ..recording.writer import CallWriter, Json
-from .reachable import copy_of, copy_of_gradient, is_tensor
+from .passes import observe
+from .reachable import copy_of, is_tensor, made_dense
+
+_PLACE = ("source", "attrs", "layer", "members")
 
 
 class FunctionGraph:
     def __init__(self, own_work: Callable[[], Any]) -> None:
-        """``own_work`` gives a context that marks our code, so that its errors are not taken for the
-        script's.
-        """
+        """``own_work`` marks our code, so that its errors are not taken for the script's."""
         self._own_work = own_work
         self.nodes: list[Json] = []
         self.values: list[tuple[str, list[int]]] = []
@@ -31,10 +34,14 @@ class FunctionGraph:
         self._copies: dict[int, Copy] = {}
         self._gradients: dict[int, int] = {}
         self._unnamed: dict[int, Json] = {}  # by value, the nodes that `rename` may still name
+        self._makers: dict[int, Json] = {}
         self._hooked: set[int] = set()
         self._results: set[int] = set()
         self._hooks: list[tuple[Any, int]] = []  # those on leaf tensors, which outlive the call
         self._writer: CallWriter | None = None
+        # While the function runs, this is told of each gradient that it computes itself, by `paddle.grad`.
+        self.on_inner_gradient: Callable[[int], None] | None = None
+        self._inner_gradients: dict[int, int] = {}
 
     def _new_value(self, copy: Copy) -> int:
         self._copies[len(self.values)] = copy
@@ -49,7 +56,7 @@ class FunctionGraph:
         value = self._new_value(copy)
         self.nodes.append({"name": name, "inputs": sorted(set(inputs)), "outputs": [value], **place})
         self.nodes[-1]["block"] = "forward"
-        self._unnamed[value] = self.nodes[-1]
+        self._unnamed[value] = self._makers[value] = self.nodes[-1]
         if label:
             self.outputs[label] = value
         return value
@@ -63,7 +70,7 @@ class FunctionGraph:
         copy = copy_of(result)
         if copy is not None:
             name = f"{'output' if is_tensor(result) else 'number'} {number}"
-            value = self.add_node(name, copy, inputs, place, f"output:{number}")
+            value = self.add_node(name, copy, inputs, place, f"{OUTPUT}{number}")
             self._results.add(value)
             self.hook_gradient(value, result)
 
@@ -75,21 +82,38 @@ class FunctionGraph:
         """
         if is_tensor(tensor) and not tensor.stop_gradient:
             self._hooked.add(value)
-            # The hook returns None, which leaves the gradient as it is.
-            hook = tensor._register_grad_hook(lambda gradient: self._take_gradient(value, gradient))
+            hook = observe(tensor, lambda gradient: self._take_gradient(value, gradient))
             if tensor.is_leaf:
                 self._hooks.append((tensor, hook))
 
     def _take_gradient(self, value: int, gradient: Any) -> None:
-        if self._writer is None or value not in self._gradients:
-            return
+        def copied() -> Copy | None:
+            return made_dense(gradient, self.values[value][1]) or copy_of(gradient)
+
         with self._own_work():
-            # An input's hook also fires for backward passes through other calls that use it. A pass is
-            # this call's only once it has reached a value that this call made.
-            self.saw_backward |= value not in self.inputs.values()
-            copy = copy_of_gradient(gradient, self.values[value][1]) if self.saw_backward else None
-            if copy is not None:
-                self._writer.add(self._gradients[value], *copy)
+            if self.on_inner_gradient is not None and (copy := copied()):
+                self.on_inner_gradient(self._add_inner_gradient(value, copy))
+            elif self._writer is not None and value in self._gradients:
+                # An input's hook also fires for backward passes through other calls that use it. A pass is
+                # this call's only once it has reached a value that this call made.
+                self.saw_backward |= value not in self.inputs.values()
+                if self.saw_backward and (copy := copied()):
+                    self._writer.add(self._gradients[value], *copy)
+
+    def _add_inner_gradient(self, value: int, copy: Copy) -> int:
+        """It is computed by the backward ops of the statements that read the value."""
+        known = self._inner_gradients
+        readers = [node for node in self.nodes if value in node["inputs"] and node["outputs"][0] in known]
+        place = {key: readers[0][key] for key in _PLACE if key in readers[0]} if readers else {}
+        later = [known[node["outputs"][0]] for node in readers]
+        known[value] = self.add_node(f"gradient of {self._name_of(value)}", copy, [value, *later], place)
+        self._unnamed.pop(known[value])
+        return known[value]
+
+    def _name_of(self, value: int) -> str:
+        label = next((label for label, known in self.inputs.items() if known == value), "")
+        maker = self._makers.get(value, {"name": label.removeprefix(PARAM).replace(":", " ")})
+        return str(maker["name"]).removeprefix("value of ")
 
     def add_gradients(self) -> None:
         """Add a gradient node for every floating-point value, in reverse order.
@@ -100,28 +124,31 @@ class FunctionGraph:
         for node in self.nodes:
             for value in node["inputs"]:
                 readers.setdefault(value, []).append(node)
-        makers = {node["outputs"][0]: node for node in self.nodes}
         labels = {value: label for label, value in (*self.inputs.items(), *self.outputs.items())}
         for value in reversed(range(len(self.values))):
             dtype, label = self.values[value][0], labels.get(value, "")
-            if ("float" not in dtype and "complex" not in dtype) or label.startswith("state:"):
+            if ("float" not in dtype and "complex" not in dtype) or label.startswith(STATE):
                 continue
             gradient = self._gradients[value] = len(self.values)
             self.values.append(self.values[value])
             if value in self._results:
-                self.inputs[f"grad:{label}"] = gradient
+                self.inputs[GRAD + label] = gradient
                 continue
-            what = label.replace("param:", "").replace(":", " ") or makers[value]["name"]
-            self._add_gradient_node(what.removeprefix("value of "), value, readers.get(value, []))
+            self._add_gradient_node(value, readers.get(value, []))
             if label:
-                self.outputs[f"grad:{label}"] = gradient
+                self.outputs[GRAD + label] = gradient
 
-    def _add_gradient_node(self, what: str, value: int, readers: list[Json]) -> None:
+    def _add_gradient_node(self, value: int, readers: list[Json]) -> None:
         later = [
             self._gradients[made] for node in readers for made in node["outputs"] if made in self._gradients
         ]
         node = dict(readers[0]) if readers else {}
-        node.update(name=f"gradient of {what}", phase="backward", block="backward", shape_inputs=[value])
+        node.update(
+            name=f"gradient of {self._name_of(value)}",
+            phase="backward",
+            block="backward",
+            shape_inputs=[value],
+        )
         if value not in self._hooked:
             node["attrs"] = STOPPED
         self.nodes.append(node | {"inputs": [value, *later], "outputs": [self._gradients[value]]})

@@ -10,6 +10,7 @@ import ast
 import contextlib
 import functools
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -59,24 +60,52 @@ def _statement(node: ast.stmt) -> Statement:
     return Statement(node.lineno, max(node.lineno, last), tuple(names), stores)
 
 
-@functools.cache
-def statements(file: str) -> dict[int, Statement]:
-    """Return a file's statements by line. Several on one line count as one."""
+def _statements_in(file: str) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse("".join(linecache.getlines(file)))
-        found = [_statement(node) for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+        return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     except (SyntaxError, ValueError, RecursionError):
-        return {}
+        return []
+
+
+def blocks_around(source: Json, word: str) -> list[Json]:
+    """Return the ``with`` lines that have a word in them, of the blocks that hold a source line."""
+    blocks = (node for node in _statements_in(source["file"]) if isinstance(node, ast.With))
+    firsts = (node.lineno for node in blocks if node.lineno < source["line"] <= (node.end_lineno or 0))
+    return [found for line in firsts if word in (found := source_at(source["file"], line))["text"]]
+
+
+@functools.cache
+def statements(file: str) -> dict[int, Statement]:
+    """Return a file's statements by line. Several on one line count as one."""
     by_line: dict[int, Statement] = {}
-    for new in found:
+    for new in map(_statement, _statements_in(file)):
         for line in range(new.first, new.last + 1):
             old = by_line.get(line)
             by_line[line] = (
                 Statement(old.first, new.last, (*(old.names or ()), *(new.names or ()))) if old else new
             )
     return by_line
+
+
+@contextlib.contextmanager
+def tracing(on_call: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+def call_site() -> Json | None:
+    """Return the innermost of the user's lines that is running, with the fields of ``Source``."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_the_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and source_at(frame.f_code.co_filename, frame.f_lineno)
 
 
 def place_at(file: str, first: int, last: int) -> Json:
@@ -108,22 +137,34 @@ class LineTracer:
     def __init__(
         self, graph: FunctionGraph, layers: dict[int, str], place: Json, own_work: Callable[[], Any]
     ) -> None:
-        """``place`` is the line of the call itself. Tensors made outside the user's files are put down to
-        it.
-        """
+        """``place`` is the line of the call, to which tensors made outside the user's files are put down."""
         self._graph, self._layers, self._own_work = graph, layers, own_work
         self._stack = [_TracedFrame(place)]
+        self._grad_nodes: set[Any] = set()  # those of the autograd graph that belong to a value already
         # By id(tensor): the tensor, kept alive so that Python does not reuse its id; its version and
         # stop_gradient, which show whether it has changed since; and its value in the graph, if any.
         self._known: dict[int, tuple[Any, tuple[int, bool], int | None]] = {}
 
     def remember(self, tensor: Any, value: int | None) -> None:
         self._known[id(tensor)] = tensor, (tensor.inplace_version, tensor.stop_gradient), value
+        self._grad_nodes.add(tensor.grad_fn)
+
+    def add_read(self, value: int) -> None:
+        self._stack[-1].reads.add(value)
+
+    def _new_ops(self, node: Any) -> list[str]:
+        """Name the ops that a statement ran, in order, as far as autograd has kept them."""
+        names, stack = [], [node]
+        while stack:
+            if (node := stack.pop()) is not None and node not in self._grad_nodes:
+                self._grad_nodes.add(node)
+                stack += node.next_functions
+                if found := re.fullmatch(r"(\w+)GradNode", node.name()):
+                    names.append("pd_op." + re.sub(r"(?<=.)([A-Z])", r"_\1", found[1]).lower())
+        return names[::-1]
 
     def values_of(self, thing: Any, name: str) -> list[int]:
-        """Return the values of the tensors in ``thing``. A new or changed one gets a node at the current
-        statement.
-        """
+        """Return the values of the tensors in ``thing``. A new or changed one gets a node at this line."""
         values = (self._observe(tensor, name, self._stack[-1]) for tensor in tensors_in(thing))
         return [value for value in values if value is not None]
 
@@ -132,22 +173,14 @@ class LineTracer:
         if version == (tensor.inplace_version, tensor.stop_gradient):
             return value
         copy, inputs = copy_of(tensor), traced.reads if value is None else {value, *traced.reads}
-        value = None if copy is None else self._graph.add_node(name, copy, inputs, traced.place)
+        place = traced.place | {"members": self._new_ops(tensor.grad_fn)}
+        value = None if copy is None else self._graph.add_node(name, copy, inputs, place)
         self.remember(tensor, value)
         if value is not None:
             self._graph.hook_gradient(value, tensor)
         return value
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-
-    def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
+    def on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         """Follow the user's code, and Paddle's own layers, so that a ready-made model has parts too."""
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         is_paddle_layer = function == "forward" and file.startswith(package_directory("paddle"))

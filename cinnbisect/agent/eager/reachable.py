@@ -1,21 +1,27 @@
-"""Find the eager tensors that a function can reach, and copy them.
+"""Find the tensors and the Python state that a function can reach.
 
 Nothing here runs the script's code: attributes are read from dictionaries, never through properties.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
-import inspect
 import pickle
+import random
+import sys
 import types
+from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from ..common.frames import is_the_users
+from ..common.labels import INPUT, PARAM
 from ..pir import ir
 from ..pir.ir import Copy
 
@@ -24,6 +30,11 @@ from ..pir.ir import Copy
 MAX_DEPTH = 6
 MAX_ITEMS = 1024  # a longer list is a data set, not a function's operands
 LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
+_LAYER_BOOKKEEPING = {"_original_funcs", "_loaddict_holder", "_customized_attrs", "_state_dict_hooks"}
+# Besides layers, these are the parts of Paddle whose objects hold tensors that a function may change.
+_STATEFUL = ("paddle.optimizer", "paddle.amp", "paddle.metric", "paddle.distribution.", "paddle.nn.utils")
+PLAIN = (int, float, str, bool, type(None))
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def is_tensor(thing: Any) -> bool:
@@ -47,12 +58,10 @@ def copy_of(thing: Any) -> Copy | None:
     return thing.numpy(), ir.dtype_name(thing.dtype)
 
 
-def copy_of_gradient(gradient: Any, shape: list[int]) -> Copy | None:
-    """Copy a gradient. A sparse embedding's is made dense, since it lists its rows in an order that
-    varies.
-    """
+def made_dense(gradient: Any, shape: list[int]) -> Copy | None:
+    """Copy a sparse embedding's gradient, which lists its rows in an order that varies. None for all else."""
     if not (is_tensor(gradient) and gradient._is_initialized() and gradient.is_selected_rows()):
-        return copy_of(gradient)
+        return None
     rows = gradient.numpy()
     dense = np.zeros(shape, rows.dtype)
     np.add.at(dense, gradient.rows(), rows)
@@ -79,9 +88,16 @@ def attributes(thing: Any) -> dict[str, Any]:
     return found
 
 
-def _is_the_users_object(thing: Any) -> bool:
-    module = inspect.getmodule(type(thing))
-    return type(thing) is types.SimpleNamespace or is_the_users(getattr(module, "__file__", None) or "<")
+@functools.cache
+def _is_the_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)  # None for a file that was loaded by its path
+    return (
+        module is None or module.__name__ == "__main__" or is_the_users(vars(module).get("__file__") or "<")
+    )
+
+
+def _is_searched(kind: type) -> bool:
+    return kind is types.SimpleNamespace or _is_the_users_class(kind) or kind.__module__.startswith(_STATEFUL)
 
 
 def _parts(thing: Any) -> list[tuple[Any, Any]] | None:
@@ -89,11 +105,11 @@ def _parts(thing: Any) -> list[tuple[Any, Any]] | None:
     kind = type(thing)
     if issubclass(kind, dict):
         return sorted(dict.items(thing), key=lambda item: str(item[0])) if len(thing) <= MAX_ITEMS else []
-    if issubclass(kind, (list, tuple)):
+    if issubclass(kind, (list, tuple, deque)):
         return list(enumerate(thing)) if len(thing) <= MAX_ITEMS else []
-    if kind in (int, float, str, bool) or is_tensor(thing) or is_layer(thing):
+    if kind in PLAIN or is_tensor(thing) or is_layer(thing):
         return None
-    return list(attributes(thing).items()) if _is_the_users_object(thing) else None
+    return list(attributes(thing).items()) if _is_searched(kind) else None
 
 
 def leaves(thing: Any, depth: int = MAX_DEPTH, seen: set[int] | None = None) -> Iterator[Any]:
@@ -120,61 +136,122 @@ def global_names(code: types.CodeType) -> Iterator[str]:
             yield from global_names(constant)
 
 
-def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
-    """Yield what a function's closure holds, and the globals that its code names."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not bound yet
-            continue
-    if is_the_users(function.__code__.co_filename):
-        for name in global_names(function.__code__):
-            if name in function.__globals__:
-                yield name, function.__globals__[name]
+def joined(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path and name != "" else f"{path}{name}"
+
+
+class Holder(NamedTuple):
+    """Something that Python code can change: a container, a closure's cell, a class or a generator."""
+
+    path: str
+    thing: Any
+    names: tuple[str, ...] | None = None  # for a module's globals: those that the code mentions
 
 
 class Reachable:
-    """The tensors and layers that a call can use besides its tensor arguments.
+    """What a call can use. Tensors are labelled, as ``input:0`` or ``param:encoder.0.weight``.
 
-    Each is named by its attribute path, such as ``encoder.0.weight``, because Paddle's own names vary by
-    run.
+    A parameter or buffer is named by its attribute path, because Paddle's own names vary by run.
     """
 
-    def __init__(self, function: Any, arguments: Any) -> None:
-        self.tensors: dict[str, Any] = {}
+    def __init__(self, function: Any, arguments: tuple[Any, dict[str, Any]]) -> None:
+        given = tensors_in(arguments)
+        firsts = {id(tensor): number for number, tensor in reversed(list(enumerate(given)))}
+        self.tensors = {f"{INPUT}{number}": given[number] for number in sorted(firsts.values())}
         self.layers: dict[int, str] = {}  # paths by id
-        self._seen = {id(tensor) for tensor in tensors_in(arguments)}
-        self._visit("", function, MAX_DEPTH)
-        for number, leaf in enumerate(leaves(arguments)):
-            self._visit(f"argument{number}", leaf, MAX_DEPTH)
+        self.holders: list[Holder] = []
+        self._seen: dict[int, Any] = {id(tensor): tensor for tensor in given}  # this keeps the ids unique
+        self._globals: dict[int, set[str]] = {}
+        self.add("", function)
+        for name, argument in (*enumerate(arguments[0]), *arguments[1].items()):
+            self.add(f"argument{name}", argument)
 
-    def _visit(self, path: str, thing: Any, depth: int) -> None:
-        if id(thing) in self._seen or not depth:
+    def leave_out(self, thing: Any) -> None:
+        self._seen[id(thing)] = thing
+
+    def add_generators(self) -> None:
+        """Add the global generators of Python and NumPy, to which these two methods are bound."""
+        self.add("random", random.random)
+        self.add("random", np.random.random)
+
+    def add_globals(self, code: types.CodeType, table: dict[str, Any], depth: int = MAX_DEPTH) -> None:
+        """Add the globals that some code names, and those that it names in the user's other modules."""
+        known = self._globals.setdefault(id(table), set())
+        names = tuple(name for name in dict.fromkeys(global_names(code)) if name not in known)
+        known.update(names)
+        if names:
+            self.holders.append(Holder("", table, names))
+        for name in names:
+            self.add(name, table.get(name), depth)
+        for module in (table.get(name) for name in code.co_names):
+            if type(module) is types.ModuleType and names:
+                if module.__name__.endswith("random") or "random" in code.co_names:
+                    self.add_generators()
+                if is_the_users(vars(module).get("__file__") or "<"):
+                    self.add_globals(code, vars(module), depth)
+
+    def add(self, path: str, thing: Any, depth: int = MAX_DEPTH) -> None:
+        kind = type(thing)
+        if kind in PLAIN or id(thing) in self._seen or not depth:
             return
+        self._seen[id(thing)] = thing
         if is_tensor(thing):
-            self._seen.add(id(thing))
-            self.tensors.setdefault(path, thing)
-        elif type(thing) is types.MethodType:
-            self._visit(path, thing.__self__, depth)
-            self._visit(path, thing.__func__, depth)
-        elif issubclass(type(thing), paddle.jit.dy2static.program_translator.StaticFunction):
-            self._visit(path, thing.dygraph_function, depth)
-        elif type(thing) is types.FunctionType:
-            self._seen.add(id(thing))
-            for name, named in _named_by(thing):
-                self._visit(name, named, depth - 1)
-        else:
-            self._visit_parts(path, thing, depth)
+            while PARAM + path in self.tensors:  # as when two closures have variables of one name
+                path += "'"
+            self.tensors[PARAM + path] = thing
+        elif issubclass(kind, StaticFunction):
+            self.add(path, thing.dygraph_function, depth)
+        elif kind is functools.partial:
+            self.add(path, (thing.func, thing.args, thing.keywords), depth)
+        elif kind is types.MethodType:
+            self.add(path, thing.__self__, depth)
+            self.add(path, thing.__func__, depth)
+        elif kind is types.FunctionType:
+            self._add_closure(thing, depth - 1)
+            if is_the_users(thing.__code__.co_filename):
+                self.add_globals(thing.__code__, thing.__globals__, depth - 1)
+        elif issubclass(kind, type):
+            self._add_class(thing, depth - 1)
+        elif kind is types.BuiltinMethodType:
+            self.add(path, thing.__self__, depth)
+        elif kind is not types.ModuleType:
+            self._add_object(path, thing, depth)
 
-    def _visit_parts(self, path: str, thing: Any, depth: int) -> None:
+    def _add_closure(self, function: Any, depth: int) -> None:
+        self.add("defaults", function.__defaults__, depth)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if id(cell) not in self._seen:
+                self._seen[id(cell)] = cell
+                self.holders.append(Holder(name, cell))
+                with contextlib.suppress(ValueError):  # not bound yet
+                    self.add(name, cell.cell_contents, depth)
+
+    def _add_class(self, kind: type, depth: int) -> None:
+        """A large class has many methods that the call never runs, so their globals are left out."""
+        if _is_the_users_class(kind) and depth:
+            self.holders.append(Holder(kind.__name__, kind))
+            for name, member in vars(kind).items():
+                if type(member) is types.FunctionType:
+                    self._add_closure(member, depth)
+                elif not name.startswith("__") and not issubclass(type(member), StaticFunction):
+                    self.add(joined(kind.__name__, name), member, depth)
+            for base in kind.__bases__:
+                self.add("", base, depth + 1)
+
+    def _add_object(self, path: str, thing: Any, depth: int) -> None:
         parts = _parts(thing)
+        if issubclass(type(thing), (dict, list, set, deque, np.ndarray, *GENERATORS)):
+            self.holders.append(Holder(path, thing))
+        elif is_layer(thing) or (parts is not None and attributes(thing)):
+            self.holders.append(Holder(path, object.__getattribute__(thing, "__dict__")))
         if is_layer(thing):
             self.layers[id(thing)], depth = path, MAX_DEPTH
-            # Skip other private attributes: they hold to_static's caches, which only one run has.
-            parts = [
-                (k, v) for k, v in attributes(thing).items() if k[0] != "_" or is_tensor(v) or is_layer(v)
+            self.holders += [
+                Holder(path, vars(thing)[table]) for table in LAYER_TABLES if table in vars(thing)
             ]
-        if parts:
-            self._seen.add(id(thing))
-            for name, part in parts:
-                self._visit(f"{path}.{name}" if path else str(name), part, depth - 1)
+            parts = [
+                (name, part) for name, part in attributes(thing).items() if name not in _LAYER_BOOKKEEPING
+            ]
+        for name, part in parts or ():
+            self.add(joined(path, name), part, depth - 1)
+        self.add("", type(thing), depth)

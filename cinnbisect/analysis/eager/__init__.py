@@ -8,9 +8,9 @@ throughout:
   new contents of an argument or a buffer.
 - counterpart: the static run's tensor that is paired with an eager one. The two need not agree.
 - unmatched: said of an eager tensor that agrees with nothing in the static run.
-- drift: how much the inputs of a call differ between the runs, since rounding adds up over training steps.
 - culprit: the earliest unmatched tensor that a wrong result depends on. Its line is the finding.
 
 ``match_tensors`` searches the static run, ``compare_call`` pairs the tensors of one call, ``locate_line``
-finds the culprit, ``drift`` says how much difference is innocent, and ``diff`` does this for whole runs.
+finds the culprit, and ``diff`` does this for whole runs. Whether a call is wrong is not decided here: the
+agent's eager watch has done that, on identical inputs.
 """

@@ -1,32 +1,22 @@
-"""Decide whether a call differs from its eager form, and at which line.
+"""Find the line at which a call first differs from its eager form.
 
-Only the function's results decide whether it does. The tensors in between say where: the search goes back
+The watch has said which of its results are wrong. The tensors in between say where: the search goes back
 from a wrong result through unmatched tensors, and stops at those that agree. The earliest tensor on the
 way that is known to differ is the culprit.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cinnbisect.agent.common.eager_format import STOPPED
 from cinnbisect.analysis.align.by_values import is_blank
 from cinnbisect.analysis.eager.compare_call import CallComparison, zeros_like
-from cinnbisect.analysis.eager.drift import MAX_DRIFT, exceeds
 from cinnbisect.analysis.eager.match_tensors import MAX_CANDIDATES, Line, StaticTensor, lines_of
-from cinnbisect.model.graph import Node, Phase
-from cinnbisect.model.reasons import Code, Reason
+from cinnbisect.model.graph import Node
 from cinnbisect.model.tensor import is_inexact
 from cinnbisect.numerics.compare import compare
-
-IN_ORDER_FLAG = "FLAGS_new_executor_sequential_run"
-REORDERED = Reason(
-    Code.RANDOM,
-    "to_static may draw independent random numbers in another order than eager mode; "
-    f"set {IN_ORDER_FLAG}=1 to compare them",
-)
 
 
 @dataclass
@@ -36,94 +26,15 @@ class Culprit:
     value: int  # the first eager value that differs
     result: int  # a result that is wrong because of it
     suspects: list[Node]  # the statements to name
-    note: str = ""
 
 
-@dataclass
-class PhaseJudgement:
-    """What was decided about the forward or the backward pass of a call."""
-
-    wrong: list[int] = field(default_factory=list)  # the results that differ
-    unmatched: set[int] = field(default_factory=set)  # those, and the unmatched values behind them
-    culprit: Culprit | None = None
-    why_unblamed: Reason | None = None  # set when results differ but there is no culprit
-
-
-CallJudgement = dict[Phase, PhaseJudgement]
-
-
-def judge_call(
-    compared: CallComparison, after_a_fault: bool, has_gradients: bool, in_order: bool
-) -> CallJudgement:
-    """Judge the forward pass of a call, and its backward pass if it ``has_gradients``.
-
-    ``after_a_fault`` says that an earlier step already had a finding. Training has then gone different
-    ways, so a pass is blamed only if its inputs are still identical in both runs. ``in_order`` says that
-    Paddle's executor ran the static ops in program order, so that random ops drew in the same order as in
-    eager mode.
-    """
-    drift = compared.input_drift()
-    forward = _judge_phase(compared, "forward", math.inf if after_a_fault and drift else drift)
-    if (
-        forward.culprit
-        and not in_order
-        and compared.static.may_reorder_draws(lines_of(forward.culprit.suspects))
-    ):
-        forward.culprit, forward.why_unblamed = None, REORDERED
-    elif not forward.wrong and not drift:
-        forward.culprit = _extra_output(compared)
-    if not has_gradients:
-        return {"forward": forward, "backward": PhaseJudgement()}
-    drift = math.inf if forward.wrong else max(drift, compared.backward_drift())
-    gradients = _judge_phase(compared, "backward", math.inf if after_a_fault and drift else drift)
-    if gradients.wrong and forward.wrong:
-        gradients.why_unblamed = forward.why_unblamed or Reason(
-            Code.INPUTS_DIFFER, "the function's outputs already differ"
-        )
-    return {"forward": forward, "backward": gradients}
-
-
-def _judge_phase(compared: CallComparison, phase: Phase, drift: float) -> PhaseJudgement:
-    """Blame a pass if one of its results differs by more than the ``drift`` of its inputs explains."""
-    locator, comparisons = _Locator(compared), compared.comparisons
-    wrong = [value for value in compared.results[phase] if value not in compared.agreeing]
-    judgement = PhaseJudgement(wrong, locator.unmatched_behind(wrong))
-    beyond_drift = [
-        v for v in wrong if (exceeds(comparisons[v], drift, phase) if v in comparisons else not drift)
-    ]
-    if beyond_drift:
-        judgement.culprit = locator.locate(beyond_drift)
-    elif wrong and drift >= MAX_DRIFT:
-        judgement.why_unblamed = Reason(Code.INPUTS_DIFFER, "the function's inputs already differ")
-    elif wrong:
-        judgement.why_unblamed = Reason(
-            Code.ROUNDING, "the small difference in the function's inputs could explain that"
-        )
-    return judgement
-
-
-def _extra_output(compared: CallComparison) -> Culprit | None:
-    """Blame an output that only the static run returns. It has no eager node, so the last result stands
-    in.
-    """
-    theirs, graph = compared.static.call.program.ops.outputs, compared.graph
-    extra = [label for label in theirs if label.startswith("output:") and label not in graph.outputs]
-    last = compared.results["forward"][-1:] or [value for node in graph.nodes[:1] for value in node.outputs]
-    if not extra or not last:
-        return None
-    note = f"only the static run returns {extra[0].replace(':', ' ')}"
-    return Culprit(last[0], last[0], [compared.node(last[0])], note)
-
-
-class _Locator:
+class Locator:
     """Searches the eager graph backwards, from wrong results to the culprit."""
 
     def __init__(self, compared: CallComparison) -> None:
         self._compared, self._static, self._graph = compared, compared.static, compared.graph
         self._base, self._node = compared.base, compared.node
-        self._agreeing_digests = {
-            compared.counterparts[v].tensor.digest for v in compared.agreeing if v in compared.counterparts
-        }
+        self._agreeing_digests = compared.agreeing_digests()
 
     def _operands(self, value: int) -> list[int]:
         """Return the values that a value is computed from, without those that give only its shape."""
@@ -265,8 +176,7 @@ class _Locator:
         ]
 
     def _gradient_stoppers(self, value: int) -> list[Node]:
-        """Return the statement that made a tensor, if the static run has no backward op for that
-        statement.
+        """Return the statement that made a tensor, if the static run has no backward op for it.
 
         The static run does not compute a gradient that nothing would use. So when the tensor's gradient
         is missing, the cause may be that this earlier statement passes no gradient on.
@@ -280,9 +190,7 @@ class _Locator:
         ]
 
     def _pair_nearest(self, value: int, made: list[StaticTensor]) -> None:
-        """Give the culprit the closest of the tensors ``made`` as its counterpart, so that a report can
-        show both.
-        """
+        """Give the culprit the closest of the tensors ``made`` as its counterpart, for the report."""
         declared, tolerance = self._graph.values[value], self._compared.tolerance
         made = [candidate for candidate in made if candidate.tensor.digest not in self._agreeing_digests]
         candidates = [t for t in made if (t.tensor.dtype, t.tensor.shape) == (declared.dtype, declared.shape)]

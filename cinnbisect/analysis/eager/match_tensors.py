@@ -1,5 +1,4 @@
-"""Index what the static run recorded of one call of a function, and find eager tensors' counterparts in
-it.
+"""Index what the static run recorded of one call of a function, to find counterparts in it.
 
 Eager lines and static ops share no structure, so tensors are paired by their numbers.
 """
@@ -15,8 +14,9 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from cinnbisect.agent.common.eager_format import FUNCTION_KEY, PARTLY_EAGER
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
+from cinnbisect.agent.common.eager_format import PARTLY_EAGER
+from cinnbisect.agent.common.labels import GRAD
 from cinnbisect.model.graph import Graph, Node, Phase
 from cinnbisect.model.run import Call, Run
 from cinnbisect.model.tensor import Tensor, is_inexact
@@ -29,11 +29,6 @@ Line = tuple[str, int]  # the file's name without its directory, since the two r
 MAX_CANDIDATES = 8
 # No real statement is longer. The bound keeps a damaged run from making us list a billion lines.
 MAX_STATEMENT_LINES = 1000
-
-
-def is_function(call: Call) -> bool:
-    """Tell the record of a whole ``to_static`` function from the record of one of its programs."""
-    return call.program.key.startswith(FUNCTION_KEY)
 
 
 def lines_of(nodes: Iterable[Node]) -> set[Line]:
@@ -79,7 +74,7 @@ class StaticCall:
         self._by_line: dict[tuple[Phase, Line], list[StaticTensor]] = defaultdict(list)
         for number, part in (*programs.items(), (index, call)):
             labels = part.program.kernels.inputs
-            given = {value for label, value in labels.items() if label.startswith("grad:")}
+            given = {value for label, value in labels.items() if label.startswith(GRAD)}
             for value in sorted(part.tensors):
                 candidate = StaticTensor(number, value, part.tensors[value], part.program.kernels)
                 phase = (
@@ -124,12 +119,6 @@ class StaticCall:
         tensor = self.call.tensors.get(value)
         return None if tensor is None else StaticTensor(self.index, value, tensor, graph)
 
-    def returns(self, tensor: Tensor) -> bool:
-        labels = (label for label in self.call.program.ops.outputs if label.startswith("output:"))
-        return any(
-            candidate and candidate.tensor.digest == tensor.digest for candidate in map(self.labelled, labels)
-        )
-
     def operands(self, candidate: StaticTensor) -> list[StaticTensor]:
         tensors, values = (
             self.programs[candidate.call].tensors,
@@ -155,6 +144,9 @@ class StaticCall:
                 return True
         return False
 
+    def has_ops_at(self, lines: set[Line]) -> bool:
+        return any(lines & lines_of(graph.nodes) for graph in self._graphs())
+
     def made_at(self, phase: Phase, lines: set[Line]) -> list[StaticTensor]:
         found = (candidate for line in lines for candidate in self._by_line.get((phase, line), ()))
         return sorted(found, key=lambda candidate: (candidate.call, candidate.value))
@@ -177,9 +169,7 @@ class StaticCall:
         )
 
     def has_constant(self, tensor: Tensor) -> bool:
-        """Say whether a constant op gives this tensor. Constants are not recorded, but the op has the
-        number.
-        """
+        """Say whether a constant op gives this tensor. Constants are not recorded, but their ops are."""
         numbers = [*self._constants(tensor)] if tensor.stored and tensor.size else []
         if not numbers:
             return False
@@ -197,17 +187,14 @@ class StaticCall:
                         yield float(number[1])
 
 
-def static_calls(run: Run) -> tuple[list[StaticCall], list[Call]]:
-    """Return a run's calls of functions, and its calls of programs that belong to no recorded function.
-
-    A function's record is written when it returns, so its programs' calls are those just before it.
-    """
+def static_calls(run: Run) -> list[StaticCall]:
+    """A function's record is written when it returns, so its programs' calls are those just before it."""
     found = []
     waiting: dict[tuple[int, int, int], dict[int, Call]] = defaultdict(dict)
     for index, call in enumerate(run.calls):
         moment = call.rank, call.process, call.step
-        if is_function(call):
+        if call.is_function:
             found.append(StaticCall(index, call, waiting.pop(moment, {})))
         else:
             waiting[moment][index] = call
-    return found, [call for calls in waiting.values() for call in calls.values()]
+    return found

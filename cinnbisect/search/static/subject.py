@@ -14,7 +14,6 @@ import msgspec
 from cinnbisect.agent.common.eager_format import IN_ORDER_FLAG
 from cinnbisect.agent.common.minimize import Answer, Choice, Oracle, smallest_subset
 from cinnbisect.agent.common.trial_results import GRADIENT
-from cinnbisect.analysis.eager.match_tensors import is_function
 from cinnbisect.formats.run_dir import open_run, verify_runs
 from cinnbisect.formats.snapshot_file import FunctionSnapshot, read_snapshot, was_recorded_here
 from cinnbisect.model import secrets
@@ -158,7 +157,7 @@ class FunctionSubject(Subject):
             return [blamed] if blamed is not None and 0 <= blamed < len(calls) else []
         # A call that crashed left no record in the static run, so it is the first that only eager mode has.
         finished = [
-            _moment(call) for call in open_run(Path(self.result.other.path)).calls if is_function(call)
+            _moment(call) for call in open_run(Path(self.result.other.path)).calls if call.is_function
         ]
         suspects = len(calls)
         for position, call in enumerate(calls):

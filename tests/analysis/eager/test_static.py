@@ -1,17 +1,19 @@
 """The `static` profile against `eager`, on real Paddle."""
 
+import json
 import re
 import sys
 from pathlib import Path
 
 import pytest
-from support import ACCURACY, cinnbisect, line_of, report, run
+from support import ACCURACY, ROOT, TESTS, cinnbisect, line_of, report, run
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.diff import compare_directories, compare_runs
 
 SCRIPTS = Path(__file__).parent / "scripts"
+FAULTS = TESTS / "data" / "faults"
 GUILTY = {
     found[1]: (number, found[2])
     for number, line in enumerate((SCRIPTS / "faults.py").read_text().splitlines(), 1)
@@ -128,41 +130,93 @@ def test_runs_that_say_nothing_of_to_static(healthy, base, other, reason):
     assert reason in result.reason
 
 
-def test_a_run_without_function_records_is_no_match(healthy):
+def test_a_run_that_was_not_watched_is_no_match(healthy):
     static = open_run(healthy / "static")
-    static.calls = [call for call in static.calls if not call.program.key.startswith("function:")]
+    static.eager_watches.clear()
     result = compare_runs(open_run(healthy / "base"), static, Tolerance(), None)
     assert result.verdict == "inconclusive"
     assert "base: eager" in result.reason
 
 
-def test_drift_raises_no_alarm(tmp_path):
-    done, found = run_static(SCRIPTS / "drifting.py", tmp_path / "out", "--steps", "0-4")
-    eager, static = (
-        results((tmp_path / "out" / name / "log.txt").read_text()) for name in ("base", "static")
+def test_the_eager_call_leaves_no_trace_and_raises_no_alarm(tmp_path):
+    script = SCRIPTS / "side_effects.py"
+    cinnbisect("record", script, "--profile", "static", "--steps", "0", "--watch", "all", "--out", tmp_path)
+    plain, recorded = results(run(sys.executable, script).stdout), open_run(tmp_path)
+    assert len(plain) == 14
+    assert results((tmp_path / "log.txt").read_text()) == plain
+    (watch,) = recorded.eager_watches
+    assert (recorded.eager_symptoms, watch.unwatched, watch.calls, watch.watched) == ([], {}, 38, 38)
+
+
+def lines(finding):
+    return [source["line"] for source in finding["sources"]]
+
+
+def run_case(name, out, *options):
+    """Run a case of data/faults, and hold the answer against its truth.json."""
+    truth = json.loads((FAULTS / name / "truth.json").read_text())
+    cinnbisect("run", FAULTS / name / "model.py", "--profile", truth["profile"], "--out", out, *options)
+    found = report(out)
+    assert (found["verdict"], found["stage"]) == (truth["expect"], truth.get("stage"))
+    (finding,) = found["findings"]
+    assert (finding["phase"], finding["step"]) == (truth["phase"], truth.get("step", 0))
+    assert lines(finding)[:1] == truth["lines"]
+    return found, finding
+
+
+def test_a_call_without_gradients_is_put_down_to_the_call_under_no_grad(tmp_path):
+    found, finding = run_case("no_grad_first", tmp_path)
+    assert lines(finding) == [36, 37]
+    assert "no gradient: it reuses the program that the call at model.py:37 built" in finding["note"]
+    assert len(found["symptom"]["wrong"]) == 12
+
+
+@pytest.mark.slow
+def test_a_fault_after_the_recorded_steps_is_named_at_its_line(tmp_path):
+    run_case("warm_up_late", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_late_fault_of_sot_in_an_older_paddle(tmp_path):
+    python = ROOT / ".venv-paddle-3.1.1" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("run `make test-versions`")
+    run_case("window_ceil_late", tmp_path, "--python", python)
+
+
+@pytest.mark.slow
+def test_a_nan_is_shown_with_its_op_and_its_side(tmp_path):
+    _, finding = run_case("silu_eager_nan", tmp_path, "--", "prim")
+    assert finding["ops"] == ["pd_op.silu"]
+    assert finding["output"]["base_nan"] > 0 == finding["output"].get("other_nan", 0)
+    assert "eager mode gives NaN here" in finding["note"]
+
+
+@pytest.mark.slow
+def test_a_red_unit_test_is_a_mismatch_and_no_crash(tmp_path):
+    _, found = run_static(FAULTS / "red_unittest" / "model.py", tmp_path)
+    (finding,) = found["findings"]
+    assert (found["verdict"], lines(finding)) == ("mismatch", [16])
+
+
+@pytest.mark.slow
+def test_code_that_trips_over_the_wrapper_crashes_only_under_to_static(tmp_path):
+    _, found = run_static(FAULTS / "recompute_static" / "model.py", tmp_path)
+    assert (found["verdict"], found["stage"], found["other"]["error_source"]["line"]) == (
+        "crash",
+        "static",
+        37,
     )
-    assert eager != static
-    assert (done.returncode, found["verdict"]) == (0, "match")
 
 
-def test_drift_hides_no_fault_of_a_later_step(tmp_path):
+@pytest.mark.slow
+def test_drift_neither_raises_an_alarm_nor_hides_the_line(tmp_path):
     script = SCRIPTS / "drifting.py"
-    for profile in ("eager", "static"):
-        cinnbisect("record", script, "--profile", profile, "--out", tmp_path / profile, "--", "--fault")
-    (finding,) = compare_directories(tmp_path / "eager", tmp_path / "static", Tolerance(), None).findings
-    assert (finding.step, [source.line for source in finding.sources]) == (1, [line_of(script, "self.gain")])
-
-
-def test_reordered_draws_are_not_blamed(tmp_path):
-    one_thread = {"FLAGS_new_executor_serial_run": "1"}
-    done, found = run_static(SCRIPTS / "reordered.py", tmp_path / "out", env=one_thread)
-    assert (done.returncode, found["findings"]) == (125, [])
-    assert "set FLAGS_new_executor_sequential_run=1" in found["reason"]
-
-
-def test_the_suggested_flag_keeps_draws_in_order(tmp_path):
-    env = {"FLAGS_new_executor_sequential_run": "1"}
-    assert run_static(SCRIPTS / "two_branches.py", tmp_path / "out", env=env)[0].returncode == 0
+    _, found = run_static(script, tmp_path, "--steps", "0-4")
+    eager, static = (results((tmp_path / name / "log.txt").read_text()) for name in ("base", "static"))
+    assert eager[:4] != static[:4]
+    (finding,) = found["findings"]
+    assert (finding["step"], lines(finding)) == (4, [line_of(script, "self.gain")])
 
 
 def test_an_executor_script_has_no_eager_form(tmp_path):

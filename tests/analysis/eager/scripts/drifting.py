@@ -1,15 +1,11 @@
 """Train with a rounding error under to_static alone, which Adam and ReLU then blow up.
 
-With --fault, a warm-up that to_static freezes goes wrong from the second step.
+At step 4 the script changes an attribute that to_static has frozen.
 """
-
-import sys
 
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
-
-FAULT = "--fault" in sys.argv
 
 
 class Net(nn.Layer):
@@ -31,11 +27,11 @@ class Net(nn.Layer):
 
 paddle.seed(0)
 net = paddle.jit.to_static(Net(), full_graph=True)
-optimizer = (paddle.optimizer.SGD if FAULT else paddle.optimizer.Adam)(1e-2, parameters=net.parameters())
-for _ in range(5):
+optimizer = paddle.optimizer.Adam(1e-2, parameters=net.parameters())
+for step in range(6):
+    net.gain = 1.0 if step < 4 else 1.25
     loss = F.cross_entropy(net(paddle.randn([8, 8, 32, 32])), paddle.randint(0, 5, [8]))
     loss.backward()
     optimizer.step()
     optimizer.clear_grad()
-    net.gain += 0.25 * FAULT
     print("result", float(loss).hex())

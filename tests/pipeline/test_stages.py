@@ -1,9 +1,9 @@
-"""Where the default base cannot run, a lower one takes its place."""
+"""Which stages are compared and which is at fault, and the base that replaces one that cannot run."""
 
 import json
 
 import pytest
-from support import TESTS, cinnbisect, report
+from support import ACCURACY, TESTS, cinnbisect, report
 
 PINN = TESTS / "data/reports/pinn_second_order"
 
@@ -12,6 +12,7 @@ def test_second_derivatives_are_compared_with_eager_mode(tmp_path):
     truth = json.loads((PINN / "truth.json").read_text())
     done = cinnbisect("run", PINN / "model.py", "--profile", truth["profile"], "--out", tmp_path)
     assert report(tmp_path)["verdict"] == truth["expect"]
+    assert (report(tmp_path)["stages"], report(tmp_path)["stages_left_out"]) == (["static", "prim"], [])
     assert "prim vs eager (the default base cannot run)" in done.stdout
     assert "the default base, static, fails: ValueError: op 'pd_op.silu_grad' has no grad op" in done.stdout
     assert "has no grad op" in (tmp_path / "failed-base/log.txt").read_text()
@@ -37,4 +38,36 @@ def test_the_compiler_is_not_blamed_for_the_error_of_its_own_base(tmp_path):
     script = TESTS / "data/reports/view_scatter_labels/model.py"
     done = cinnbisect("run", script, "--profile", "onednn", "--out", tmp_path)
     assert (report(tmp_path)["verdict"], report(tmp_path)["base"]["profile"]) == ("crash", "eager")
+    assert report(tmp_path)["stage"] == "static"
     assert "So what onednn adds to it is not the cause" in done.stdout
+
+
+def first_lines(found):
+    return [source["line"] for source in found["findings"][0]["sources"]]
+
+
+@pytest.mark.slow
+def test_without_a_profile_a_fault_of_to_static_is_found(tmp_path):
+    cinnbisect("run", ACCURACY / "cases/inplace_statement_lost/model.py", "--out", tmp_path)
+    found = report(tmp_path)
+    assert (found["verdict"], found["stage"], first_lines(found)) == ("mismatch", "static", [23])
+    assert (found["stages"], found["stages_left_out"]) == (["static", "compiler"], [])
+
+
+@pytest.mark.slow
+def test_without_a_profile_a_fault_of_cinns_decomposition_is_found(tmp_path):
+    script, fake_cinn = TESTS / "data/faults/decomposition_under_cinn/model.py", TESTS / "fake_cinn"
+    cinnbisect("run", script, "--out", tmp_path, env={"PYTHONPATH": str(fake_cinn)})
+    found = report(tmp_path)
+    assert (found["verdict"], found["stage"], first_lines(found)) == ("mismatch", "prim", [11])
+    assert found["findings"][0]["ops"] == ["pd_op.p_norm"]
+
+
+@pytest.mark.slow
+def test_the_compilers_symptom_counts_against_an_eager_base_too(tmp_path):
+    case = ACCURACY / "symptoms/last_batch"
+    cinnbisect(
+        "run", case / "model.py", "--profile", case / "profile.yaml", "--base", "eager", "--out", tmp_path
+    )
+    found = report(tmp_path)
+    assert (found["verdict"], found["stage"], found["symptom"]["step"]) == ("mismatch", "compiler", 7)
