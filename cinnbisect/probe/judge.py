@@ -119,7 +119,10 @@ class PredictorJudge:
 
     def answer(self, found: Prediction) -> Answer:
         if self.reference.failure:
-            return Answer("unknown", detail=f"the unoptimised one fails, with {self.reference.failure}")
+            return Answer(
+                "unknown",
+                detail=f"the unoptimised one fails, with {self.reference.failure}. Check the inputs",
+            )
         compared, rounded, all_nan = len(found.outputs), False, False
         for call, outputs in enumerate(found.outputs):
             pairs = zip(self.case.model.program.outputs, self.reference.outputs[call], outputs)
@@ -132,7 +135,8 @@ class PredictorJudge:
         if found.failure and not found.interrupted:
             return Answer("crashes", calls=compared, call=compared, detail=found.failure)
         if found.failure or all_nan:
-            why = found.failure or "the outputs of a call are all NaN, unoptimised too. Give it other inputs"
+            why = "the outputs of a call are all NaN, unoptimised too. Give it other inputs"
+            why = f"it was ended from outside, by {found.failure}. Try again" if found.failure else why
             return Answer("unknown", calls=compared, detail=why)
         return Answer("agrees", calls=compared, rounded=rounded)
 

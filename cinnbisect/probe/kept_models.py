@@ -57,7 +57,9 @@ class KeptModel:
 
     @property
     def is_used(self) -> bool:
-        return bool(self.facts.calls or self.facts.layer or not self.facts.created)
+        return (
+            not self.facts.not_asked if self.facts.layer else bool(self.facts.calls or not self.facts.created)
+        )
 
     @property
     def covered(self) -> int:
@@ -87,7 +89,7 @@ class KeptModel:
         copies = [self.directory / name for name in (files.PROGRAM, files.OLD_PROGRAM)]
         path = next(filter(Path.exists, copies), None)
         if path is None or not self.calls:
-            raise InputError(self.facts.why_not_kept or "the script ran it without a tensor for each input")
+            raise InputError(self.facts.why_not_kept or "the script ran it without its inputs. Feed each one")
         try:
             model = checked_copy(open_model(path), scratch / self.directory.name)
         except InputError as error:
@@ -155,10 +157,12 @@ class KeptModel:
     def _without_a_fault(self, compared: int, rounded: bool) -> Answer:
         facts = self.facts
         if (missing := facts.calls - facts.not_asked - self.covered) > 0:
-            why = facts.why_not_kept or "their inputs or outputs could not be read"
+            why = facts.why_not_kept or "their tensors could not be read. Use `probe` on the model"
             return Answer("unknown", detail=f"{missing:,} of its {facts.calls:,} calls were not kept: {why}")
         if not compared:
-            return Answer("unknown", detail="every call failed, in an unoptimised Predictor too")
+            return Answer(
+                "unknown", detail="every call failed, in an unoptimised Predictor too. Check the inputs"
+            )
         return Answer("agrees", calls=self.covered, rounded=rounded)
 
     def _coverage(self) -> str:

@@ -47,9 +47,14 @@ def check_script(
     script = open_run(run) if is_run(run) else None
     kept = kept_models(run, script.info) if script else []
     used = [model for model in kept if model.is_used]
-    idle = {model.name for model in kept if not model.is_used}
+    idle = {model.name for model in kept if not (model.is_used or model.facts.layer)}
     idle -= {model.name for model in used if not model.facts.layer}
     unused = [f"the script never ran its Predictor of {name}" for name in sorted(idle)]
+    unused += [
+        f"the export {model.name} was not compared with its layer. To do that, leave --profile out"
+        for model in kept
+        if model.facts.layer and not model.is_used
+    ]
     if script is None or not used or earlier.verdict in ("mismatch", "crash"):
         earlier.notices += unused + [f"{model.name} was not checked" for model in used]
         return None
@@ -203,7 +208,9 @@ def _add_ending(seen: Assessment, script: RunInfo, run: Path, env: Env) -> None:
         text = "the script outlasted the watch. Give --watch all, or --watch N to check only N more calls"
         seen.rule_out_match(text, Code.PARTLY_COMPARED)
     elif script.ending != "finished" and seen.other.ending != "failed":
-        seen.rule_out_match(f"the script failed: {script.detail}", Code.PARTLY_COMPARED, first=True)
+        seen.rule_out_match(
+            f"the script failed: {script.detail}. Mend that first", Code.PARTLY_COMPARED, first=True
+        )
         seen.other.log_tail, seen.other.path = script.log_tail, str(run)
 
 

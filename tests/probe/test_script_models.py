@@ -151,11 +151,13 @@ def test_a_late_call_is_checked_or_else_counted(options, verdict, text, models, 
 @pytest.mark.slow
 def test_a_server_is_stopped_when_the_watch_ends(models, tmp_path):
     body = """
+        paddle.jit.save(paddle.nn.ReLU(), "relu", [paddle.ones([1])])
         predictor = create_predictor(config_of("softplus"))
         while True:
             call(predictor, -np.abs(draw(2, 4)))
     """
-    found = check(body, models, tmp_path, "--watch", "1s")
+    found = check(body, models, tmp_path, "--watch", "1s", "--profile", "onednn")
+    assert "the export relu was not compared with its layer" in found.done.stdout
     assert found.report["verdict"] == "match" and found.models[0]["answer"]["calls"] > 3
 
 

@@ -161,12 +161,20 @@ class Exports:
     def install(self) -> None:
         settings = self._predictors.settings
         if not (settings.every_stage or settings.eager or settings.base == "eager"):
-            return  # the profile leaves the stage of `to_static` out
+            wrap(paddle.jit, "save", self._save_unchecked)  # the profile leaves the stage of `to_static` out
+            return
         wrap(paddle.jit, "save", self._save)
         wrap(ASTStaticFunction, "concrete_program_specify_input_spec", self._traced)
         wrap(paddle.jit.api, "_get_output_vars", self._chose_outputs)
         wrap(paddle.jit.api, "save_inference_model", self._write)
         self._predictors.on_call = self._predictor_called
+
+    def _save_unchecked(self, original: Any, layer: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, path, *args, **kwargs)
+        if not self._programs:  # one is enough for the answer to say so
+            self._programs.add(path)
+            with self._predictors.status.own_work():
+                KeptModel(self._predictors, Facts(str(path), {}, layer=type(layer).__name__, not_asked=1), {})
 
     def _traced(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         trace = original(*args, **kwargs)

@@ -42,6 +42,7 @@ PATIENCE_SECONDS = 60
 
 _SETTERS = ("enable_", "disable_", "set_", "switch_", "exp_", "delete_pass", "use_optimized_model")
 _VARIABLES = ("FLAGS_", "NVIDIA_TF32_OVERRIDE")  # those that change what a Predictor computes
+_NOT_SEEN = "its creation was not seen. Make it with paddle.inference.create_predictor"
 _NO_ROOM = "the disk budget is used up. Raise --budget"
 
 
@@ -196,7 +197,7 @@ class Predictors:
         paths = {program: facts.model, files.PARAMETERS: config.params_file()}
         paths = {name: path for name, path in paths.items() if os.path.isfile(path)}
         if program not in paths:
-            paths, facts.why_not_kept = {}, "it is not loaded from a .json or .pdmodel file"
+            paths, facts.why_not_kept = {}, "only files can be checked. Load it from a .json or a .pdmodel"
         # A script may make the same Predictor anew for each request. Those count as one.
         times = [(os.path.abspath(path), os.stat(path).st_mtime_ns) for path in paths.values()]
         key = repr([os.getpid(), facts, times])
@@ -207,7 +208,7 @@ class Predictors:
     def _kept_of(self, predictor: Any) -> KeptModel:
         kept = self._kept.get(predictor)
         if kept is None:  # its calls still count, so that the verdict is no match
-            facts = Facts("", users_line(), created=True, why_not_kept="its creation was not seen")
+            facts = Facts("", users_line(), created=True, why_not_kept=_NOT_SEEN)
             kept = self._kept[predictor] = KeptModel(self, facts, {})
         elif kept.pid != os.getpid():  # a forked worker must not write over the calls that others keep
             facts = dataclasses.replace(kept.facts, calls=0, repeats=0, not_asked=0, raised={}, raised_at={})
