@@ -104,6 +104,7 @@ def _add_model(seen: Assessment, examination: Examination) -> None:
         seen.rule_out_match(f"{summary.model}: {answer.text}", Code.PARTLY_COMPARED)
     elif answer.outcome == "differs":
         group.sources = [summary.source] if summary.source else []
+        group.kernels = [] if summary.layer else group.kernels
         finding = _add_finding(seen, group, answer, examination.judge, step)
         finding.evidence, finding.workaround = answer.detail, summary.avoid()
         finding.stage = "static" if summary.layer else "compiler"
