@@ -28,9 +28,16 @@ from cinnbisect.model.result import Result
 from cinnbisect.model.run import Call, Run, RunInfo
 from cinnbisect.model.tensor import Tensor
 
+# A call whose results are right needs no more proof. Its inner values are all paired by replay only if they are
+# fewer than this, since that takes several times as long as the call did.
+REPLAYED_ELEMENTS = 1 << 23
+
 
 def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
     program, watched = pair.programs.other, pair.call.watched and pair.call.symptom is None
+    value_map.frugal = (
+        watched and sum(tensor.size for tensor in pair.call.tensors.values()) > REPLAYED_ELEMENTS
+    )
     search = BodyWalk(value_map, watched, program) if program.bodies else BlamingWalk(value_map, watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:

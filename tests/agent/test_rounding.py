@@ -92,7 +92,9 @@ def test_a_jump_at_a_threshold_excuses_its_own_elements_alone():
     assert np.argwhere(judge(step, {"x": x}, crossed)[0].off).tolist() == [[1, 1]]
 
 
-@pytest.mark.parametrize("program", [lambda x: (x == 3) * x, lambda x: np.floor(x), lambda x: np.round(x / 2)])
+@pytest.mark.parametrize(
+    "program", [lambda x: (x == 3) * x, lambda x: np.floor(x), lambda x: np.round(x / 2)]
+)
 def test_moving_whole_numbers_excuses_no_fault_in_a_program_that_tests_them(program):
     labels = (np.arange(48, dtype="float32") % 6).reshape(6, 8)
     wrong = program(labels) + np.float32(1) * (labels == 3)

@@ -416,7 +416,9 @@ def _beyond_plain_rounding(
             sizes
         )  # or an attention mask would be what is usual
         usual = min(_usual(sizes, _sample(sizes) != 0), most)
-        allowed = SHORT * NOISE_FACTOR * epsilon * (sizes + _within_rows(usual, sizes, for_zeros=usual)) + floor
+        allowed = (
+            SHORT * NOISE_FACTOR * epsilon * (sizes + _within_rows(usual, sizes, for_zeros=usual)) + floor
+        )
         if old is not None:
             allowed = allowed + UPDATE_STEPS * epsilon * _finite(np.asarray(np.abs(expected)))
         return np.asarray(gaps(expected, found) > allowed)

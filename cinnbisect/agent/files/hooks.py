@@ -75,6 +75,9 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(self.__wrapped__, *args, **kwargs)
+        # Paddle notes the call stack of each op that it builds, and Python then looks up every source file.
+        if sys._getframe(1).f_globals.get("__name__") == "linecache":
+            return call()
         return Sot.paused(self._around, call, *args, **kwargs)
 
     @property  # type: ignore[misc]

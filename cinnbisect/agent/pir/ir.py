@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,10 +45,16 @@ def editing(program: Any) -> Iterator[None]:
     with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
         amp = core._get_amp_attrs()
         level, amp._amp_level = amp._amp_level, core.AmpLevel.O0
+        # Paddle would note the whole call stack on each new op, which takes ten times as long as building it.
+        format_stack, traceback.format_stack = traceback.format_stack, _short_stack
         try:
             yield
         finally:
-            amp._amp_level = level
+            amp._amp_level, traceback.format_stack = level, format_stack
+
+
+def _short_stack(f: Any = None, limit: int | None = None) -> list[str]:
+    return [f'  File "{__file__}", line 1, in editing\n    ...\n']
 
 
 def eager_mode() -> contextlib.AbstractContextManager[None]:

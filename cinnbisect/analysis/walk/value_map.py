@@ -46,6 +46,7 @@ class ValueMap:
         self.alignment, self.cutter, self.tensors, self.judge = alignment, cutter, tensors, judge
         self.learned, self.invented, self._cleared = learned.meanings, learned.invented, learned.cleared
         self.draws_tested = learned.draws_tested
+        self.frugal = False  # pair values by the base run's numbers alone, and replay only what then differs
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
         self.unpaired: dict[int, Unit] = {}  # values that match nothing, with their producers
@@ -169,7 +170,8 @@ class ValueMap:
         open_values = [
             value for value in remaining if value not in attempt.matches and value not in unit.anchors
         ]
-        self._match(attempt, {value: self.candidates(attempt, value) for value in open_values}, bool(guess))
+        candidates = {value: self.candidates(attempt, value) for value in open_values}
+        self._match(attempt, candidates, bool(guess), by_replay=bool(guess) or not self.frugal)
         attempt.failed = [value for value in remaining if value not in attempt.matches]
         return attempt
 
@@ -199,11 +201,13 @@ class ValueMap:
             attempt.matches[value] = matches
         return bool(matches)
 
-    def _match(self, attempt: Attempt, wanted: dict[int, list[int]], guessing: bool) -> None:
+    def _match(
+        self, attempt: Attempt, wanted: dict[int, list[int]], guessing: bool, by_replay: bool = True
+    ) -> None:
         everything = list(
             dict.fromkeys(candidate for candidates in wanted.values() for candidate in candidates)
         )
-        expected = self.expected(attempt, everything) if everything else {}
+        expected = self.expected(attempt, everything) if everything and by_replay else None
         if expected is None:
             expected = {} if guessing else self.judge.base  # type: ignore[assignment]
         assert expected is not None

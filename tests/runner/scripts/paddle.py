@@ -5,3 +5,7 @@ __version__ = "3.0.0"
 
 def get_device():
     return "cpu"
+
+
+class version:
+    commit = ""
