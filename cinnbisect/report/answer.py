@@ -239,16 +239,16 @@ def evidence_rows(finding: Finding, result: Result) -> Rows:
     change = wording.difference(finding.output, finding.kind == "cure") if finding.output else ""
     # Replacing a right kernel by wrong ops cures nothing, and no setting should avoid that kernel.
     blames_kernel = not (finding.proof and finding.proof.favours == "compiled")
-    overwrite, heirs = _overwrite(finding, result), finding.inherited_by
+    heirs = finding.inherited_by
     differ = f"inherit{'s' * (heirs == 1)} the {'error' if blames_kernel else 'difference'}"
     repeats: Text = [f"{finding.occurrences} times in the call; also in ", *links(finding.repeats, "group")]
     rows: Rows = [
-        ("damage", overwrite),
+        ("damage", _overwrite(finding, result)),
         ("change" if finding.kind == "overwrite" and finding.value is None else "output", change),
         ("limit", _limit(finding, result) * blames_kernel),
         ("proof", _grounds(finding)),
         ("side", wording.wrong_side(finding.proof, result) if finding.proof else ""),
-        ("note", finding.note * (not overwrite)),
+        ("note", finding.note),
         ("cure", finding.cure * blames_kernel),
         ("stage", _STAGES.get(finding.stage or "", "") * (finding.stage != result.stage)),
         ("passes", listed(finding.passes) * (finding.passes != result.passes or len(result.findings) > 1)),

@@ -148,8 +148,8 @@ def _problems(step: StepGraph) -> list[str]:
 
 def _call_problems(step: StepGraph) -> Iterator[str]:
     if len(step.base.calls) != len(step.other.calls):
-        counts = f"{len(step.base.calls)} times, and the other {len(step.other.calls)}"
-        yield f"the base was called {counts}. Call both alike"
+        calls = f"{len(step.base.calls)} times, and the other {len(step.other.calls)}"
+        yield f"the base was called {calls}. Call both alike"
     for root in step.roots:
         counts = len(root.base.outputs), len(root.other.outputs)
         if not root.other.finished or not root.base.finished:
