@@ -31,8 +31,11 @@ class Part:
 
 def parts(result: Result, job_rows: Sequence[tuple[str, str]], max_findings: int) -> list[Part]:
     """``job_rows`` are a job's own labelled lines."""
+    symptom = result.symptom
+    if symptom and symptom.error and symptom.error in result.reason and result.verdict == "crash":
+        symptom = None  # it is the crash itself
     found = [
-        *([_symptom(result.symptom, result)] if result.symptom else []),
+        *([_symptom(symptom, result)] if symptom else []),
         Part("outcome", "", explanation(result), [*_failure_rows(result), *_coverage_rows(result)]),
         *_findings(result, max_findings),
         Part("cause", "", cause_sentence(result)),
@@ -248,7 +251,7 @@ def evidence_rows(finding: Finding, result: Result) -> Rows:
         ("limit", _limit(finding, result) * blames_kernel),
         ("proof", _grounds(finding)),
         ("side", wording.wrong_side(finding.proof, result) if finding.proof else ""),
-        ("note", finding.note),
+        ("note", "" if finding.kind == "raises" and result.symptom else finding.note),
         ("cure", finding.cure * blames_kernel),
         ("stage", _STAGES.get(finding.stage or "", "") * (finding.stage != result.stage)),
         ("passes", listed(finding.passes) * (finding.passes != result.passes or len(result.findings) > 1)),

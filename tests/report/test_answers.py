@@ -20,6 +20,7 @@ def test_a_crash_names_its_op_and_line_and_none_of_our_frames(real):
     assert "\nOnly the onednn run fails, in bilinear_interp at model.py:8\n" in text
     assert "ConvertPirAttribute2RuntimeAttribute" in text
     assert ".cc:" not in text
+    assert "relu" not in text
     other = report(out)["other"]
     assert (other["failed_kernel"], other["failed_group"]) == (
         "onednn_op.bilinear_interp",
