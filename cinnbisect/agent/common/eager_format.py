@@ -4,6 +4,7 @@ from pathlib import Path
 
 FUNCTION_KEY = "function:"  # starts the key of a program that stands for a whole `to_static` function
 PARTLY_EAGER = "partly eager"  # on its last forward node: the call's programs do not hold all that it did
+GRADIENT_OF = "gradient of "  # starts the name of a gradient's node
 STOPPED = "stop_gradient"  # on the node of a gradient that eager mode would never compute
 EAGER_WATCH_FILE = "eager-watch.json"  # in the directory of a process
 IN_ORDER_FLAG = "FLAGS_new_executor_sequential_run"  # has an executor run ops in the program's order

@@ -27,7 +27,7 @@ from .graph import FunctionGraph
 from .lines import LineTracer, call_site, tracing
 from .reachable import Reachable, copy_of, generator_state, leaves
 from .speller import Mentions
-from .static_functions import hide_wrappers, name_of, wrap_calls
+from .static_functions import hide_wrappers, name_of, notice_inspection, wrap_calls
 from .watch import EagerWatch
 
 
@@ -220,5 +220,7 @@ def install(recorder: Recorder) -> None:
         FunctionRecorder(recorder).install()
     if settings.eager:
         hide_wrappers()
-    elif settings.eager_watch:
+        return
+    notice_inspection(recorder.status.reach_compiler)
+    if settings.eager_watch:
         EagerWatch(recorder).install()

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..common.eager_format import STOPPED
+from ..common.eager_format import GRADIENT_OF, STOPPED
 from ..common.labels import GRAD, OUTPUT, PARAM, STATE
 from ..pir.ir import Copy
 from ..recording.writer import CallWriter, Json
@@ -104,9 +104,10 @@ class FunctionGraph:
         """It is computed by the backward ops of the statements that read the value."""
         known = self._inner_gradients
         readers = [node for node in self.nodes if value in node["inputs"] and node["outputs"][0] in known]
-        place = {key: readers[0][key] for key in _PLACE if key in readers[0]} if readers else {}
+        statement = readers[0] if readers else self._makers.get(value, {})
+        place = {key: statement[key] for key in _PLACE if key in statement}
         later = [known[node["outputs"][0]] for node in readers]
-        known[value] = self.add_node(f"gradient of {self._name_of(value)}", copy, [value, *later], place)
+        known[value] = self.add_node(GRADIENT_OF + self._name_of(value), copy, [value, *later], place)
         self._unnamed.pop(known[value])
         return known[value]
 
@@ -144,7 +145,7 @@ class FunctionGraph:
         ]
         node = dict(readers[0]) if readers else {}
         node.update(
-            name=f"gradient of {self._name_of(value)}",
+            name=GRADIENT_OF + self._name_of(value),
             phase="backward",
             block="backward",
             shape_inputs=[value],

@@ -16,6 +16,7 @@ from .reachable import Holder, is_tensor, leaves
 
 MAX_ARRAY = 1 << 20  # elements; a larger NumPy array is a data set, which a model does not write to
 ABSENT = object()
+_NUMBERS = (int, float, bool)
 
 
 def contents(holder: Holder) -> Any:
@@ -101,6 +102,13 @@ class EagerMemory:
         self._slots: dict[int, tuple[Any, dict[Any, tuple[Any, Any]]]] = {}
         self._set_by_script: set[tuple[int, Any]] = set()
 
+    @property
+    def counts_calls(self) -> bool:
+        """Say whether some slot would fall behind if the eager side left a call out."""
+        return any(
+            type(eager) in _NUMBERS for _, slots in self._slots.values() for _, eager in slots.values()
+        )
+
     def recall(self, holder: Holder, saved: Any) -> Iterator[tuple[Any, Any]]:
         """Yield the slots in which eager mode would now have another value."""
         for key, (static, eager) in self._slots.get(id(holder.thing), (None, {}))[1].items():
@@ -119,6 +127,6 @@ class EagerMemory:
             static = now.get(key, ABSENT)
             if any(type(leaf) is paddle.pir.Value for leaf in leaves(static)):  # left over from tracing
                 eager = paddle.utils.map_structure(lambda t: t.detach() if is_tensor(t) else t, eager)
-            elif type(eager) not in (int, float, bool, str):
+            elif type(eager) not in (*_NUMBERS, str):
                 continue
             self._slots.setdefault(id(holder.thing), (holder.thing, {}))[1][key] = static, eager

@@ -11,8 +11,9 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 from ..pir.patching import required, wrap
 
-_OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__qualname__")
-_OF_METHODS = ("__self__", "__func__")
+# A function or a method has these, and its wrapper does not.
+_HIDDEN = {"__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__qualname__"}
+_HIDDEN |= {"__annotations__", "__self__", "__func__"}
 
 
 def wrap_calls(replacement: Callable[..., Any]) -> None:
@@ -26,6 +27,21 @@ def name_of(function: Any) -> str:
     return getattr(plain, "__qualname__", type(plain).__name__)
 
 
+def _missing(function: Any, name: str) -> AttributeError:
+    return AttributeError(f"{type(function).__name__!r} object has no attribute {name!r}")
+
+
+def notice_inspection(on_inspection: Callable[[], None]) -> None:
+    """Tell when some code looks at a wrapper as at a function. From then on, a failure may be its fault."""
+
+    def attribute(function: Any, name: str) -> Any:
+        if name in _HIDDEN:
+            on_inspection()
+        raise _missing(function, name)
+
+    StaticFunction.__getattr__ = attribute
+
+
 def hide_wrappers() -> None:
     """Make each ``StaticFunction`` pass for the function or method that it wraps.
 
@@ -35,8 +51,8 @@ def hide_wrappers() -> None:
     """
 
     def attribute(function: Any, name: str) -> Any:
-        if name not in (*_OF_FUNCTIONS, *_OF_METHODS, "__annotations__"):
-            raise AttributeError(f"{type(function).__name__!r} object has no attribute {name!r}")
+        if name not in _HIDDEN:
+            raise _missing(function, name)
         return getattr(function.dygraph_function, name)
 
     def clone(function: Any) -> Any:  # Paddle's own makes an object of `__class__`

@@ -148,7 +148,8 @@ class EagerWatch:
 
     def _is_wanted(self, name: str, arguments: Any) -> bool:
         inputs = {f"{INPUT}{number}": tensor for number, tensor in enumerate(tensors_in(arguments))}
-        return not self._recorder.is_sampled(self._step) or self._schedule.wants(self._step, name, inputs)
+        is_sampled = self._recorder.is_sampled(self._step) and not self._memory.counts_calls
+        return not is_sampled or self._schedule.wants(self._step, name, inputs)
 
     def _eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._is_eager = True
@@ -182,7 +183,8 @@ class EagerWatch:
 
     def _await_gradients(self, call: Call, eager: Rerun, got: Things) -> None:
         older = {given.node for given in call.sandbox.inputs.values()}
-        for label, tensor in got.items():
+        # A tensor that is returned twice has one gradient. Outputs come last, so theirs is the label kept.
+        for label, tensor in {id(thing): (label, thing) for label, thing in got.items()}.values():
             if not is_tensor(tensor) or not agreement.is_inexact(ir.dtype_name(tensor.dtype)):
                 continue
             expected = eager.results.get(label)

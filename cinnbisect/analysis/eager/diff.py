@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import msgspec
 
 from cinnbisect.agent.common.compare import Tolerance
-from cinnbisect.agent.common.eager_format import IN_ORDER_FLAG
+from cinnbisect.agent.common.eager_format import GRADIENT_OF, IN_ORDER_FLAG
 from cinnbisect.agent.common.watch import Symptom
 from cinnbisect.analysis.eager.compare_call import CallComparison
 from cinnbisect.analysis.eager.locate_line import Culprit, Locator
-from cinnbisect.analysis.eager.match_tensors import StaticCall, lines_of, static_calls
+from cinnbisect.analysis.eager.match_tensors import StaticCall, lines_of, part_of, static_calls
 from cinnbisect.analysis.verdict import Assessment, has_crashed, not_compared, why_unusable
 from cinnbisect.analysis.walk.overwrites import EVIDENCE, describe_overwrite
 from cinnbisect.model.graph import Source
@@ -192,7 +192,7 @@ def _finding(compared: CallComparison, symptom: Symptom, culprit: Culprit, group
     call, counterpart = compared.eager, compared.counterparts.get(culprit.value)
     named = [node.source for node in culprit.suspects if node.source]
     sources = msgspec.convert(symptom.sources, list[Source]) if symptom.cause else list(dict.fromkeys(named))
-    group.sources, group.kernels = sources or group.sources, _static_ops(compared, culprit, group)
+    group.sources, group.kernels = sources or group.sources, _static_ops(compared, culprit)
     finding = Finding(
         group.id, False, call.rank, call.step, group.phase, group.kernels, group.ops, group.sources
     )
@@ -208,15 +208,16 @@ def _finding(compared: CallComparison, symptom: Symptom, culprit: Culprit, group
     finding.evidence = (
         "of the tensors that lead to the wrong result, this is the first to differ from eager mode"
     )
-    if group.ops[0].startswith("gradient of"):  # the name of a gradient does not say what computes it
+    if group.ops[0].startswith(GRADIENT_OF) and len(group.sources) == 1:
+        # The name of a gradient does not say what computes it.
         finding.ops = [op for node in culprit.suspects[-1:] for op in node.members] or group.ops
     _blame_overwriter(finding, group, compared)
     return finding
 
 
-def _static_ops(compared: CallComparison, culprit: Culprit, group: Group) -> list[str]:
+def _static_ops(compared: CallComparison, culprit: Culprit) -> list[str]:
     """Name the ops of the blamed lines whose results agree with no eager tensor."""
-    made = compared.static.made_at(group.phase, lines_of(culprit.suspects))
+    made = compared.static.made_at(part_of(compared.node(culprit.value)), lines_of(culprit.suspects))
     counterpart = compared.counterparts.get(culprit.value)
     if counterpart and counterpart.call != compared.static.index:
         made = [other for other in made if (other.call, other.value) <= (counterpart.call, counterpart.value)]
@@ -238,8 +239,8 @@ def _remarks(compared: CallComparison, culprit: Culprit) -> Iterator[str]:
         yield f"{wrong} gives NaN here, and {right} does not"
     lines = lines_of(culprit.suspects)
     can_tell = result.phase == "forward" and lines and compared.static.holds_every_value
-    if can_tell and not compared.static.has_ops_at(lines):
-        yield "the static program has no op from this line"
+    if can_tell and not compared.static.uses_lines(lines):
+        yield "the static program uses nothing that this line computes"
     if result.phase == "forward" and compared.draws_differently():
         yield "from the same seed, the runs drew different amounts of random numbers"
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from cinnbisect.agent.common.eager_format import STOPPED
 from cinnbisect.analysis.align.by_values import is_blank
 from cinnbisect.analysis.eager.compare_call import CallComparison, zeros_like
-from cinnbisect.analysis.eager.match_tensors import MAX_CANDIDATES, Line, StaticTensor, lines_of
+from cinnbisect.analysis.eager.match_tensors import MAX_CANDIDATES, Line, StaticTensor, lines_of, part_of
 from cinnbisect.model.graph import Node
 from cinnbisect.model.tensor import is_inexact
 from cinnbisect.numerics.compare import compare
@@ -35,22 +35,32 @@ class Locator:
         self._compared, self._static, self._graph = compared, compared.static, compared.graph
         self._base, self._node = compared.base, compared.node
         self._agreeing_digests = compared.agreeing_digests()
+        self._agreeing = {value for value in compared.agreeing if not self._agrees_by_chance(value)}
 
     def _operands(self, value: int) -> list[int]:
         """Return the values that a value is computed from, without those that give only its shape."""
         node = self._node(value)
         return [operand for operand in node.inputs if operand not in node.shape_inputs]
 
+    def _agrees_by_chance(self, value: int) -> bool:
+        """A statement that changes nothing in eager mode, such as a slice of everything, has an equal in the
+        static run: its own operand. That proves nothing if the static line has made something else.
+        """
+        if value not in self._graph.producers or value not in self._base or not self._is_a_copy(value):
+            return False
+        made = [found for found in self._static_tensors_of(value) if found.leaves_its_line]
+        return bool(made) and all(found.tensor.digest not in self._agreeing_digests for found in made)
+
+    def _is_a_copy(self, value: int) -> bool:
+        operands = (self._base[operand].digest for operand in self._operands(value) if operand in self._base)
+        return self._node(value).phase == "forward" and self._base[value].digest in operands
+
     def unmatched_behind(self, results: Iterable[int]) -> set[int]:
         """Return the unmatched values that lead to ``results`` by way of unmatched values only."""
         unmatched, stack = set(), list(results)
         while stack:
             value = stack.pop()
-            if (
-                value not in unmatched
-                and value not in self._compared.agreeing
-                and value in self._graph.producers
-            ):
+            if value not in unmatched and value not in self._agreeing and value in self._graph.producers:
                 unmatched.add(value)
                 stack += self._operands(value)
         # The graph has a node for every gradient that might exist. Drop those that the eager run never
@@ -129,12 +139,12 @@ class Locator:
 
     def _static_tensors_like(self, value: int, lines: set[Line]) -> list[StaticTensor]:
         """Return the static run's tensors from ``lines`` that have a value's dtype and shape."""
-        declared, made = self._graph.values[value], self._static.made_at(self._node(value).phase, lines)
+        declared, made = self._graph.values[value], self._static.made_at(part_of(self._node(value)), lines)
         return [t for t in made if (t.tensor.dtype, t.tensor.shape) == (declared.dtype, declared.shape)]
 
     def _static_tensors_of(self, value: int) -> list[StaticTensor]:
         """Return all that the static run computed for the statements responsible for a value."""
-        return self._static.made_at(self._node(value).phase, lines_of(self._statements_behind(value)))
+        return self._static.made_at(part_of(self._node(value)), lines_of(self._statements_behind(value)))
 
     def _is_known_to_differ(self, value: int) -> bool:
         """Say whether an unmatched value really differs, or is merely not visible in the static run.
@@ -153,10 +163,9 @@ class Locator:
             return any(
                 tensor.digest not in self._agreeing_digests and not is_blank(tensor) for tensor in candidates
             )
-        operands = [self._base[operand].digest for operand in self._operands(value) if operand in self._base]
-        if node.phase == "forward" and self._base[value].digest in operands:
-            return False
-        return bool(self._static_tensors_of(value)) or (self._static.holds_every_value and bool(operands))
+        has_operands = any(operand in self._base for operand in self._operands(value))
+        is_shown = bool(self._static_tensors_of(value)) or (self._static.holds_every_value and has_operands)
+        return is_shown and not self._is_a_copy(value)
 
     def _inputs_that_eager_lacks(self, value: int) -> list[StaticTensor]:
         """Return the static run's operands of a forward line that agree with no eager tensor.

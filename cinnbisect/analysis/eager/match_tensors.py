@@ -15,9 +15,9 @@ import networkx as nx
 import numpy as np
 
 from cinnbisect.agent.common.compare import Tolerance
-from cinnbisect.agent.common.eager_format import PARTLY_EAGER
+from cinnbisect.agent.common.eager_format import GRADIENT_OF, PARTLY_EAGER
 from cinnbisect.agent.common.labels import GRAD
-from cinnbisect.model.graph import Graph, Node, Phase
+from cinnbisect.model.graph import Graph, Node
 from cinnbisect.model.run import Call, Run
 from cinnbisect.model.tensor import Tensor, is_inexact
 from cinnbisect.numerics.compare import compare, limits, rms_of
@@ -29,6 +29,12 @@ Line = tuple[str, int]  # the file's name without its directory, since the two r
 MAX_CANDIDATES = 8
 # No real statement is longer. The bound keeps a damaged run from making us list a billion lines.
 MAX_STATEMENT_LINES = 1000
+
+
+def part_of(node: Node) -> str:
+    """Return a node's phase, or "inner" for a gradient that the function computes by ``paddle.grad``."""
+    is_gradient = node.phase == "backward" or node.name.startswith(GRADIENT_OF)
+    return "inner" if is_gradient and not node.block.startswith("backward") else node.phase
 
 
 def lines_of(nodes: Iterable[Node]) -> set[Line]:
@@ -70,19 +76,18 @@ class StaticCall:
 
     def __init__(self, index: int, call: Call, programs: dict[int, Call]) -> None:
         self.index, self.call, self.programs = index, call, programs
-        self._by_type: dict[tuple[Phase, str, tuple[int, ...]], list[StaticTensor]] = defaultdict(list)
-        self._by_line: dict[tuple[Phase, Line], list[StaticTensor]] = defaultdict(list)
+        self._by_type: dict[tuple[str, str, tuple[int, ...]], list[StaticTensor]] = defaultdict(list)
+        self._by_line: dict[tuple[str, Line], list[StaticTensor]] = defaultdict(list)
         for number, part in (*programs.items(), (index, call)):
             labels = part.program.kernels.inputs
             given = {value for label, value in labels.items() if label.startswith(GRAD)}
             for value in sorted(part.tensors):
                 candidate = StaticTensor(number, value, part.tensors[value], part.program.kernels)
-                phase = (
-                    candidate.node.phase if candidate.node else "backward" if value in given else "forward"
-                )
+                node = candidate.node
+                phase = part_of(node) if node else "backward" if value in given else "forward"
                 self._by_type[phase, candidate.tensor.dtype, candidate.tensor.shape].append(candidate)
-                if part is not call and candidate.node:
-                    for line in lines_of([candidate.node]):
+                if part is not call and node:
+                    for line in lines_of([node]):
                         self._by_line[phase, line].append(candidate)
 
     @cached_property
@@ -144,16 +149,23 @@ class StaticCall:
                 return True
         return False
 
-    def has_ops_at(self, lines: set[Line]) -> bool:
-        return any(lines & lines_of(graph.nodes) for graph in self._graphs())
+    def uses_lines(self, lines: set[Line]) -> bool:
+        """Say whether a program has an op from some lines whose result is read or returned."""
+        return any(
+            value in graph.consumers or value in graph.output_values
+            for graph in self._graphs()
+            for node in graph.nodes
+            if node.kind != "constant" and lines & lines_of([node])
+            for value in node.outputs
+        )
 
-    def made_at(self, phase: Phase, lines: set[Line]) -> list[StaticTensor]:
-        found = (candidate for line in lines for candidate in self._by_line.get((phase, line), ()))
+    def made_at(self, part: str, lines: set[Line]) -> list[StaticTensor]:
+        found = (candidate for line in lines for candidate in self._by_line.get((part, line), ()))
         return sorted(found, key=lambda candidate: (candidate.call, candidate.value))
 
     def find(self, tensor: Tensor, node: Node, tolerance: Tolerance) -> StaticTensor | None:
         """Return a tensor that agrees with an eager one, from the same line if that has any."""
-        pool = self._by_type.get((node.phase, tensor.dtype, tensor.shape), [])
+        pool = self._by_type.get((part_of(node), tensor.dtype, tensor.shape), [])
         near = [candidate for candidate in pool if tensor.digest and candidate.tensor.digest == tensor.digest]
         if not near and is_inexact(tensor.dtype) and tensor.size:
             (rtol, atol), rms = limits(tensor, tolerance), rms_of(tensor)
@@ -162,7 +174,7 @@ class StaticCall:
                 (candidate for candidate in pool if gaps[candidate] <= atol + rtol * rms),
                 key=gaps.__getitem__,
             )
-        local = set(self.made_at(node.phase, lines_of([node])))
+        local = set(self.made_at(part_of(node), lines_of([node])))
         tries = sorted(near, key=lambda candidate: candidate not in local)[:MAX_CANDIDATES]
         return next(
             (candidate for candidate in tries if compare(tensor, candidate.tensor, tolerance).agrees), None

@@ -114,7 +114,7 @@ def test_saved_runs_are_compared_without_paddle(faulty):
 def test_a_static_run_also_serves_as_a_base(healthy):
     static = open_run(healthy / "static")
     result = compare_runs(static, static, Tolerance(), None)
-    assert result.verdict == "match"
+    assert result.groups and not result.findings
     for group in result.groups:
         assert {static.calls[check.call].program.name for check in group.checks} == {group.program}
         assert all("." in name or name == "block arguments" for name in group.kernels)
@@ -142,10 +142,10 @@ def test_the_eager_call_leaves_no_trace_and_raises_no_alarm(tmp_path):
     script = SCRIPTS / "side_effects.py"
     cinnbisect("record", script, "--profile", "static", "--steps", "0", "--watch", "all", "--out", tmp_path)
     plain, recorded = results(run(sys.executable, script).stdout), open_run(tmp_path)
-    assert len(plain) == 14
+    assert len(plain) == 15
     assert results((tmp_path / "log.txt").read_text()) == plain
     (watch,) = recorded.eager_watches
-    assert (recorded.eager_symptoms, watch.unwatched, watch.calls, watch.watched) == ([], {}, 38, 38)
+    assert (recorded.eager_symptoms, watch.unwatched, watch.calls, watch.watched) == ([], {}, 56, 56)
 
 
 def lines(finding):

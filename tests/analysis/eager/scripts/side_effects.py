@@ -119,6 +119,18 @@ def tied(net):
 train("tied", to_static(Deep(), full_graph=True), tied)
 
 
+def unrolled(cell):
+    """More calls than keep their eager runs, each of which returns one tensor twice."""
+    state, total = data(), 0
+    for _ in range(18):
+        output, state = cell(data(), state)
+        total += output.mean()
+    return total
+
+
+train("unrolled", to_static(nn.GRUCell(8, 8), full_graph=True), unrolled, steps=1)
+
+
 class Recomputed(nn.Layer):
     def __init__(self):
         super().__init__()
