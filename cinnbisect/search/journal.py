@@ -36,7 +36,6 @@ class TrialOutcome(Struct, frozen=True, omit_defaults=True):
     cause: str = ""  # equal for two crashes that are the same one
     text: str = ""  # what was seen, in words
     moved: bool = False  # the fault is gone, but a group is wrong that was not wrong before
-    call: int = 0  # the first call that went wrong
     logged: str = ""  # the cause of a crash, where CINN has logged one
     error_class: str = ""  # the word by which a reproducer knows this error from others
 

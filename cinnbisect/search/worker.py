@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from cinnbisect.agent.common import wire
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.entry_points import Entry
 from cinnbisect.runner.environment import Interpreter, environment, script_variables
@@ -19,9 +18,8 @@ _CARDS = "CUDA_VISIBLE_DEVICES"
 
 class TrialWorker:
     def __init__(self, python: str) -> None:
-        self.python = python
-        self._env: Mapping[str, str] = {}
-        self._worker = Worker(python, Entry.TRIALS, plain_environment())
+        self.python, self._env = python, plain_environment()
+        self._worker = Worker(python, Entry.TRIALS, self._env)
 
     def __enter__(self) -> TrialWorker:
         return self
@@ -33,18 +31,12 @@ class TrialWorker:
         self._worker.close()
 
     def ask(
-        self,
-        task: str,
-        request: dict[str, Any],
-        env: Mapping[str, str],
-        arrays: wire.Arrays | None = None,
-        timeout: float = START_SECONDS,
+        self, task: str, request: dict[str, Any], env: Mapping[str, str], timeout: float = START_SECONDS
     ) -> Reply:
-        if env != self._env:  # Paddle reads its flags as it loads
+        if (wanted := plain_environment() | dict(env)) != self._env:  # Paddle reads its flags as it loads
             self.close()
-            self._env = dict(env)
-            self._worker = Worker(self.python, Entry.TRIALS, plain_environment() | self._env)
-        return self._worker.ask({"task": task, "request": request}, arrays, timeout)
+            self._env, self._worker = wanted, Worker(self.python, Entry.TRIALS, wanted)
+        return self._worker.ask({"task": task, "request": request}, None, timeout)
 
 
 def on_the_runs_card(python: str, info: RunInfo) -> str:

@@ -70,11 +70,14 @@ def test_only_a_fault_of_the_card_ends_the_process(worker):
     assert first == second != third
 
 
-def test_trials_run_on_the_scripts_card(fake_agent):
+def test_trials_run_on_the_scripts_card_and_share_a_process_while_the_variables_stay(fake_agent):
     fake = fake_agent / "workers" / "trial.py"
-    fake.write_text(fake.read_text().replace("(answers, forks)", "(answers, forks=True)"))
+    fake.write_text(fake.read_text().replace("(answers, forks)", "(answers, forks=False)"))
     with TrialWorker(Interpreter(sys.executable, {"CUDA_VISIBLE_DEVICES": "5"})) as worker:
-        assert worker.ask("any", {}, {"PYTHONPATH": str(SCRIPTS)}).fields["card"] == "5"
+        changes = [{}, {"FLAGS_use_cinn": "0"}, {"FLAGS_other": "1"}]  # the second is so already
+        seen = [worker.ask("any", {}, {"PYTHONPATH": str(SCRIPTS)} | env).fields for env in changes]
+    assert seen[0]["card"] == "5"
+    assert seen[0]["pid"] == seen[1]["pid"] != seen[2]["pid"]
 
 
 def test_an_interpreter_without_paddle():
