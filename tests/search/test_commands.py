@@ -1,6 +1,5 @@
 """``bisect`` and ``reduce`` on real Paddle."""
 
-import json
 import re
 import shlex
 import shutil
@@ -161,8 +160,10 @@ def test_a_fault_of_to_static_is_found_below_the_profile(tmp_path):
 @slow
 def test_a_group_that_only_the_cure_names_is_named_as_by_run(tmp_path):
     case = shutil.copytree(ACCURACY / "symptoms" / "first_iteration", tmp_path / "case")
-    profile = json.loads((case / "truth.json").read_text())["profile"]
-    cinnbisect("bisect", "model.py", "--profile", profile, "--out", tmp_path / "out", cwd=case)
+    shutil.copy(ACCURACY / "symptoms" / "kit.py", case)
+    cinnbisect(
+        "bisect", "model.py", "--profile", "profile.yaml", "--steps", "3-5", "--out", "../out", cwd=case
+    )
     result = report(tmp_path / "out")
     assert (result["stage"], result["findings"][0]["cured"]) == ("compiler", True)
 

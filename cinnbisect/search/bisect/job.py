@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from cinnbisect.agent.common.eager_format import FUNCTION_KEY
 from cinnbisect.agent.common.minimize import FLAKY_RUNS, Choice, Oracle, needed_steps
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
@@ -30,7 +31,7 @@ def search_saved_call(
     if result.base.settings.get("eager"):
         result.stage = "static" if stage_of(profile) == "static" else result.stage
     elif decomposes(result.base) == decomposes(result.other) or not profile.kind.compiles:
-        result.stage = stage_of(profile)
+        result.stage = result.stage or stage_of(profile)
     if result.stage == "compiler" and profile.kind.has_passes:
         try:
             with saved_call(result, profile, python, journal, timeout) as saved:
@@ -68,8 +69,12 @@ class Search:
 
     def run(self) -> Bisection:
         script, result, answer = self._script, self._result, self._answer
+        if result.symptom and result.symptom.key.startswith(FUNCTION_KEY) and not script.base.eager:
+            return answer  # it differs from eager mode, so no trial against this base could show it
         for lower in stages_between(script.base, script.profile):
-            if script.run(lower, f"the {lower.name} stage alone").answer != "bad":
+            if result.stage == stage_of(script.profile):
+                break
+            if not result.stage and script.run(lower, f"the {lower.name} stage alone").answer != "bad":
                 break
             script.profile = lower
         result.stage = stage_of(script.profile)
