@@ -69,7 +69,8 @@ class Search:
 
     def run(self) -> Bisection:
         script, result, answer = self._script, self._result, self._answer
-        if result.symptom and result.symptom.key.startswith(FUNCTION_KEY) and not script.base.eager:
+        against_eager = result.symptom is not None and result.symptom.key.startswith(FUNCTION_KEY)
+        if against_eager and result.verdict == "mismatch" and not script.base.eager:
             return answer  # it differs from eager mode, so no trial against this base could show it
         for lower in stages_between(script.base, script.profile):
             if result.stage == stage_of(script.profile):
