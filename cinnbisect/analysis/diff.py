@@ -28,8 +28,8 @@ from cinnbisect.model.result import Result
 from cinnbisect.model.run import Call, Run, RunInfo
 from cinnbisect.model.tensor import Tensor
 
-# A call whose results are right needs no more proof. Its inner values are all paired by replay only if they are
-# fewer than this, since that takes several times as long as the call did.
+# A call whose results are right needs no more proof. Replay pairs its inner values only if they have fewer
+# elements than this, since that takes several times as long as the call did.
 REPLAYED_ELEMENTS = 1 << 23
 
 

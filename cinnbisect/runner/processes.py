@@ -53,6 +53,7 @@ class ProcessTree:
         self, command: Sequence[str], env: Mapping[str, str], scratch: str = "", **options: Any
     ) -> None:
         self._mark = uuid.uuid4().hex
+        self._known = {psutil.Process(): False}  # whether each process is a member
         self._guard = Guard(_KILL_TREE, [f"{_MARK}={self._mark}", scratch])
         options.setdefault("stdin", subprocess.DEVNULL)
         try:
@@ -73,16 +74,15 @@ class ProcessTree:
         self.stop()
 
     def members(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.process_iter():
+        """Another program's process never becomes one of these, so each is looked at only once."""
+        found: dict[int, psutil.Process] = {}
+        for process in psutil.process_iter():  # a parent has the lower number, unless the numbers have wrapped
             with contextlib.suppress(psutil.Error, OSError):
-                if (
-                    process.pid != os.getpid()
-                    and process.status() != psutil.STATUS_ZOMBIE
-                    and self._owns(process)
-                ):
-                    found += [process, *process.children(recursive=True)]
-        return list(dict.fromkeys(found))
+                if process not in self._known:
+                    self._known[process] = self._owns(process) or process.ppid() in found
+                if self._known[process] and process.status() != psutil.STATUS_ZOMBIE:
+                    found[process.pid] = process
+        return list(found.values())
 
     def member_ids(self) -> set[int]:
         return {process.pid for process in self.members()}

@@ -175,6 +175,8 @@ class Watcher:
 
     def _check_forward(self, call: WatchedCall, others: Results) -> None:
         program, snapshot = call.program, call.snapshot
+        if call.inner is not None:
+            call.inner.make_room({})
         reference = program.start_reference(snapshot, tapped=call.inner is not None)
         if call.inner is not None:
             call.inner.compare_with(reference, {})
