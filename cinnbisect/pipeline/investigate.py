@@ -105,7 +105,7 @@ class _Investigation:
             )
             self._out.renew(launch.directory.name)
             self._record(launch.replace(profile=quieter))
-        elif not any(found.kernel is not None for found in symptoms):
+        else:
             locate_crash(launch.directory, launch, self._out)
 
     def _settle_late_failure(self, info: RunInfo) -> None:

@@ -31,7 +31,7 @@ _NOT_THE_CAUSE = Reason(Code.INPUTS_DIFFER, "the compiler left it alone, and the
 def follow_symptom(walk: Walk, symptom: Symptom, cure: CureTrials | None) -> bool:
     """Return whether the symptom is rounding after all. Only one that is within the tolerance can be."""
     if symptom.error:
-        _blame_the_raiser(walk, symptom)
+        _blame_the_raiser(walk, symptom, cure)
     elif cure is not None and cure.minimal:
         return (
             _blame_what_cures(walk, set(cure.minimal), not symptom.within_tolerance)
@@ -42,11 +42,15 @@ def follow_symptom(walk: Walk, symptom: Symptom, cure: CureTrials | None) -> boo
     return False
 
 
-def _blame_the_raiser(walk: Walk, symptom: Symptom) -> None:
+def _blame_the_raiser(walk: Walk, symptom: Symptom, cure: CureTrials | None) -> None:
     """The kernel left no output, so only structure can say which ops it stands for."""
     value_map, alignment = walk.value_map, walk.alignment
     unit = next((u for u in alignment.units if symptom.kernel in u.kernels and not u.name), None)
     if unit is None:
+        return
+    # The executor prepares all kernels before it runs one. If none ran, any of them may have raised.
+    made = (value for other in alignment.units if other.phase == unit.phase for value in other.outputs)
+    if cure and not any(trial.cures for trial in cure.trials) and value_map.tensors.keys().isdisjoint(made):
         return
     attempt, wanted = value_map.prepare(unit), []
     for value in unit.outputs:
