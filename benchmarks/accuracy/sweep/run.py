@@ -20,12 +20,12 @@ MAX_SPLIT = 2
 # Each line takes `h` of shape [2, N, N, N], and gives one of that shape. `w` is a parameter of that shape.
 FAULTS = {
     "onednn": {
-        "attention_residual": "paddle.matmul(h, w).transpose([0, 2, 1, 3]).reshape([0, 0, N * N]).__add__("
-        "w.sin().flatten(2)).sin().reshape(h.shape)",
+        "attention_residual": "paddle.matmul(h, w).transpose([0, 2, 1, 3]).reshape([0, 0, N * N])"
+        ".add(w.sin().flatten(2)).sin().reshape(h.shape)",
         "conv_row_bias": "paddle.sin(self.plain(h) + self.row)",
         "crash_conv_leaky_relu": "F.leaky_relu(self.conv(h), 0.1)",
         "crash_interpolate": "F.interpolate(h, scale_factor=2, mode='nearest')[:, :, :N, :N]",
-        "fc_two_scales": "paddle.sin(self.linear(h) * 0.25 * 1.5)",
+        "fc_two_scales": "paddle.sin(self.linear(h.reshape([-1, N])) * 0.25 * 1.5).reshape(h.shape)",
         "nhwc_layout_mix": "self.last(h.transpose([0, 2, 3, 1])).sin().transpose([0, 3, 1, 2])",
         "softplus_threshold": "F.softplus(h + w, beta=1, threshold=1)",
         "unsqueeze_axis_order": "h + (h.mean(1).transpose([0, 2, 1]).unsqueeze([2, 1]) * w[0]).sum(1)",
@@ -35,7 +35,7 @@ FAULTS = {
         "(w > 0).astype('float32'), reduction='none')",
         "prim_inf_norm": "h / (paddle.linalg.norm(h, p=float('inf'), axis=-1, keepdim=True) + 1)",
         "prim_lerp_weight": "paddle.lerp(h, w, F.sigmoid(h))",
-        "prim_put_duplicates": "paddle.put_along_axis(h, paddle.zeros(h.shape, 'int64'), w, axis=3)",
+        "prim_put_duplicates": "paddle.put_along_axis(h, (w > 0).astype('int64') + 1, w, axis=3)",
     },
 }
 # The size N, the line before the fault, and the line after it.
@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[], metavar="FAULT")
     parser.add_argument("--surroundings", nargs="+", default=list(SURROUNDINGS), choices=SURROUNDINGS)
     parser.add_argument("--jobs", default="2")
-    parser.add_argument("--keep", type=Path, help="work in this directory, and resume what is there")
+    parser.add_argument("--keep", type=Path, help="work in this new directory, and keep it")
     args = parser.parse_args()
     planted, swept, titles = {}, {}, {}
     with tempfile.TemporaryDirectory() as scratch:
