@@ -6,8 +6,7 @@ a case may set its flags first.
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
+import inspect
 import sys
 import unittest
 from pathlib import Path
@@ -23,12 +22,11 @@ SPREAD = 0.2
 
 
 def load(path: Path) -> ModuleType:
-    loader = importlib.machinery.SourceFileLoader(path.stem, str(path))
-    spec = importlib.util.spec_from_file_location(path.stem, path, loader=loader)
-    assert spec is not None
-    module = importlib.util.module_from_spec(spec)
+    """An import would leave its bytecode beside each case."""
+    module = ModuleType(path.stem)
+    module.__file__ = str(path)
     sys.modules.setdefault(path.stem, module)
-    loader.exec_module(module)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -47,8 +45,6 @@ def draw(meta: dict[str, Any], generator: np.random.Generator) -> Any:
 
 
 def graphnet_sample(path: Path) -> tuple[Any, list[Any]]:
-    import inspect
-
     import paddle
 
     layer, generator, tensors = load(path).GraphModule(), np.random.default_rng(0), {}

@@ -63,7 +63,7 @@ class Fault(Struct, omit_defaults=True):
         else:
             under = "".join(self.passes) or _STAGES.get(self.stage, "the compiler")
         denial = f", unless {wording.listed(self.denied)} is denied" if self.denied else ""
-        return f"{wording.op_chain(self.ops) or 'the case'} {self.effect} under {under}{denial}"
+        return f"{wording.op_chain(self.ops) or 'an unknown op'} {self.effect} under {under}{denial}"
 
 
 def gist(error: str) -> str:

@@ -57,7 +57,8 @@ def _walk(top: Path) -> Iterator[tuple[Path, bool]]:
             continue
         seen.add(directory.resolve())
         directories[:] = sorted(child for child in directories if not child.startswith((".", "__pycache__")))
-        if cases.is_sample(directory):
+        if cases.is_sample(directory):  # it may hold other shapes for its inputs, which are no cases
+            directories[:] = [child for child in directories if not child.startswith("shape_patches")]
             yield directory, True
         else:
             files = (directory / file for file in sorted(names) if not file.startswith("."))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import os
 import pickle
 import queue
@@ -24,6 +25,7 @@ from cinnbisect.model.errors import InputError
 CARDS = "CUDA_VISIBLE_DEVICES"
 _DRIVERS_CARDS = Path("/proc/driver/nvidia/gpus")
 _POLL_SECONDS = 0.25
+_POLLS_PER_LISTING = 8  # to list the children of a process, psutil reads every process of the machine
 _CLEAN_UP_SECONDS = 30  # for a task that is stopped to end its script and put the user's files back
 _CONNECT_SECONDS = 15
 # `python -m` would import from the user's directory first, where a `random.py` may lie.
@@ -83,14 +85,18 @@ def _last(file: Any) -> bytes:
 
 def _wait(process: subprocess.Popen[bytes], limits: Limits, memory: float) -> str:
     deadline, root = time.monotonic() + limits.seconds, psutil.Process(process.pid)
-    while limits.flag.exists():
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_POLL_SECONDS)
+    members: list[psutil.Process] = []
+    for poll in itertools.count():
+        if not limits.flag.exists():
+            break
+        time.sleep(_POLL_SECONDS)
+        if process.poll() is not None:
             return ""
         if time.monotonic() > deadline:
             return f"it took more than {limits.seconds:g} s, which is the --case-timeout"
         with contextlib.suppress(psutil.Error):  # one of them has just ended
-            members = [root, *root.children(recursive=True)]
+            if poll % _POLLS_PER_LISTING == 0 or not all(member.is_running() for member in members):
+                members = [root, *root.children(recursive=True)]
             # The first sum counts shared pages again for each process. The second does not, but is slow.
             over = sum(member.memory_info().rss for member in members) > memory
             if over and sum(member.memory_full_info().pss for member in members) > memory:

@@ -142,7 +142,8 @@ class Examine:
         first = faults[0]
         has_switches = first.stage == "compiler" and not profile.plugin
         lacks_cause, lacks_way_on = has_switches and not first.reduced, not (is_whole or first.passes)
-        if first.is_reducible and (lacks_cause or lacks_way_on):
+        # A crash without an op came back neither in `run` nor in replay. A search would take many launches.
+        if first.is_reducible and first.ops and (lacks_cause or lacks_way_on):
             beside = self.out / f"{self.case.result}-search-{len(self.case.faults)}"
             found = bisect(Request(self.out / first.result, out=beside, force=True), _quiet)
             search = found.details["bisect"]
