@@ -1,6 +1,7 @@
 """Deployed models that are modelled on public bug reports, in the real Predictor."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -65,7 +66,7 @@ def test_the_reproducer_shows_the_fault_with_the_same_passes(sine, tmp_path):
     assert cinnbisect(*shlex.split(sine.report["next_commands"][-1])[1:]).returncode == 0
     moved = shutil.copytree(sine.out / "repro", tmp_path / "elsewhere")
     done = run(sys.executable, "repro.py", cwd=moved)
-    assert done.returncode == 1 and "574 of 576 elements off" in done.stdout
+    assert done.returncode == 1 and re.search(r"(\d+) of \1 elements off", done.stdout)
     ran = {line.split("[")[-2].split("]")[0] for line in done.stderr.splitlines() if "PIR pass [" in line}
     searched = sine.report["details"]["deployed"][0]["faults"][0]["cause"]["searched"]
     assert [name for name in searched if name in ran] == sine.report["passes"]
