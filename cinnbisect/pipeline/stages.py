@@ -103,7 +103,8 @@ def _differs_from_eager_mode(seen: Assessment) -> bool:
     symptom = seen.symptom
     if symptom is None or not symptom.key.startswith(FUNCTION_KEY):
         return False
-    return not (symptom.error and has_crashed(seen.other))  # a crash has its line already
+    # The base run has got past a crash in the recorded steps, which says enough about its stage.
+    return not (symptom.error and has_crashed(seen.other) and seen.other.late_step is None)
 
 
 def _shows_a_fault(seen: Assessment) -> bool:
@@ -144,9 +145,10 @@ class _Descent:
             found = self._compare(*self._launches(self._static, self._prim, symptom))
             if _shows_a_fault(found):
                 return self._adopt(found, self._static, self._prim)
-        seen.notices.append(
-            "no stage is named: the difference from eager mode did not show without the compiler"
-        )
+        if symptom.error and not found.other.has_failed:
+            seen.stage = stage_of(env.profile)
+        else:
+            seen.notices.append("no stage is named: the difference did not show again without the compiler")
         return seen
 
     def check_decomposition(self, seen: Assessment) -> Assessment:

@@ -55,7 +55,7 @@ class Call:
     no_gradient: tuple[str, Json | None] | None = None  # why a program had no backward half, and the line
     output_nodes: dict[str, int] = field(default_factory=dict)
     was_replaced: bool = False  # its forward results could not be compared
-    lost_gradients: bool = False  # its outputs had none, where eager mode's have
+    lost_gradients: bool = False  # none of its outputs had one, where eager mode's have
     is_covered: bool = True
 
     @functools.cached_property

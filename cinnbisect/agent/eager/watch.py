@@ -182,6 +182,7 @@ class EagerWatch:
         return judge(False) if is_small and self._recorder.settings.compiler != "none" else wrong
 
     def _await_gradients(self, call: Call, eager: Rerun, got: Things) -> None:
+        lost = 0
         older = {given.node for given in call.sandbox.inputs.values()}
         # A tensor that is returned twice has one gradient. Outputs come last, so theirs is the label kept.
         for label, tensor in {id(thing): (label, thing) for label, thing in got.items()}.values():
@@ -190,11 +191,12 @@ class EagerWatch:
             expected = eager.results.get(label)
             if tensor.stop_gradient and label.startswith(OUTPUT) and _is_computed(expected):
                 _let_gradients_come(tensor)
-                call.lost_gradients = True
+                lost += 1
             if _is_computed(tensor) and node_of(tensor) not in older:
                 call.output_nodes[label] = node_of(tensor)
                 observe(tensor, functools.partial(self._take_incoming, call, label))
         if call.output_nodes:
+            call.lost_gradients = lost == len(call.output_nodes)
             self._waiting.add(call)
             self._hold(call, eager)
 
@@ -236,6 +238,10 @@ class EagerWatch:
         try:
             with self._leaving_to_the_compilers_watch(lambda: [call.name for call in seen.calls]):
                 result = original(*args)
+        except Exception as error:
+            for call in seen.calls:
+                self._uncover(call, f"raised in its backward pass: {error_line(str(error))}")
+            raise
         finally:
             self._passes.pop()
             for tensor, hook in hooks:
