@@ -25,7 +25,7 @@ from cinnbisect.probe.model_files import is_model
 from cinnbisect.probe.subject import DEFAULT_STEPS, Subject, driver, open_subject
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.launch import Progress
-from cinnbisect.runner.profiles import Profile, load_profile
+from cinnbisect.runner.profiles import load_profile
 from cinnbisect.runner.script import find_python
 from cinnbisect.search.bisect.job import Command, Search, search_saved_call
 from cinnbisect.search.bisect.summary import Bisection
@@ -51,17 +51,6 @@ def bisect(request: Request, progress: Progress = lambda _: None, finish: Finish
         return result
 
 
-def locate_passes(
-    result: Result,
-    profile: Profile,
-    python: str,
-    timeout: float | None = None,
-    progress: Progress = lambda _: None,
-) -> Bisection:
-    """Fill in the stage and the passes of the crash or the first finding, with no launch of the script."""
-    return search_saved_call(result, profile, python, Journal(progress), timeout)
-
-
 @contextlib.contextmanager
 def _from_result(asked: Request, progress: Progress) -> Iterator[tuple[Request, Checked, OutDir]]:
     path, here = asked.script.absolute(), Path.cwd()
@@ -72,7 +61,7 @@ def _from_result(asked: Request, progress: Progress) -> Iterator[tuple[Request, 
         profile = load_profile(asked.profile) if asked.profile else recorded_profile(result, asked.script)
         python = on_the_runs_card(find_python(asked.python), result.other)
         with claim(asked.out, asked.force, [asked.script]) as out:
-            answer = locate_passes(result, profile, python, asked.timeout, progress)
+            answer = search_saved_call(result, profile, python, Journal(progress), asked.timeout)
             result.notices.append(
                 "only the recorded program was searched, and no setting was tried. The script is run again "
                 "only for a result that your own `cinnbisect run` wrote in this place. Else give the script"

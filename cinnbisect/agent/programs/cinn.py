@@ -13,13 +13,10 @@ from urllib.parse import quote
 import paddle
 from paddle.jit.dy2static import utils
 
-from ..common.settings import SOURCE_MARK, Settings
+from ..common.settings import SOURCE_MARK
 from ..pir import ir
 from ..recording.recorder import Recorder
 from .capture import Capture
-
-_M_PERTURB = -6
-_FILL_BYTE = 165  # fresh memory gets its complement, which a float32 reads as 1.5e16
 
 
 def why_not_built() -> str | None:
@@ -70,22 +67,6 @@ def mark_sources(program: Any, capture: Capture) -> None:
     for op in ir.all_ops(program.global_block()):
         if source := capture.source_of(op):
             op.set_str_attr(SOURCE_MARK, quote(os.fsencode(f"{source['file']}:{source['line']}")))
-
-
-@contextlib.contextmanager
-def filling_memory_afterwards(settings: Settings) -> Iterator[None]:
-    """Have glibc fill fresh memory from the end of this block on. Paddle's flag does so only on a GPU.
-
-    glibc then overwrites freed memory too. CINN reads some of that as it compiles, which does no harm in
-    an ordinary run, so the fill is off within the block.
-    """
-    if not settings.env.get("FLAGS_alloc_fill_value", "").isdigit():
-        yield
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_PERTURB, 0)
-    yield
-    mallopt(_M_PERTURB, _FILL_BYTE)
 
 
 @contextlib.contextmanager

@@ -66,10 +66,6 @@ class Handover:
         if capture is not None:
             with self._recorder.status.own_work():
                 capture.before_compiling(program)
-        with cinn.filling_memory_afterwards(self._settings):
-            self._compile_for_cinn(original, program, capture)
-
-    def _compile_for_cinn(self, original: Any, program: Any, capture: Capture | None) -> None:
         if self._settings.compiler == "cinn":
             if capture is not None and self._settings.mark_sources:
                 cinn.mark_sources(program, capture)
