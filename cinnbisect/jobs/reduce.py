@@ -43,14 +43,16 @@ class ReduceRequest:
 
 def reduce(request: ReduceRequest, progress: Progress) -> Reduction:
     target = request.to or request.out / DIRECTORY
-    with _subject(request, progress) as subject, claim(request.out, keep=True) as out:
-        if request.to is None:
+    # With a directory of its own it only reads the result, so two faults of one can be reduced at once.
+    claimed = contextlib.nullcontext() if request.to else claim(request.out, keep=True)
+    with _subject(request, progress) as subject, claimed as out:
+        if out is not None:
             out.check_replaceable(DIRECTORY)
         if target.exists() and (request.to or not request.force):
             raise InputError(f"{target} holds an earlier reproducer. Add --force to replace it.")
         done = reduce_subject(subject, subject.scratch / DIRECTORY, progress)
-        shutil.move(done.directory, request.to or out.renew(DIRECTORY))
-        if request.to is None:
+        shutil.move(done.directory, target if out is None else out.renew(DIRECTORY))
+        if out is not None:
             out.note_checksums(DIRECTORY)
     return replace(done, directory=target, test=done.test and target / done.test.name)
 

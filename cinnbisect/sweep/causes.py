@@ -20,6 +20,7 @@ FAILING = ("mismatch", "crash")
 Effect = Literal[
     "is wrong",
     "has a wrong gradient",
+    "is right only",  # the base is the wrong side
     "raises",
     "kills the process",
     "hangs",

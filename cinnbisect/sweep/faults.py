@@ -44,7 +44,9 @@ def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[F
         fault = Fault(
             finding.stage or stage, effect, op_names(finding.ops), finding.passes, finding=len(faults)
         )
-        if finding.kind == "raises":
+        if finding.proof and finding.proof.favours == "compiled":
+            fault.effect = "is right only"
+        elif finding.kind == "raises":
             fault.effect, fault.error = "raises", finding.note.removeprefix("it raises ")
         fault.where = _where(finding.test, finding.sources)
         faults.append(fault)

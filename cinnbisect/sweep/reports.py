@@ -50,7 +50,8 @@ def print_sweep(sweep: SweepFile, out: Path) -> None:
         label = f"{cause.id}  {plural(len(cause.cases), 'case'):>9}  "
         screen.labelled(label, ": ".join(filter(None, [cause.standing, cause.title])), "bold")
         if cause.report:
-            more = [str(out / cause.report), cause.note and "no reproducer", _PREDICTOR[cause.in_predictor]]
+            remark = cause.note and ("see its note" if cause.reproducer else "no reproducer")
+            more = [str(out / cause.report), remark, _PREDICTOR[cause.in_predictor]]
             screen.labelled(" " * len(label), " · ".join(filter(None, more)))
     if len(causes) > MAX_CAUSES:
         screen.line(f"and {len(causes) - MAX_CAUSES} more, on the page")

@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.result import Coverage, Finding, Proof, Result
+from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.sweep.causes import Fault, SweepFile, SweptCase, compare_with_baseline, group, read_sweep
+from cinnbisect.sweep.faults import faults_of
 from cinnbisect.sweep.reports import junit, write_reports
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'中文\x07"
@@ -39,6 +42,16 @@ def test_an_id_depends_on_the_fault_alone():
     others = [changed(RESIZE, error="Error: no kernel"), changed(RESIZE, effect="hangs"), SOFTPLUS]
     others += [changed(RESIZE, passes=["other_pass"]), changed(RESIZE, stage="prim"), RESIZE]
     assert len({fault.cause for fault in others}) == len(others)
+
+
+def test_a_wrong_base_is_not_blamed_on_the_compiler():
+    finding = Finding(
+        0, True, 0, 0, "backward", [], ["pd_op.prod_grad"], [], proof=Proof(None, 0, "compiled")
+    )
+    runs = {"base": RunInfo("static"), "other": RunInfo("prim")}
+    result = Result(verdict="mismatch", profile="prim", coverage=Coverage(), findings=[finding], **runs)
+    (fault,) = faults_of(result, "cases/1", "prim", "")
+    assert fault.title == "prod_grad is right only under decomposition"
 
 
 def test_causes_come_by_their_number_of_cases_and_list_the_smallest_first():
