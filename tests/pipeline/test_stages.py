@@ -65,9 +65,8 @@ def test_without_a_profile_a_fault_of_cinns_decomposition_is_found(tmp_path):
 
 @pytest.mark.slow
 def test_the_compilers_symptom_counts_against_an_eager_base_too(tmp_path):
-    case = ACCURACY / "symptoms/last_batch"
-    cinnbisect(
-        "run", case / "model.py", "--profile", case / "profile.yaml", "--base", "eager", "--out", tmp_path
-    )
+    case, with_kit = ACCURACY / "symptoms/last_batch", {"PYTHONPATH": str(ACCURACY / "symptoms")}
+    options = ["--profile", case / "profile.yaml", "--base", "eager", "--out", tmp_path]
+    cinnbisect("run", case / "model.py", *options, env=with_kit)
     found = report(tmp_path)
     assert (found["verdict"], found["stage"], found["symptom"]["step"]) == ("mismatch", "compiler", 7)
