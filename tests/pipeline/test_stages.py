@@ -70,3 +70,30 @@ def test_the_compilers_symptom_counts_against_an_eager_base_too(tmp_path):
     cinnbisect("run", case / "model.py", *options, env=with_kit)
     found = report(tmp_path)
     assert (found["verdict"], found["stage"], found["symptom"]["step"]) == ("mismatch", "compiler", 7)
+
+
+RAISES_LATE = """import paddle
+
+
+@paddle.jit.to_static(full_graph=True)
+def f(x):
+    if x.shape[0] == 3 and not paddle.in_dynamic_mode():
+        x = x.reshape([5, 5])
+    return x.mean()
+
+
+for rows in (4, 4, 4, 4, 4, 3):
+    f(paddle.randn([rows, 4]))
+"""
+
+
+@pytest.mark.slow
+def test_a_late_exception_of_to_static_is_not_put_down_to_the_compiler(tmp_path):
+    (tmp_path / "train.py").write_text(RAISES_LATE)
+    cinnbisect("run", tmp_path / "train.py", "--out", tmp_path / "out")
+    found = report(tmp_path / "out")
+    assert (found["verdict"], found["stage"], found["other"]["error_source"]["line"]) == (
+        "crash",
+        "static",
+        7,
+    )

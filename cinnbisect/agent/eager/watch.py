@@ -24,6 +24,7 @@ from paddle.jit.dy2static.program_translator import ASTStaticFunction
 from ..common import agreement
 from ..common.compare import Tolerance
 from ..common.eager_format import EAGER_WATCH_FILE, FUNCTION_KEY
+from ..common.error_source import source_of_error
 from ..common.error_text import error_line
 from ..common.frames import path_in_package
 from ..common.labels import INPUT, OUTPUT
@@ -80,6 +81,7 @@ class EagerWatch:
         for name in ("__call__", "sot_call"):
             wrap(PartialProgramLayer, name, self._run_program)
         self._recorder.on_fork.append(self._start)
+        self._recorder.on_test.append(lambda: self._wrong.clear())  # each unit test gets its own verdict
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def _perform_call(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +106,7 @@ class EagerWatch:
                     result = original(function, *args, **kwargs)
             except Exception as error:
                 if call is not None and call.held is not None and call.held.error is None:
-                    self._report(call, "forward", {}, f"{type(error).__name__}: {error_line(str(error))}")
+                    self._report(call, "forward", {}, error)
                 raise
             finally:
                 self._running, self._is_in_a_call = None, False
@@ -162,9 +164,7 @@ class EagerWatch:
         eager, call.held, sandbox = call.held, None, call.sandbox
         assert eager is not None
         if eager.error is not None:
-            raise NotTwice(
-                f"fails in eager mode: {type(eager.error).__name__}: {error_line(str(eager.error))}"
-            )
+            raise NotTwice(f"fails in eager mode: {_text_of(eager.error)}")
         got = sandbox.results(result)
         self._await_gradients(call, eager, got)
         try:
@@ -240,7 +240,7 @@ class EagerWatch:
                 result = original(*args)
         except Exception as error:
             for call in seen.calls:
-                self._uncover(call, f"raised in its backward pass: {error_line(str(error))}")
+                self._uncover(call, f"raised in its backward pass: {_text_of(error)}")
             raise
         finally:
             self._passes.pop()
@@ -325,7 +325,7 @@ class EagerWatch:
         if self._compiler_is_wrong() and not was_wrong:
             self._wrong.update(names())
 
-    def _report(self, call: Call, phase: Any, wrong: Wrong, error: str = "") -> None:
+    def _report(self, call: Call, phase: Any, wrong: Wrong, error: Exception | None = None) -> None:
         if call.name in self._wrong:
             return
         # A loss says more to the user than a gradient does, so outputs come first, and the smallest of them.
@@ -335,13 +335,14 @@ class EagerWatch:
         symptom = Symptom(
             call.step, call.turn, phase, call.name, FUNCTION_KEY + call.name, label, wrong.get(label)
         )
-        symptom.wrong, symptom.others, symptom.error = list(wrong), max(len(wrong) - 1, 0), error
-        site = call.site
+        symptom.wrong, symptom.others, site = list(wrong), max(len(wrong) - 1, 0), call.site
+        if error is not None:
+            symptom.error, site = _text_of(error), source_of_error(error) or site
         if phase == "backward" and call.lost_gradients:
             why, site = call.no_gradient or ("", site)
             symptom.cause = f"the call gives no gradient{': ' * bool(why)}{why}"
         symptom.sources = [site] if site else []
-        if site is not None and site is not call.site:
+        if symptom.cause and site is not None and site is not call.site:
             symptom.sources[:0] = blocks_around(site, "no_grad")
         self._ledger.symptoms.append(symptom)
         self._wrong.add(call.name)
@@ -356,6 +357,10 @@ class EagerWatch:
             write_sealed(self._recorder.writer.directory / EAGER_WATCH_FILE, self._ledger)
 
     close = save
+
+
+def _text_of(error: Exception) -> str:
+    return error_line(f"{type(error).__name__}: {error}")
 
 
 def _with_tensors(args: Any) -> Any:

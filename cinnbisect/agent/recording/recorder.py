@@ -65,6 +65,7 @@ class Recorder:
         self.has_optimizer = False
         self.watchers: list[CallWatcher] = []
         self.on_fork: list[Callable[[], None]] = []  # each forgets what the parent process saw
+        self.on_test: list[Callable[[], None]] = []  # called between unit tests
         self.before_ending: list[Callable[[], None]] = []  # once all is saved
         beside_eager = settings.eager or settings.base == "eager"
         self.calls_per_step = CALLS_PER_STEP_BESIDE_EAGER if beside_eager else CALLS_PER_STEP
@@ -149,6 +150,8 @@ class Recorder:
             if self.turn:
                 self.end_step()
             self.has_optimizer, self._runs_to_its_end = False, True
+            for action in self.on_test:
+                action()
             own = ([self.step + first, self.step + last] for first, last in self._asked)
             self.settings.steps += [steps for steps in own if steps not in self.settings.steps]
 
