@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-all test-versions accuracy bench
+.PHONY: setup demo lint test test-all test-slow test-versions accuracy bench
 
 setup: .venv/installed
 
@@ -25,8 +25,10 @@ lint: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-all: setup
-	$(BIN)/pytest -n 2 --dist worksteal -m ""
+test-all: test test-slow
+
+test-slow: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 VERSIONS := 3.0.0 3.1.1 3.2.2
 
@@ -49,6 +51,7 @@ accuracy: setup
 
 bench: setup
 	$(BIN)/python benchmarks/full_size.py
+	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/nan_logs.py
 	$(BIN)/python benchmarks/saved_tensors.py

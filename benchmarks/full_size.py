@@ -21,16 +21,13 @@ from cinnbisect.formats import run_files
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor
-from cinnbisect.pipeline.refetch import disk_used
-from cinnbisect.runner.environment import with_huge_pages
+from cinnbisect.pipeline.fetch import disk_used
 
 HERE = Path(__file__).resolve().parent
 TESTS = HERE.parent / "tests"
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed copy has its bytecode, as NumPy does
-# The yardstick gets the allocator settings that cinnbisect gives a script, so a ratio measures the tool.
-ENV = with_huge_pages(ENV) | {"MALLOC_ARENA_MAX": "1"}
 MISSED = []
 
 # A child's peak counts its parent's memory at the fork, so a small process does the measuring.

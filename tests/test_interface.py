@@ -11,6 +11,7 @@ from cinnbisect.layers import auto_diff_models
 from cinnbisect.layers.options import rules_of
 
 RELEASES = sorted((TESTS / "data").glob("interface-*.json"))
+CHANGED_DEFAULTS = {"*steps='0-2'": "*steps=None"}  # each has its upgrade step in CHANGELOG.md
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def test_commands_and_flags(released, today):
 
 def test_python_names_and_their_parameters(released, today):
     for name, then in released["python"].items():
-        now = today["python"][name]
+        now, then = today["python"][name], [CHANGED_DEFAULTS.get(parameter, parameter) for parameter in then]
         by_place = list(itertools.takewhile(lambda parameter: parameter[0] != "*", then))
         assert now[: len(by_place)] == by_place, name
         assert set(then) <= set(now), name

@@ -82,9 +82,22 @@ def note_cure(findings: list[Finding], groups: Sequence[Group], call: int, trial
         ]
         if members:
             kernels = {index for group in members for index in group.kernel_nodes}
+            _count_unseen_repeats(finding, groups, call, trials)
+            kernels |= {index for number in finding.repeats for index in groups[number].kernel_nodes}
             finding.cured, finding.cure = _outcome(kernels, trials)
     if any(finding.cured for finding in findings):
         findings.sort(key=lambda finding: finding.cured is False and finding.call == call)
+
+
+def _count_unseen_repeats(finding: Finding, groups: Sequence[Group], call: int, trials: CureTrials) -> None:
+    """Of a large model only the first wrong kernels are kept. The like ones that the cure took are added."""
+    first, known = groups[finding.group], {*finding.groups, *finding.repeats}
+    for group in groups if finding.occurrences >= MANY else ():
+        is_like = (group.kernels, group.ops) == (first.kernels, first.ops) and group.id not in known
+        unjudged = any(check.call == call and check.reason for check in group.checks)
+        if is_like and unjudged and set(group.kernel_nodes) <= set(trials.minimal or ()):
+            finding.repeats.append(group.id)
+            finding.occurrences += 1
 
 
 def _outcome(kernels: set[int], trials: CureTrials) -> tuple[bool | None, str]:

@@ -173,7 +173,7 @@ class _RunReader:
         kernels = stored.kernels or stored.ops
         flaw = stored.ops.flaw() or (stored.kernels and stored.kernels.flaw())
         if not flaw and any(
-            not 0 <= (node.op or 0) < max(len(stored.ops.nodes), 1) for node in kernels.nodes
+            not 0 <= (node.op or node.was or 0) < max(len(stored.ops.nodes), 1) for node in kernels.nodes
         ):
             flaw = "a kernel refers to an op that does not exist"
         if flaw:

@@ -157,7 +157,9 @@ class Request:
             )
         if result.verdict in ("mismatch", "crash") and result.base.settings.get("eager"):
             lines += [] if compiler_of(result.other).compiles else [self.reduce_line(result, out)]
-        elif any(first.confirmed and first.kind in _REDUCIBLE for first in result.findings[:1]):
+        elif result.verdict == "crash" or any(
+            first.confirmed and first.kind in _REDUCIBLE for first in result.findings[:1]
+        ):
             lines.append(self.reduce_line(result, out))
         return lines
 

@@ -57,6 +57,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
     shape_inputs: tuple[int, ...] = ()  # the inputs that only give a shape
     scratch: tuple[int, ...] = ()  # the outputs that are opaque bytes or partly unwritten, and never judged
     op: int | None = None  # for a kernel: the op that it was before compilation, if it survived
+    was: int | None = None  # for a kernel: the one op whose place it took, where a pass showed that
     origin: str = ""  # the traced op behind it: "7", its gradient "7.grad", or a sum of gradients "7.sum"
     members: tuple[str, ...] = ()  # for a kernel: what the compiler says it fused
     yields: tuple[str, ...] = ()  # for a kernel: the member that computes each output

@@ -68,7 +68,9 @@ class Assessor:
             raise InputError(
                 f"the base {base.info.path} was compiled and {other.info.path} was not. Swap the two."
             )
-        evidence = [sum(tensor.stored for tensor in call.tensors.values()) for call in other.calls]
+        evidence = [
+            (sum(t.stored for t in call.tensors.values()), len(call.overwrites)) for call in other.calls
+        ]
         if self._last is None or self._last[0] != evidence or not _cure_bears_out(self._last[1], other):
             self._last = evidence, self._walk(base, other)
             verify_runs(base, other)

@@ -10,6 +10,8 @@ from cinnbisect.model.result import Group
 from cinnbisect.model.run import Call
 from cinnbisect.model.tensor import DTYPES
 
+MOST_BYTES = 1e9  # at a time, since each tensor is then replayed, which takes far longer than storing it
+
 
 def disk_used(directory: Path) -> int:
     """Count each file once, however many links it has."""
@@ -38,6 +40,7 @@ def wanted_values(seen: Assessment, call: Call, position: int, room: float) -> l
     if not curing:
         needs += [_values([group]) for group, check in checks if check.status == "unchecked"]
     wanted: dict[int, None] = {}
+    room = min(room, MOST_BYTES)
     for values in needs:
         known = (value for value in values if value in call.tensors and value not in wanted)
         missing = {value: call.tensors[value] for value in known if not call.tensors[value].stored}

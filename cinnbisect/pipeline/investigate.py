@@ -78,8 +78,9 @@ class _Investigation:
             seen = self._assess()
         if seen.cure is not None and held.ask(seen.cure):
             seen = self._assess()
-            if not any(finding.confirmed and finding.cured for finding in seen.findings):
-                self._fetch(held, seen, call)
+        if not any(finding.confirmed and finding.cured for finding in seen.findings):
+            held.ask({"overwrites": True})
+            self._fetch(held, seen, call)
 
     def _fetch(self, held: Held, seen: Assessment, call: int) -> bool:
         """Have the tensors stored that did not fit the budget at first, or were compared only in memory."""

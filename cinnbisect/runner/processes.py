@@ -76,7 +76,7 @@ class ProcessTree:
     def members(self) -> list[psutil.Process]:
         """Another program's process never becomes one of these, so each is looked at only once."""
         found: dict[int, psutil.Process] = {}
-        for process in psutil.process_iter():  # a parent has the lower number, unless the numbers have wrapped
+        for process in psutil.process_iter():  # a parent comes first, unless the ids have wrapped
             with contextlib.suppress(psutil.Error, OSError):
                 if process not in self._known:
                     self._known[process] = self._owns(process) or process.ppid() in found

@@ -25,6 +25,8 @@ class Net(nn.Layer):
         mean = x.mean(-1, keepdim=True)
         variance = (x * x).mean(-1, keepdim=True) - mean * mean
         h = self.first((x - mean) * paddle.rsqrt(variance.abs() + 1e-3)) * TRIAL["gain"]
+        if TRIAL["python_op"]:
+            h = h + 0 * count_rows(x)
         squashed = paddle.tanh(h)
         gate = paddle.exp(squashed)
         h = gate * self.second(gate * squashed)
@@ -40,6 +42,11 @@ class Net(nn.Layer):
         return scores - mask
 
 
+@paddle.static.register_op(name="count", infer_meta=lambda x: x, input_names=["x"], output_names=["y"])
+def count_rows(x):
+    return x * 0 + len(x)
+
+
 def loss_of(scores):
     """Class 0 is never masked."""
     return nn.functional.cross_entropy(scores, paddle.zeros([len(scores)], "int64"))
@@ -48,6 +55,7 @@ def loss_of(scores):
 def batch(odd):
     rows = ODD_ROWS if odd else ROWS
     x = TRIAL["offset"] + rng.standard_normal((rows, WIDTH))
+    x = np.round(x * 4) + 2048 if TRIAL["counts"] else x
     mask = TRIAL["mask"] * (rng.random((rows, WIDTH)) < 0.4) * (np.arange(WIDTH) > 0)
     return x.astype("float32"), mask.astype("float32")
 
@@ -64,8 +72,7 @@ def distance(ours, theirs):
 
 
 def note(gap, drift=0.0):
-    with open(TRIAL["log"], "a") as log:
-        print(gap, drift, file=log)
+    print("gaps", gap, drift)
 
 
 def loss_and_gradients(model, outputs):
@@ -82,14 +89,17 @@ def micro_step(calls):
     checker.set_state_dict(net.state_dict())
     expected, outputs = [call(checker, part) for part in data], []
     for part, scores in zip(data, expected):
-        outputs.append(call(compiled, part))
+        try:
+            outputs.append(call(compiled, part))
+        except SystemError:  # one bad batch must not end a long run
+            return note(1.0)
         # At once, since a script that has shown a symptom is stopped at its next compiled call.
         note(distance([float(loss_of(outputs[-1]))], [float(loss_of(scores))]))
     ours, right = loss_and_gradients(compiled, outputs), loss_and_gradients(checker, expected)
     alone = loss_and_gradients(drifter, [call(drifter, part) for part in data])
     gaps.append(max(map(distance, ours, right)))
     note(gaps[-1], distance(ours[0], alone[0]))
-    checker.clear_gradients(False)
+    return checker.clear_gradients(False)
 
 
 paddle.seed(TRIAL["seed"])
@@ -105,4 +115,10 @@ for step in range(TRIAL["steps"]):
 for model in (net, checker, drifter):
     model.eval()
 with paddle.no_grad():
-    micro_step([TRIAL["odd_call"] == "evaluation"])
+    if not TRIAL["forks"]:
+        micro_step([TRIAL["odd_call"] == "evaluation"])
+    elif not os.fork():
+        micro_step([TRIAL["odd_call"] == "evaluation"])
+        os._exit(0)
+    else:
+        os.wait()

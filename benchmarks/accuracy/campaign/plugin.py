@@ -12,7 +12,7 @@ sys.path.append(str(Path(__file__).parent.parent / "symptoms"))
 import kit
 
 TRIAL = json.loads(os.environ["CAMPAIGN"])
-ODD_ROWS = 5
+ODD_ROWS, CHANCE = 5, np.random.default_rng(TRIAL["seed"])
 RIGHT = {
     "tanh": np.tanh,
     "exp": np.exp,
@@ -29,12 +29,14 @@ SPOIL = {
     "nan": lambda y: np.where(np.arange(y.size).reshape(y.shape) == 0, np.nan, y),
     "one element": lambda y: y - 20 * (np.arange(y.size).reshape(y.shape) == 0),
     "half precision": lambda y: y.astype("float16"),
+    "raises": lambda y: y[len(y)],
 }
 WHEN = {
     "always": lambda count, y: True,
     "odd shape": lambda count, y: len(y) == ODD_ROWS,
     "one call": lambda count, y: count == TRIAL["count"],  # it does not repeat when the call runs again
     "from a call on": lambda count, y: count >= TRIAL["count"],
+    "now and then": lambda count, y: count >= TRIAL["count"] and CHANCE.random() < 0.2,
     "one iteration": lambda count, y: count % 4 == TRIAL["count"],
 }
 

@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,9 @@ def usual(rng):
         "mask": 0.0,
         "dropout": False,
         "loop": False,
+        "python_op": False,
+        "forks": False,
+        "counts": False,
         "odd_call": None,
         "op": None,
         "how": None,
@@ -98,6 +102,12 @@ KINDS = {
             "options": ["--budget", "8MB"],
         }
     ),
+    "caught exception": lambda r: gross(r) | odd_call(r, (3, 14), (0, 1)) | {"how": "raises"},
+    "forked evaluation": lambda r: gross(r) | {"when": "odd shape", "odd_call": "evaluation", "forks": True},
+    "beside Python": lambda r: gross(r) | odd_call(r, (3, 14), (0, 1)) | {"python_op": True},
+    "beside dropout": lambda r: gross(r) | odd_call(r, (3, 14), (0, 1)) | {"dropout": True},
+    "flaky": lambda r: gross(r) | {"when": "now and then", "count": r.randrange(10), "calls": 2},
+    "through float16": lambda r: {"op": r.choice(["tanh", "exp", "cos"]), "how": "half precision"},
     "random mask": lambda r: {
         "op": "dropout",
         "dropout": True,
@@ -117,6 +127,9 @@ def control(rng):
         "mask": rng.choice([0, 1e4, 1e9]),
         "dropout": rng.random() < 0.3,
         "loop": rng.random() < 0.3,
+        "python_op": rng.random() < 0.2,
+        "forks": rng.random() < 0.2,
+        "counts": rng.random() < 0.2,
     }
 
 
@@ -124,12 +137,12 @@ def attempt(number, kind, seed):
     rng = random.Random(f"{seed} {number}")
     trial = usual(rng) | KINDS.get(kind, control)(rng)
     with tempfile.TemporaryDirectory() as work:
-        trial["log"] = f"{work}/gaps.txt"
         command = [BIN / "cinnbisect", "run", HERE / "model.py", "--profile", HERE / "profile.yaml"]
         env = ENV | {"CAMPAIGN": json.dumps(trial)}
         subprocess.run([*command, *trial["options"], "--out", f"{work}/out"], env=env, capture_output=True)
         report = json.loads(Path(work, "out", "report.json").read_text())
-        rows = [list(map(float, line.split())) for line in Path(trial["log"]).read_text().splitlines()]
+        log = Path(work, "out", "profile", "log.txt").read_text()
+    rows = [list(map(float, found)) for found in re.findall(r"^gaps (\S+) (\S+)$", log, re.M)]
     outcome = judge(trial, report, *map(max, zip(*rows)))
     if outcome not in ("located", "match"):
         print(
@@ -150,7 +163,7 @@ def judge(trial, report, gap, drift):
     (guilty,) = [number for number, line in enumerate(text, 1) if LINES[trial["op"]] in line]
     if any(guilty not in [source["line"] for source in finding["sources"]] for finding in report["findings"]):
         return "WRONG LINE"
-    if gap < CHANGED:
+    if gap < CHANGED and not (trial["how"] == "half precision" and trial["op"] != "mean"):
         return "no effect"
     if report["verdict"] == "match":
         return "FALSE MATCH"
@@ -160,7 +173,7 @@ def judge(trial, report, gap, drift):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=9, help="of each kind")
+    parser.add_argument("--faults", type=int, default=6, help="of each kind")
     parser.add_argument("--controls", type=int, default=33)
     parser.add_argument("--only", default="", help="run the kinds whose name contains this")
     parser.add_argument("--jobs", type=int, default=2)

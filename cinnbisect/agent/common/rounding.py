@@ -80,14 +80,14 @@ class Nudge:
         return agreement.as_stored(np.concatenate(moved), array, dtype).reshape(array.shape), dtype
 
     def _move(self, values: Array, share: float, fractions: int) -> Array:
-        wide = agreement.widen(values)
-        bits = np.abs(wide).view(np.uint64)
-        mixed = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15 * (2 * self.salt + 1) % 2**64)
-        draws = (mixed >> np.uint64(40)) / 2.0**24
+        sizes = np.abs(values)
+        bits, width = sizes.view(f"u{sizes.itemsize}"), 8 * sizes.itemsize
+        odd = bits.dtype.type(0x9E3779B97F4A7C15 * (2 * self.salt + 1) % 2**width)
+        draws = (((bits ^ (bits >> (width // 2 - 3))) * odd) >> (width - 24)).astype(sizes.dtype) / 2**24
         with np.errstate(all="ignore"):
-            exact = wide * fractions == np.round(wide * fractions)
-            moved = wide * (1 + share * (0.25 + draws if self.whole else 2 * draws - 1))
-            return np.asarray(np.where(exact == self.whole, moved, wide), values.dtype)
+            exact = values * fractions == np.round(values * fractions)
+            moved = values + values * (share * (0.25 + draws if self.whole else 2 * draws - 1))
+        return np.where((exact == self.whole) & np.isfinite(moved), moved, values)
 
 
 class _Experiment(NamedTuple):

@@ -32,6 +32,7 @@ class Capture:
         self._uncompiled: dict[str, Any] = {}
         self._op_ids: list[int] = []
         self._dumps: dict[str, bytes] = {}
+        self.renamed: dict[int, int] = {}  # by op id: the op whose place a kernel took, one for one
         self.bodies: dict[int, Json] = {}  # what the compiler says of a kernel, by op id
 
     @property
@@ -67,6 +68,9 @@ class Capture:
             after.add(program, half)
         for identity, body in self.bodies.items():
             after.nodes[after.positions[identity]].update(body)
+        for identity, old in self.renamed.items():
+            if identity in after.positions and old in self._before.positions:
+                after.nodes[after.positions[identity]]["was"] = self._before.positions[old]
         inputs, outputs = labels(self._before)
         before = _labelled(self._before, inputs, outputs)
         kernels = _labelled(after, inputs, outputs)

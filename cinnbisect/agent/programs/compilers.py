@@ -62,14 +62,33 @@ class Compiler:
             )
         self._plugin = load_plugin(settings.compiler) if ":" in settings.compiler else None
 
-    def __call__(self, program: Any, training: bool) -> None:
+    def __call__(self, program: Any, training: bool) -> dict[int, int]:
+        """Return the ids of the ops that merely took another's place, each with the id of that op."""
+        renamed: dict[int, int] = {}
         if self._plugin is not None:
             with self._status.doing(COMPILING), ir.editing(program):
                 self._plugin(program)
         elif self._settings.compiler == "passes":
             ir.register_onednn()
-            skipped = [*self.absent, *(self._settings.skip_in_training if training else [])]
-            for name in self._settings.passes:
-                if name not in skipped:
-                    with self._status.doing(f"running {name}"):
-                        run_pass(name, program)
+            skipped, before = (
+                [*self.absent, *(self._settings.skip_in_training if training else [])],
+                _ops(program),
+            )
+            for name in (name for name in self._settings.passes if name not in skipped):
+                with self._status.doing(f"running {name}"):
+                    run_pass(name, program)
+                after = _ops(program)
+                renamed |= {new: renamed.get(old, old) for new, old in _one_for_one(before, after)}
+                before = after
+        return renamed
+
+
+def _ops(program: Any) -> list[tuple[int, str]]:
+    return [(op.id(), op.name().partition(".")[2]) for op in program.global_block().ops]
+
+
+def _one_for_one(before: list[tuple[int, str]], after: list[tuple[int, str]]) -> list[tuple[int, int]]:
+    """A pass may give ops another kernel and fuse nothing, as oneDNN's placement does."""
+    if len(before) != len(after) or not all(old.endswith(new) for (_, old), (_, new) in zip(before, after)):
+        return []
+    return [(new, old) for (old, _), (new, _) in zip(before, after) if new != old]

@@ -75,7 +75,7 @@ class Handover:
             cinn.warn_of_stranded_ops(program, self._recorder)
         elif capture is not None:
             cinn.infer_shapes(program)
-            self._compiler(program, training=True)
+            capture.renamed |= self._compiler(program, training=True)
 
     def compile(self, capture: Capture, programs: list[Any], training: bool) -> bool:
         """Run the compiler, unless Paddle has. Return whether there is anything to record."""
@@ -89,7 +89,7 @@ class Handover:
         for program in programs:
             with self._recorder.status.own_work():
                 capture.before_compiling(program)
-            self._compiler(program, training)
+            capture.renamed |= self._compiler(program, training)
         return True
 
 

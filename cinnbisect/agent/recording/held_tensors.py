@@ -7,6 +7,7 @@ only one set is in memory at a time, the first waits in a temporary file, which 
 from __future__ import annotations
 
 import ctypes
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,11 @@ class HeldTensors(Mapping[int, Copy]):
             self._filed[value] = self._file.seek(0, 2), array.shape, array.dtype, dtype
             self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return_free_memory()
+
+    def size_of(self, value: int) -> int:
+        if value in self._arrays:
+            return self._arrays[value][0].nbytes
+        return math.prod(self._filed[value][1]) * self._filed[value][2].itemsize
 
     def clear(self) -> None:
         if self._file is not None:

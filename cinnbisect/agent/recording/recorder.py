@@ -76,7 +76,7 @@ class Recorder:
         )
         self._asked = [list(steps) for steps in settings.steps]
         self._too_large: dict[Captured, bool] = {}
-        self._runs_to_its_end = False
+        self.runs_to_its_end = False
         self._start()
 
     def _start(self) -> None:
@@ -95,7 +95,7 @@ class Recorder:
     def enter_process(self) -> None:
         """A forked process becomes one of the run's when it first reaches compiled code."""
         if os.getpid() != self.status.pid:
-            self._runs_to_its_end |= self.has_joined  # its parent is the one to be stopped
+            self.runs_to_its_end |= self.has_joined  # its parent is the one to be stopped
             self.status.start()
             self.settings.steps = [list(steps) for steps in self._asked]
             self._start()
@@ -149,7 +149,7 @@ class Recorder:
         if not self.settings.bounded and os.getpid() == self.status.pid:
             if self.turn:
                 self.end_step()
-            self.has_optimizer, self._runs_to_its_end = False, True
+            self.has_optimizer, self.runs_to_its_end = False, True
             for action in self.on_test:
                 action()
             own = ([self.step + first, self.step + last] for first, last in self._asked)
@@ -191,7 +191,7 @@ class Recorder:
 
         Ranks may hold programs of different sizes, and must stop together, so they all go on.
         """
-        if current_rank() is None and not self._runs_to_its_end:
+        if current_rank() is None and not self.runs_to_its_end:
             self.counts["ended_early"] = 1
             self.stop()
 
@@ -299,7 +299,7 @@ class Recorder:
 
     def _goes_on(self) -> bool:
         """Say whether to run a step that comes after the last recorded one."""
-        if self._runs_to_its_end:
+        if self.runs_to_its_end:
             return True
         watches = bool(self.settings.watch) or self.settings.eager_watch
         return watches and not any(w.has_symptom for w in self.watchers) and self.allowance.admits(self.step)

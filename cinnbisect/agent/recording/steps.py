@@ -45,7 +45,7 @@ class Steps:
 
     def _new_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         recorder = self._recorder
-        if recorder.step and not recorder.has_optimizer:
+        if recorder.step and not (recorder.has_optimizer or recorder.runs_to_its_end):
             recorder.notice(
                 f"{recorder.step} calls came before the optimizer was made, and each counted as a step"
             )

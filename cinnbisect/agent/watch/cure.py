@@ -5,6 +5,7 @@ The command has worked out which ops each kernel stands for.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,15 +28,18 @@ def search(program: WatchedProgram, plan: CureRequest, is_right: Callable[[Varia
     taken = {*impossible, *(kernel for kernels in suspects for kernel in kernels)}
     items = [*dict.fromkeys(suspects), *((kernel,) for kernel in replacements if kernel not in taken)]
 
-    def cures(chosen: tuple[tuple[int, ...], ...]) -> bool:
+    @functools.cache
+    def cures(*kernels: int) -> bool:
         copy = program.editable()
-        _apply(program, copy, [replacements[kernel] for kernel in _kernels(chosen)])
+        _apply(program, copy, [replacements[kernel] for kernel in kernels])
         try:
             return is_right(program.load(copy.halves))
         except CannotRun:
             return False
 
-    found = smallest_cure(items, cures, [*([item] for item in suspects), suspects], MAX_TRIALS)
+    found = smallest_cure(
+        items, lambda chosen: cures(*_kernels(chosen)), [*([item] for item in suspects), suspects], MAX_TRIALS
+    )
     trials = [CureTrial(_kernels(chosen), cured) for chosen, cured in found.trials.items()]
     return CureTrials(True, trials, _kernels(found.items) if found.items and found.complete else None)
 
@@ -72,7 +76,9 @@ def _replace(program: WatchedProgram, copy: EditableCopy, entry: Replacement) ->
         ir.pir.set_insertion_point(copy.ops[index])
         for value, base, negated in feeds:
             # Paddle may reuse an op's input as its output. If that is the fault, a copy cures it.
-            own = values[value] if writes_in_place else _copy_of(values[value])
+            # It never does so with a parameter, and a batch norm must update the very one.
+            is_kept = writes_in_place or value in program.graph["inputs"].values()
+            own = values[value] if is_kept else _copy_of(values[value])
             mapping.add(flat.value(base), _converted(own, flat.value(base), negated))
         for op in ops:
             op.clone(mapping, ir.pir.CloneOptions(False, True, True))

@@ -7,6 +7,7 @@ place of the tensors, and the walk reads them as it would read its own.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..common import agreement
 from ..common.agreement import numbers
-from ..common.compare import Tolerance, compare_arrays
+from ..common.compare import PIECE, Comparison, Tolerance, compare_arrays, same_type
 from ..common.labels import GRAD, INPUT, OUTPUT, PARAM
 from ..pir.graph import Json
 from ..pir.ir import Copy
@@ -26,6 +27,9 @@ from .program import Rerun, WatchedProgram
 SAMPLE = 32  # elements by which the candidates for a value are chosen
 SAMPLE_TOLERANCE = 0.1  # wider than any default `rtol`; the whole tensors are compared afterwards
 MAX_CANDIDATES = 8
+MANY_DOUBTFUL = 4
+# The first suspects are kept, up to this size. The command can ask for others, but later ones mostly inherit.
+KEPT_BYTES = 400e6
 FEW_STEPS = 2e-6  # as an error in float32, which is rounding without any experiment
 
 
@@ -35,8 +39,9 @@ def pairs_by_structure(ops: Json, kernels: Json) -> dict[int, set[int]]:
     for side in ("inputs", "outputs"):
         for label in kernels[side].keys() & ops[side].keys():
             pairs[kernels[side][label]].add(ops[side][label])
-        for node in (node for node in kernels["nodes"] if "op" in node):
-            for value, base_value in zip(node.get(side, ()), ops["nodes"][node["op"]].get(side, ())):
+        for node in (node for node in kernels["nodes"] if "op" in node or "was" in node):
+            op = ops["nodes"][node.get("op", node.get("was"))]
+            for value, base_value in zip(node.get(side, ()), op.get(side, ())):
                 pairs[value].add(base_value)
     return dict(pairs)
 
@@ -87,7 +92,10 @@ class InnerValues:
         """After the ``last`` half, the tensors leave memory."""
         self._judge(None)
         ends = (*self._kernels["inputs"].items(), *self._kernels["outputs"].items())
-        self._held.keep([*self._suspects(), *(v for k, v in ends if k.startswith((INPUT, OUTPUT)))])
+        suspects = [value for value in self._suspects() if value in self._held.held]
+        sizes = itertools.accumulate(self._held.held.size_of(value) for value in suspects)
+        suspects = [value for value, total in zip(suspects, sizes) if total <= KEPT_BYTES]
+        self._held.keep([*suspects, *(v for k, v in ends if k.startswith((INPUT, OUTPUT)))])
         if last:
             self._held.held.clear()
 
@@ -110,12 +118,26 @@ class InnerValues:
         entry: Json = {"dtype": dtype, "shape": list(array.shape), "agrees": {}, "differs": {}}
         entry["rms"] = agreement.rms_of(numbers(found))
         for base_value, other in expected.items():
-            seen = compare_arrays(other, found, self._tolerance)
+            seen = self._far_off(other, found) or compare_arrays(other, found, self._tolerance)
             if seen.agrees:
                 entry["agrees"][base_value] = min(seen.error, 1e308)
             else:
                 entry["differs"][base_value] = seen
         return entry
+
+    def _far_off(self, expected: Copy, found: Copy) -> Comparison | None:
+        """Behind a fault most values are wrong, and counting each one's wrong elements would take long."""
+        if len(self._doubtful) < MANY_DOUBTFUL or not same_type(expected, found):
+            return None
+        samples = (
+            (array.reshape(-1)[:: array.size // PIECE | 1], dtype) for array, dtype in (expected, found)
+        )
+        seen = compare_arrays(next(samples), next(samples), self._tolerance)
+        return (
+            None
+            if seen.agrees
+            else Comparison(False, found[1], found[0].shape, seen.needed_rtol, summarized=True, off=seen.off)
+        )
 
     def _suspects(self) -> list[int]:
         """Return what replay needs for the kernels with a doubtful output, in order of execution."""

@@ -44,6 +44,7 @@ class ResultJudge:
         self._recorder, self._log = recorder, log
         self.tolerance = Tolerance(recorder.settings.rtol, recorder.settings.atol)
         self.failing: FailingCall | None = None
+        self.put_off: WatchedCall | None = None  # a call that has not been searched for overwrites
         self._searched: set[WatchedProgram] = set()  # for overwrites
         self._excess = 0.0  # of a symptom that is within the tolerance
 
@@ -163,7 +164,10 @@ class ResultJudge:
             self.failing.record()
             if symptom.call is None:  # the fault depends on what ran before, so the script must make the call
                 recorder.record_next_steps()
-            if not symptom.error:
+            # The search copies every value twice, so in a large model it waits until the command asks.
+            is_put_off = recorder.settings.holds and recorder.was_too_large(captured)
+            self.put_off = call if is_put_off else None
+            if not (symptom.error or is_put_off):
                 self.look_for_overwrites(call)
             recorder.save()
             recorder.status.update(following=False)

@@ -350,7 +350,11 @@ class Watcher:
         if self._settings.holds and failing is not None and failing.symptom.call is not None:
             for request in self._recorder.status.requests():
                 with self._recorder.apart("running the failing call again"):
-                    failing.answer(request)
+                    if "overwrites" not in request:
+                        failing.answer(request)
+                    elif self._results.put_off is not None:
+                        with contextlib.suppress(CannotRun):
+                            self._results.look_for_overwrites(self._results.put_off)
                 self._recorder.save()
 
     def save(self) -> None:

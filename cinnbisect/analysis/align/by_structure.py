@@ -122,9 +122,14 @@ class Anchors:
         return trusted
 
     def _unchanged(self, kernel: Node, op: Node) -> bool:
-        if (kernel.name, kernel.attrs, len(kernel.inputs)) != (op.name, op.attrs, len(op.inputs)):
+        is_same_op = kernel.was is not None or (kernel.name, kernel.attrs) == (op.name, op.attrs)
+        if not is_same_op or (len(kernel.inputs), len(kernel.outputs)) != (len(op.inputs), len(op.outputs)):
             return False
-        if [self.kernels.values[v] for v in kernel.outputs] != [self.ops.values[v] for v in op.outputs]:
+        # A kernel of another library may leave out what nothing reads.
+        results = [
+            pair for pair in zip(kernel.outputs, op.outputs) if kernel.was is None or self._is_used(pair[0])
+        ]
+        if any(self.kernels.values[new] != self.ops.values[old] for new, old in results):
             return False
         # Of two reshapes or casts in a row, CINN keeps the second and gives it the first one's input.
         operands = zip(kernel.inputs, op.inputs)
@@ -137,6 +142,9 @@ class Anchors:
             old not in self.ops.producers and new in self.kernels.producers
             for new, old in zip(kernel.inputs, op.inputs)
         )
+
+    def _is_used(self, value: int) -> bool:
+        return value in self.kernels.consumers or value in self.kernels.output_values
 
     def unit(
         self, members: tuple[int, ...], outputs: tuple[int, ...], ops: tuple[int, ...], survivor: bool
@@ -205,12 +213,18 @@ def arrange(anchors: Anchors, units: list[Unit], exits: list[Unit]) -> Alignment
 def align(ops: Graph, kernels: Graph) -> Alignment:
     """Align a program with what a compiler made of it."""
     anchors = Anchors(ops, kernels, saved=True)
-    links = (index if kernels is ops else node.op for index, node in enumerate(kernels.nodes))
+    links = (
+        index if kernels is ops else node.op if node.was is None else node.was
+        for index, node in enumerate(kernels.nodes)
+    )
     survivors = anchors.add_survivors({index: op for index, op in enumerate(links) if op is not None})
     results = result_values(kernels)
     units = [
         anchors.unit(
-            (index,), node.outputs, (survivors[index],) if index in survivors else (), index in survivors
+            (index,),
+            node.outputs,
+            (survivors[index],) if index in survivors else (),
+            index in survivors and node.was is None,
         )
         for index, node in enumerate(kernels.nodes)
         if is_group(kernels, index, results)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cinnbisect.analysis.align.by_origin import align_by_origin
-from cinnbisect.analysis.align.by_structure import Alignment, align
+from cinnbisect.analysis.align.by_structure import Alignment, Unit, align
 from cinnbisect.analysis.align.by_values import Learned
 from cinnbisect.analysis.align.subgraphs import Cutter
 from cinnbisect.model.graph import Graph
@@ -46,6 +46,10 @@ def _same_ops(left: Graph, right: Graph) -> bool:
     )
 
 
+def _is_one_op(alignment: Alignment, unit: Unit) -> bool:
+    return bool(unit.ops) and not unit.name and alignment.kernels.nodes[unit.kernels[0]].was is not None
+
+
 def _pair_programs(base: Program, other: Program) -> ProgramPair:
     same = _same_ops(base.ops, other.ops)
     alignment = align(other.ops, other.kernels) if same else align_by_origin(base.ops, other.kernels)
@@ -53,7 +57,10 @@ def _pair_programs(base: Program, other: Program) -> ProgramPair:
         base,
         other,
         alignment,
-        Cutter(alignment.ops, (unit.ops[0] for unit in alignment.units if unit.survivor)),
+        Cutter(
+            alignment.ops,
+            (unit.ops[0] for unit in alignment.units if unit.survivor or _is_one_op(alignment, unit)),
+        ),
     )
 
 

@@ -16,7 +16,7 @@ from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Proof, Status
 from cinnbisect.model.run import Program
-from cinnbisect.model.tensor import Tensor, is_inexact
+from cinnbisect.model.tensor import ArrayTensor, Tensor, is_inexact
 from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import compare, limits, rms_of, widen
 from cinnbisect.numerics.run_body import replay_body
@@ -29,6 +29,8 @@ AMPLIFICATION = 100
 CANCELLATION_STEPS, MAX_CANCELLATION_SHARE = 100, 1e-2
 THREADED_ELEMENTS = 1 << 16  # below this, two threads mostly wait for the interpreter lock
 MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
+# Where this share of a larger output is off, the experiments on rounding look at a sample of it.
+LARGE_ELEMENTS, PLAINLY_WRONG = 1 << 18, 0.1
 
 UNEXPLAINED = "it differs for no known reason"
 
@@ -62,6 +64,7 @@ class Judge:
     ) -> None:
         self._replay_tolerance = tolerance  # how closely a replay must reproduce the base run
         self._is_strict = self._ranks = False
+        self._plainly_wrong: set[tuple[str, ...]] = set()  # the ops of large outputs that were proven so
         self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
         self._compared: dict[tuple[int, Tensor], Comparison] = {}
 
@@ -148,7 +151,12 @@ class Judge:
             )
         proof = None
         if not comparison.base_type:
-            proof = self._weigh(cut, value, tensor, native)
+            names = tuple(self.program.ops.nodes[index].name for index in cut.ops)
+            is_plain = tensor.size > LARGE_ELEMENTS and comparison.off > PLAINLY_WRONG * tensor.size
+            if is_plain and names in self._plainly_wrong:  # the experiments on the first speak for this one
+                return Ruling("wrong", None, comparison, confirmed=True)
+            proof = self._weigh(cut, value, tensor, native, sampled=is_plain)
+            self._plainly_wrong |= {names} if is_plain and proof and proof.favours == "base" else set()
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):
@@ -171,15 +179,23 @@ class Judge:
                     return True
         return False
 
-    def _weigh(self, cut: Cut, value: int, tensor: Tensor, native: Tensor) -> Proof | None:
+    def _weigh(self, cut: Cut, value: int, tensor: Tensor, native: Tensor, sampled: bool) -> Proof | None:
+        def part(found: Tensor) -> Tensor:
+            return (
+                ArrayTensor(found.array().reshape(-1)[:: found.size // LARGE_ELEMENTS + 1 | 1])
+                if sampled
+                else found
+            )
+
         def replay(feeds: Mapping[int, Tensor], wide: bool) -> Tensor | None:
-            return (self.replay(Cut(cut.ops, dict(feeds)), [value], wide) or {}).get(value)
+            found = (self.replay(Cut(cut.ops, dict(feeds)), [value], wide) or {}).get(value)
+            return found and part(found)
 
         graph = self.program.ops
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
         step = agreement.rounding_step([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
         is_gradient = any(graph.nodes[index].phase == "backward" for index in cut.ops)
-        output = rounding.Output(tensor, native, cut.feeds, replay, step, is_gradient)
+        output = rounding.Output(part(tensor), part(native), cut.feeds, replay, step, is_gradient)
         proof = output.weigh(None if self._is_strict else self.tolerance)
         return proof or (output.less_accurate() if self._ranks else None)
 
