@@ -123,6 +123,7 @@ class _RunReader:
                 if seen.dtype not in DTYPES:
                     raise damaged(path, f"it has a tensor of the unknown dtype {seen.dtype!r}")
                 tensor = tensors.setdefault(value, UnkeptTensor(seen.dtype, seen.shape, seen.rms))
+                tensor.rms = seen.rms if tensor.rms is None else tensor.rms
                 tensor.compared = seen.differs | {
                     base: Comparison(True, seen.dtype, seen.shape, error, base_rms=seen.rms)
                     for base, error in seen.agrees.items()
