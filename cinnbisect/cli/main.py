@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from cinnbisect.cli import memory
 from cinnbisect.cli.parsers import build_parser
 from cinnbisect.model.errors import CinnbisectError, InconclusiveError
+from cinnbisect.runner import memory
 from cinnbisect.runner.guard import temporary_files
 
 BAD_INPUT, INCONCLUSIVE = 2, 125

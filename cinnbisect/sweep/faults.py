@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from cinnbisect.model.graph import Source
-from cinnbisect.model.result import Result
+from cinnbisect.model.result import Finding, Result
 from cinnbisect.report import wording
 from cinnbisect.sweep.causes import Effect, Fault
 
@@ -21,6 +22,13 @@ def op_names(ops: Iterable[str]) -> list[str]:
 def is_the_predictors(result: Result) -> bool:
     """A Predictor's faults come with their fewest ops and passes, and each was looked for past the others."""
     return any(model.get("faults") for model in result.details.get("deployed", ())) and not result.base.path
+
+
+def _ops_of(finding: Finding) -> list[str]:
+    """Against eager mode a finding may only name a variable, which tells nothing. Its line's calls do."""
+    if not any(name.startswith("value of ") for name in finding.ops):
+        return op_names(finding.ops)
+    return [name for source in finding.sources for name in re.findall(r"(\w+)\(", source.text)]
 
 
 def _where(test: str, sources: Sequence[Source]) -> str:
@@ -41,9 +49,7 @@ def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[F
     # What is wrong before a crash is found again, and can be reduced, in the run that gets past the crash.
     for finding in result.findings if is_the_predictors(result) or not faults else ():
         effect = "has a wrong gradient" if finding.phase == "backward" else "is wrong"
-        fault = Fault(
-            finding.stage or stage, effect, op_names(finding.ops), finding.passes, finding=len(faults)
-        )
+        fault = Fault(finding.stage or stage, effect, _ops_of(finding), finding.passes, finding=len(faults))
         if finding.proof and finding.proof.favours == "compiled":
             fault.effect = "is right only"
         elif finding.kind == "raises":

@@ -29,7 +29,10 @@ _POLLS_PER_LISTING = 8  # to list the children of a process, psutil reads every 
 _CLEAN_UP_SECONDS = 30  # for a task that is stopped to end its script and put the user's files back
 _CONNECT_SECONDS = 15
 # `python -m` would import from the user's directory first, where a `random.py` may lie.
-_START = "import sys; sys.path[0] = sys.argv[1]; from cinnbisect.sweep.tasks import main; main()"
+_START = (
+    "import sys; sys.path[0] = sys.argv[1]; from cinnbisect.runner.memory import tune; tune(); "
+    "from cinnbisect.sweep.tasks import main; main()"
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cinnbisect.model.errors import InputError
+from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Coverage, Finding, Proof, Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
@@ -52,6 +53,17 @@ def test_a_wrong_base_is_not_blamed_on_the_compiler():
     result = Result(verdict="mismatch", profile="prim", coverage=Coverage(), findings=[finding], **runs)
     (fault,) = faults_of(result, "cases/1", "prim", "")
     assert fault.title == "prod_grad is right only under decomposition"
+
+
+def test_two_faults_of_to_static_in_variables_of_one_name_stay_apart():
+    lines = ["h.clip_(0, 1)", "out.clip_(-1, 2)", "h = paddle.bernoulli(p)", "h[0] = 1"]
+    findings = [
+        Finding(0, False, 0, 0, "forward", [], ["value of h"], [Source("a.py", 1, text)]) for text in lines
+    ]
+    runs = {"base": RunInfo("eager"), "other": RunInfo("static")}
+    result = Result(verdict="mismatch", profile="static", coverage=Coverage(), findings=findings, **runs)
+    faults = faults_of(result, "cases/1", "static", "digest")
+    assert [fault.ops or fault.only_in for fault in faults] == [["clip_"], ["clip_"], ["bernoulli"], "digest"]
 
 
 def test_causes_come_by_their_number_of_cases_and_list_the_smallest_first():
