@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.model.errors import InconclusiveError, InputError
 from cinnbisect.pipeline.out_dir import OutDir, claim
 from cinnbisect.report import wording

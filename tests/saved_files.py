@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.foreign.paddle_tensor import DTYPE_CODES
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.saved_tensors import compare
 
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from cinnbisect.agent.common.watch import CureRequest, CureTrials, Link, Replacement
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.walk.repeats import MANY, families, likeness
 from cinnbisect.analysis.walk.value_map import Reading
 from cinnbisect.analysis.walk.walk import Walk
 from cinnbisect.model.result import Finding, Group
 from cinnbisect.model.tensor import Tensor, View
-from cinnbisect.model.watch import CureRequest, CureTrials, Link, Replacement
 
 
 def plan_cure(walk: Walk) -> CureRequest | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from cinnbisect.agent.common.compare import Comparison, Tolerance
+from cinnbisect.agent.common.labels import describe_label
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
 from cinnbisect.analysis.cure import plan_cure
 from cinnbisect.analysis.findings import Collector
@@ -21,8 +23,6 @@ from cinnbisect.analysis.walk.judge import Judge, Replayer
 from cinnbisect.analysis.walk.overwrites import account_for_overwrites
 from cinnbisect.analysis.walk.value_map import ValueMap
 from cinnbisect.analysis.walk.walk import Walk
-from cinnbisect.model.comparison import Comparison, Tolerance
-from cinnbisect.model.graph import describe_label
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import Call, Run, RunInfo
@@ -38,6 +38,7 @@ def _blaming_walk(pair: CallPair, value_map: ValueMap) -> Walk:
     value_map.frugal = (
         watched and sum(tensor.size for tensor in pair.call.tensors.values()) > REPLAYED_ELEMENTS
     )
+    value_map.has_symptom = pair.call.symptom is not None and not pair.call.symptom.within_tolerance
     search = BodyWalk(value_map, watched, program) if program.bodies else BlamingWalk(value_map, watched)
     search.run()
     if pair.base_index is None and pair.programs.base.ops is pair.programs.other.kernels:

@@ -10,14 +10,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY
 from cinnbisect.agent.common.error_source import DECOMPOSING
+from cinnbisect.agent.common.watch import CureRequest, Symptom, Watch
 from cinnbisect.analysis.source_names import name_sources
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Coverage, Finding, Group, Result, Unchecked, Verdict
 from cinnbisect.model.run import Run, RunInfo
-from cinnbisect.model.watch import CureRequest, Symptom, Watch
 
 _SIGNALS = 128  # from here on, a shell's exit status names a signal
 
@@ -93,6 +95,11 @@ def conclude(seen: Assessment) -> Result:
         details=seen.details,
         groups=seen.groups,
     )
+
+
+def beside_the_crash(result: Result) -> Result:
+    """Return a crash's result as that of the wrong values that came before it."""
+    return msgspec.structs.replace(result, verdict="mismatch")
 
 
 def _coverage(seen: Assessment) -> Coverage:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from cinnbisect.agent.common.cinn_dump import DumpError
+from cinnbisect.agent.common.compare import Comparison
 from cinnbisect.agent.common.eager_format import EAGER_WATCH_FILE
 from cinnbisect.agent.common.settings import CURE_FILE, WATCH_FILE
-from cinnbisect.agent.common.watch import WatchFile
+from cinnbisect.agent.common.watch import CureTrials, Watch, WatchFile
 from cinnbisect.formats import run_files
 from cinnbisect.formats.kernel_bodies import read_bodies
 from cinnbisect.formats.run_files import (
@@ -25,11 +26,9 @@ from cinnbisect.formats.run_files import (
     damaged,
 )
 from cinnbisect.formats.tensor_files import TensorFile, TensorFiles, verify
-from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import Call, Ending, Program, Run
 from cinnbisect.model.tensor import DTYPES, UnkeptTensor
-from cinnbisect.model.watch import CureTrials, Watch
 
 _PROCESS = re.compile(r"rank-(\d{1,9})\.(\d{1,9})")
 _WORST_FIRST: tuple[Ending, ...] = ("failed", "timeout", "incomplete", "stopped", "finished")

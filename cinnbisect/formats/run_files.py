@@ -8,8 +8,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from cinnbisect.agent.common.compare import Comparison
 from cinnbisect.agent.common.sealed import unseal, write_sealed
-from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.run import RunInfo

@@ -22,7 +22,7 @@ from cinnbisect.pipeline.run import record_and_assess
 from cinnbisect.probe.bisection import bisect_anything
 from cinnbisect.probe.deployed import Checked
 from cinnbisect.probe.model_files import is_model
-from cinnbisect.probe.subject import DEFAULT_STEPS, Subject, driver, open_subject
+from cinnbisect.probe.subject import DEFAULT_STEPS, Probed, driver, open_subject
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.launch import Progress
 from cinnbisect.runner.profiles import load_profile
@@ -167,7 +167,7 @@ def _checked(result: Result, answer: Bisection) -> Checked:
     return Checked(result, answer.rows(result.stage), [], None)
 
 
-def _saved_model(request: Request) -> Subject | None:
+def _saved_model(request: Request) -> Probed | None:
     if not is_model(request.script):
         if request.inputs or request.shape or request.seed is not None:
             raise InputError(
@@ -181,7 +181,7 @@ def _saved_model(request: Request) -> Subject | None:
     return open_subject(request.script, request.inputs, request.seed or 0, request.shape)
 
 
-def _model_env(request: Request, subject: Subject, out: OutDir, progress: Progress) -> Env:
+def _model_env(request: Request, subject: Probed, out: OutDir, progress: Progress) -> Env:
     script, args = driver(subject.write(out))
     env = request.replace(script=script, script_args=args).env(progress, DEFAULT_STEPS)
     env.watches = False

@@ -50,7 +50,7 @@ class Build(Struct):
         return load_profile(profile_without_cinn(self.device) if self.no_cinn else "cinn")
 
 
-class Check(Struct, omit_defaults=True):
+class SelfTest(Struct, omit_defaults=True):
     name: str
     outcome: Literal["ok", "FAILED", "skipped"]
     text: str
@@ -74,12 +74,12 @@ def describe_build(python: str) -> Build:
     return build
 
 
-def examine(python: str, build: Build, out: OutDir, progress: Progress) -> Iterator[Check]:
+def examine(python: str, build: Build, out: OutDir, progress: Progress) -> Iterator[SelfTest]:
     """Yield each check as it ends. ``FILE`` holds all so far, in case the next one hangs the machine."""
-    checks: list[Check] = []
+    checks: list[SelfTest] = []
     for name in (*_HEALTHY, "planted"):
         if name == "ranks" and len(build.cards) < 2:
-            checks.append(Check(name, "skipped", "it needs two cards"))
+            checks.append(SelfTest(name, "skipped", "it needs two cards"))
         else:
             checks.append(check(name, python, build.profile, out, progress))
         report = {"cinnbisect": __version__, "system": platform.platform(), "build": build, "checks": checks}
@@ -88,7 +88,7 @@ def examine(python: str, build: Build, out: OutDir, progress: Progress) -> Itera
         yield checks[-1]
 
 
-def check(name: str, python: str, profile: Profile, out: OutDir, progress: Progress) -> Check:
+def check(name: str, python: str, profile: Profile, out: OutDir, progress: Progress) -> SelfTest:
     """Give one case of the selftest to ``run``, as a user would. Its runs are kept only if it fails."""
     request = Request(_SELFTEST / "model.py", [name], profile.reference, python=python, out=out.own(name))
     try:
@@ -97,12 +97,12 @@ def check(name: str, python: str, profile: Profile, out: OutDir, progress: Progr
                 request = request.replace(profile=_faulty_profile(profile, Path(scratch)))
             result = run(request, lambda text: progress(f"{name}: {text.rstrip()}"))
     except InputError as error:
-        return Check(name, "FAILED", str(error))
+        return SelfTest(name, "FAILED", str(error))
     passed, text = (_judge_planted if name == "planted" else _judge_healthy)(result, profile)
     if passed:
         out.remove(out.path / name)
     log = result.base.log_tail or result.other.log_tail
-    return Check(name, "ok" if passed else "FAILED", text, result.notices, log)
+    return SelfTest(name, "ok" if passed else "FAILED", text, result.notices, log)
 
 
 def _faulty_profile(profile: Profile, directory: Path) -> str:

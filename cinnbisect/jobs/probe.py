@@ -33,7 +33,7 @@ from cinnbisect.probe.reproducer import has_fault
 from cinnbisect.probe.subject import (
     DEFAULT_STEPS,
     DEVICE_KINDS,
-    Subject,
+    Probed,
     asks_about_executor,
     driver,
     open_subject,
@@ -126,7 +126,7 @@ def _device(text: str) -> str:
 
 
 def _profiles(
-    request: Request, subject: Subject, devices: Sequence[str]
+    request: Request, subject: Probed, devices: Sequence[str]
 ) -> tuple[Profile | None, Profile | None]:
     profile, base = request.profiles()
     needs_executor = base or request.tensors or request.no_predictor or not _predictor_runs_on(devices)
@@ -150,7 +150,7 @@ def _predictor_runs_on(devices: Sequence[str]) -> bool:
 
 
 def _check(
-    subject: Subject,
+    subject: Probed,
     env: Env,
     out: OutDir,
     directory: Path,
@@ -235,7 +235,7 @@ def _set_aside(in_executor: Result, answer: Answer, chosen: bool) -> list[str]:
     return [text + hint if chosen and not answer.is_wrong else text]
 
 
-def _with_details(seen: Assessment, subject: Subject, details: Details, notices: list[str]) -> Assessment:
+def _with_details(seen: Assessment, subject: Probed, details: Details, notices: list[str]) -> Assessment:
     if seen.findings and details.finding_ids and not seen.findings[0].layer:
         details.after_layer = _last_layer_before(details.finding_ids[0]["reads"], subject.model.program)
     has_failed = seen.base.ending == "failed" or (
@@ -260,9 +260,7 @@ def _last_layer_before(ids: list[int], program: PirModel) -> str:
     return ""
 
 
-def _read_recordings(
-    seen: Assessment, subject: Subject, directory: Path, details: Details
-) -> Recorded | None:
+def _read_recordings(seen: Assessment, subject: Probed, directory: Path, details: Details) -> Recorded | None:
     """The script is our own, so a base run that failed early is explained by the model or the Python."""
     base = seen.base
     if base.ending == "failed" and not base.paddle:

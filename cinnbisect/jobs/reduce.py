@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from cinnbisect.analysis.verdict import beside_the_crash
 from cinnbisect.formats.report_file import REPORT, read_report
 from cinnbisect.model.errors import InconclusiveError, InputError, ReplayError
 from cinnbisect.pipeline.out_dir import claim
@@ -72,8 +73,8 @@ def _subject(
     result, number = read_report(request.out), request.finding
     in_predictor = has_fault(request.out, number)
     position = number
-    if result.verdict == "crash" and number:  # a fault that was found beside the crash
-        result, position = msgspec.structs.replace(result, verdict="mismatch"), number - 1
+    if result.verdict == "crash" and number:
+        result, position = beside_the_crash(result), number - 1
     if not in_predictor and result.verdict != "crash" and position >= len(result.findings):
         why = "names no wrong group" if result.verdict == "mismatch" else f"has the verdict {result.verdict}"
         raise InconclusiveError(f"there is nothing to reduce: {request.out / REPORT} {why}.")

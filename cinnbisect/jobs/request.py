@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.model.result import Result
 from cinnbisect.runner import cases
 from cinnbisect.runner.compilers import compiler_of

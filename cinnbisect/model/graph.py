@@ -8,8 +8,6 @@ from typing import Any, Literal
 import networkx as nx
 from msgspec import Struct
 
-from cinnbisect.agent.common.labels import describe_label as describe_label
-
 Phase = Literal["forward", "backward"]
 
 Kind = Literal[

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cinnbisect.model.comparison import Comparison, Element, Tolerance
+from cinnbisect.agent.common.compare import Comparison, Element, Tolerance
+from cinnbisect.agent.common.watch import Symptom, Watch
 from cinnbisect.model.graph import Phase, Source
 from cinnbisect.model.run import RunInfo
-from cinnbisect.model.watch import Symptom, Watch
 
 REPORT_FORMAT = 1
 

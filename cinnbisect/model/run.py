@@ -10,10 +10,10 @@ from typing import Literal
 from msgspec import Struct
 
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY
+from cinnbisect.agent.common.watch import CureTrials, Overwrite, Symptom, Watch
 from cinnbisect.model.graph import Graph, Source
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.model.unit_test import UnitTest
-from cinnbisect.model.watch import CureTrials, Overwrite, Symptom, Watch
 
 Ending = Literal[
     "finished",  # the script ended by itself; see `late_step`

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cinnbisect.agent.common.agreement import NARROW_EPSILON
 from cinnbisect.agent.common.agreement import is_inexact as is_inexact
-from cinnbisect.model.comparison import Comparison
+from cinnbisect.agent.common.compare import Comparison
 from cinnbisect.model.errors import InputError
 
 Array = NDArray[Any]

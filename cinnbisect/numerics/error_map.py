@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from cinnbisect.model.comparison import Element, Tolerance
+from cinnbisect.agent.common.compare import Element, Tolerance
 from cinnbisect.model.result import ErrorMap
 from cinnbisect.model.tensor import CHUNK, Array, Tensor
 from cinnbisect.numerics.compare import limits, off_elements, widen

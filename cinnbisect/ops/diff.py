@@ -20,7 +20,7 @@ from cinnbisect.model.run import Run, RunInfo
 from cinnbisect.ops import metrics, standards
 from cinnbisect.ops.grading import PHASES, Graded, GradedOutput, grade, worst
 from cinnbisect.ops.metrics import Metrics
-from cinnbisect.ops.standards import BY_SEVERITY, Ruling
+from cinnbisect.ops.standards import BY_SEVERITY, StandardRuling
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.report.naming import side_names
 from cinnbisect.report.tables import write_csv
@@ -98,7 +98,7 @@ def _grade_tables(base: Path, other: Path) -> list[Graded]:
     left, right = apex_results.read_details(base), apex_results.read_details(other)
     outputs: dict[tuple[str, Phase], list[GradedOutput]] = {}
     for key in right | left:
-        output = GradedOutput(key[2], Ruling("unchecked", "only one table has it"))
+        output = GradedOutput(key[2], StandardRuling("unchecked", "only one table has it"))
         if key in left and key in right:
             before, after = left[key].figures, right[key].figures
             output.ruling = standards.apex_three_way(right[key].dtype, before, after)

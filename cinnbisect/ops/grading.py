@@ -14,7 +14,7 @@ from cinnbisect.numerics.compare import type_name
 from cinnbisect.ops import standards
 from cinnbisect.ops.draw_inputs import coarsest
 from cinnbisect.ops.metrics import Metrics, family
-from cinnbisect.ops.standards import BY_SEVERITY, PASS, OutputPair, Ruling
+from cinnbisect.ops.standards import BY_SEVERITY, PASS, OutputPair, StandardRuling
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 _SIDES = ("the base", "the other replay", "the reference")
@@ -23,7 +23,7 @@ _SIDES = ("the base", "the other replay", "the reference")
 @dataclass
 class GradedOutput:
     number: int
-    ruling: Ruling
+    ruling: StandardRuling
     base_type: str = ""
     other_type: str = ""
     metrics: Metrics = field(default_factory=Metrics)  # against the reference, if there is one
@@ -36,13 +36,13 @@ class Graded:
 
     call: ReplayedCall
     phase: Phase
-    ruling: Ruling
+    ruling: StandardRuling
     outputs: list[GradedOutput] = field(default_factory=list)
     base: Outcome | None = None
     other: Outcome | None = None
 
 
-def worst(outputs: list[GradedOutput]) -> Ruling:
+def worst(outputs: list[GradedOutput]) -> StandardRuling:
     found = max(outputs, key=lambda out: (BY_SEVERITY.index(out.ruling.grade), out.ruling.error or 0))
     lead = f"output {found.number}: " if len(outputs) > 1 and found.ruling.message else ""
     return found.ruling._replace(message=lead + found.ruling.message)
@@ -68,12 +68,12 @@ def grade(replays: list[Replay], apex: bool, tolerance: Tolerance) -> Iterator[G
         yield Graded(call, phase, ruling or worst(outputs), outputs, *outcomes[:2])
 
 
-def _unequal_counts(counts: list[int]) -> Ruling | None:
+def _unequal_counts(counts: list[int]) -> StandardRuling | None:
     if not counts[0]:
-        return Ruling("unchecked", "it gave no tensor in the base")
+        return StandardRuling("unchecked", "it gave no tensor in the base")
     if counts[0] != counts[1]:
-        return Ruling("error", f"{counts[0]} outputs became {counts[1]}", None)
-    return Ruling("unchecked", "the reference has other outputs") if counts[0] != counts[-1] else None
+        return StandardRuling("error", f"{counts[0]} outputs became {counts[1]}", None)
+    return StandardRuling("unchecked", "the reference has other outputs") if counts[0] != counts[-1] else None
 
 
 def _output(
@@ -83,9 +83,9 @@ def _output(
     graded = GradedOutput(n, PASS, base_type, other_type)
     kinds = [(family(tensor.dtype), tensor.shape) for tensor in tensors]
     if kinds[0] != kinds[1]:
-        graded.ruling = Ruling("error", f"{base_type} became {other_type}", None)
+        graded.ruling = StandardRuling("error", f"{base_type} became {other_type}", None)
     elif kinds[0] != kinds[-1]:
-        graded.ruling = Ruling("unchecked", "the reference has another type")
+        graded.ruling = StandardRuling("unchecked", "the reference has another type")
     elif tensors[0].size:
         # Take the sensitivity from the reference or the base. A wrong kernel might report a large one,
         # and so excuse its own error.
@@ -100,7 +100,7 @@ def _output(
     return graded
 
 
-def _by_apex(pairs: list[OutputPair], api: str) -> Ruling:
+def _by_apex(pairs: list[OutputPair], api: str) -> StandardRuling:
     if len(pairs) > 1:
         return standards.apex_three_way(pairs[1].other.dtype, *(vars(pair.metrics) for pair in pairs))
     if "dropout" in api and pairs[0].metrics.rmse is not None:
@@ -108,7 +108,7 @@ def _by_apex(pairs: list[OutputPair], api: str) -> Ruling:
     return standards.apex(pairs[0])
 
 
-def _by_default(pairs: list[OutputPair], calls: list[ReplayedCall], tolerance: Tolerance) -> Ruling:
+def _by_default(pairs: list[OutputPair], calls: list[ReplayedCall], tolerance: Tolerance) -> StandardRuling:
     if len(pairs) > 1:
         ruling = standards.default_three_way(pairs[0], pairs[1], tolerance)
     else:
@@ -122,26 +122,26 @@ def _by_default(pairs: list[OutputPair], calls: list[ReplayedCall], tolerance: T
         return standards.dropout(metrics, strict=False)
     if api.endswith(".dropout") and metrics.base_zeros:
         return ruling  # the masks are the same, so the values must be
-    return Ruling("unchecked", "it draws random numbers, which differ between the two sides")
+    return StandardRuling("unchecked", "it draws random numbers, which differ between the two sides")
 
 
-def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> Ruling | None:
+def _obstacle(calls: list[ReplayedCall | None], outcomes: list[Outcome | None]) -> StandardRuling | None:
     """Say why there are no outputs to compare. Only a failure where the base ran is the other's fault."""
     for side in (0, *range(2, len(calls)), 1):
         call, outcome = calls[side], outcomes[side]
         if call is None:
-            return Ruling("unchecked", f"{_SIDES[side]} lacks this call")
+            return StandardRuling("unchecked", f"{_SIDES[side]} lacks this call")
         if outcome is None:
             forward = call.outcomes.get("forward")
             if forward is not None and forward.state != "ran":
-                return Ruling("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
+                return StandardRuling("unchecked", f"{forward.state} in {_SIDES[side]}: {forward.message}")
             if side == 1 and forward is not None and forward.inputs:
-                return Ruling("error", "it gives no gradient, while the base does", None)
-            return Ruling("unchecked", f"it was not run in {_SIDES[side]}")
+                return StandardRuling("error", "it gives no gradient, while the base does", None)
+            return StandardRuling("unchecked", f"it was not run in {_SIDES[side]}")
         if side == 1 and outcome.state in ("failed", "crashed"):
-            return Ruling("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
+            return StandardRuling("error", f"it {outcome.state}, and the base ran: {outcome.message}", None)
         if outcome.state != "ran":
-            return Ruling("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
+            return StandardRuling("unchecked", f"{outcome.state} in {_SIDES[side]}: {outcome.message}")
     if len({outcome.inputs for outcome in outcomes if outcome and outcome.inputs}) > 1:
-        return Ruling("unchecked", "the inputs differ, by another trace, --round-to or --statistics")
+        return StandardRuling("unchecked", "the inputs differ, by another trace, --round-to or --statistics")
     return None

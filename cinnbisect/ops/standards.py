@@ -44,13 +44,13 @@ _OUR_WARNING_RATIO = 1.5  # PaddleAPEX warns above 1, which one of two equally g
 _PEAK_TO_RMS = 4  # sensitivity is the worst element's, and a typical one moves this many times less
 
 
-class Ruling(NamedTuple):
+class StandardRuling(NamedTuple):
     grade: Grade
     message: str = ""
     error: float | None = 0.0  # the `rtol` that would pass, where a rule knows it
 
 
-PASS = Ruling("pass")
+PASS = StandardRuling("pass")
 
 
 @dataclass
@@ -71,12 +71,12 @@ class OutputPair:
         return coarsest((self.base.dtype, self.other.dtype, self.input_dtype))
 
 
-def exact(metrics: Metrics) -> Ruling:
+def exact(metrics: Metrics) -> StandardRuling:
     count = round((metrics.unequal or 0) * metrics.size)
-    return Ruling("error", f"{count:,} of {metrics.size:,} elements differ", None) if count else PASS
+    return StandardRuling("error", f"{count:,} of {metrics.size:,} elements differ", None) if count else PASS
 
 
-def default(outputs: OutputPair, tolerance: Tolerance) -> Ruling:
+def default(outputs: OutputPair, tolerance: Tolerance) -> StandardRuling:
     """The project's rule of agreement, at the less exact of the two precisions."""
     metrics, dtype = outputs.metrics, outputs.dtype
     if not is_inexact(outputs.base.dtype):
@@ -89,48 +89,50 @@ def default(outputs: OutputPair, tolerance: Tolerance) -> Ruling:
     elif by_default and metrics.clearly_off > max(_CLEARLY_OFF_SHARE * metrics.size, _CLEARLY_OFF_COUNT):
         problem = f"{metrics.clearly_off:,} of {metrics.size:,} elements, all small, are off by more than 1%"
     elif found.error > max(_WARNING_SHARE * rtol, _WARNING_ROUNDINGS * machine_epsilon(dtype)):
-        return Ruling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
+        return StandardRuling("warning", f"within the tolerance, but off by up to {found.error:.2g}", needed)
     else:
-        return Ruling("pass", "", needed)
+        return StandardRuling("pass", "", needed)
     step = machine_epsilon(dtype)
     rounding = (_HALF_ROUNDINGS if step > HALF_PRECISION else _ROUNDINGS) * step * outputs.sensitivity
     if by_default and not metrics.not_finite_unequal and found.max_abs <= rounding:
-        return Ruling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
-    return Ruling("error", problem, needed)
+        return StandardRuling("warning", f"rounding to {dtype} can move it as much: {problem}", needed)
+    return StandardRuling("error", problem, needed)
 
 
-def apex(outputs: OutputPair) -> Ruling:
+def apex(outputs: OutputPair) -> StandardRuling:
     """PaddleAPEX's direct standard."""
     metrics, dtype = outputs.metrics, outputs.other.dtype
     if not is_inexact(dtype):
         return exact(metrics)
     if "complex" in dtype:
-        return Ruling("error", "PaddleAPEX's standard does not compare complex numbers")
+        return StandardRuling("error", "PaddleAPEX's standard does not compare complex numbers")
     if metrics.not_finite:
-        return Ruling("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
+        return StandardRuling("error", "it holds NaN or Inf, which PaddleAPEX's standard never passes", None)
     if metrics.size > 1 and min(metrics.base_zeros, metrics.other_zeros) < metrics.size:
         if metrics.cosine is None:
-            return Ruling("error", "one side is all zero")
+            return StandardRuling("error", "one side is all zero")
         if metrics.cosine <= _APEX_COSINE:
-            return Ruling("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
+            return StandardRuling("error", f"the cosine is {metrics.cosine:.4g}, not above {_APEX_COSINE}")
     if (metrics.max_abs_error or 0) < _APEX_SMALL_ERROR:
         return PASS
     within = metrics.within_1_percent, metrics.within_0_1_percent, metrics.within_0_01_percent
     shares = list(zip(SHARES, within))
     for grade, (limit, share) in zip(_FAILING, shares if dtype in HALF else shares[1:]):
         if not (share or 0) > 1 - limit:
-            return Ruling(grade, f"only {100 * (share or 0):.6g}% of elements are within {100 * limit:g}%")
+            return StandardRuling(
+                grade, f"only {100 * (share or 0):.6g}% of elements are within {100 * limit:g}%"
+            )
     return PASS
 
 
-def dropout(metrics: Metrics, strict: bool) -> Ruling:
+def dropout(metrics: Metrics, strict: bool) -> StandardRuling:
     """Two masks can only be compared by how much they drop. ``strict`` is PaddleAPEX's rule."""
     before, after = metrics.base_zeros / metrics.size, metrics.other_zeros / metrics.size
     # The difference of two shares varies most at a rate of one half, with a variance of 0.5 / size.
     chance = 0 if strict else _DROPOUT_DEVIATIONS * math.sqrt(0.5 / metrics.size)
     if metrics.size >= _DROPOUT_SIZE and abs(after - before) >= max(_DROPOUT_GAP, chance):
-        return Ruling("error", f"{before:.0%} zeros became {after:.0%}", None)
-    return PASS if strict else Ruling("unchecked", "its masks differ, and drop about the same share")
+        return StandardRuling("error", f"{before:.0%} zeros became {after:.0%}", None)
+    return PASS if strict else StandardRuling("unchecked", "its masks differ, and drop about the same share")
 
 
 def ratios(base: Figures, other: Figures) -> dict[str, float]:
@@ -139,25 +141,25 @@ def ratios(base: Figures, other: Figures) -> dict[str, float]:
     return {n: b / a if a else 1e4 if b else 1.0 for n, a, b in pairs if a is not None and b is not None}
 
 
-def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> Ruling:
+def _by_ratio(found: Mapping[str, float], limits: Mapping[str, int], warn_above: float) -> StandardRuling:
     for grade, allowed in zip(_FAILING, (limits, dict.fromkeys(limits, warn_above))):
         if over := [name for name, limit in allowed.items() if not found.get(name, 0) <= limit]:
             told = ", ".join(f"{name} {found[name]:.3g} times" for name in over)
-            return Ruling(grade, f"further from the reference than the base is: {told}")
+            return StandardRuling(grade, f"further from the reference than the base is: {told}")
     return PASS
 
 
-def apex_three_way(dtype: str, base: Figures, other: Figures) -> Ruling:
+def apex_three_way(dtype: str, base: Figures, other: Figures) -> StandardRuling:
     if dtype == "float64" or "complex" in dtype:
-        return Ruling("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
+        return StandardRuling("unchecked", f"PaddleAPEX's three-way standard leaves out {dtype}")
     if not is_inexact(dtype) and other.get("unequal") is not None:
-        return Ruling("error", "it differs from the reference", None) if other["unequal"] else PASS
+        return StandardRuling("error", "it differs from the reference", None) if other["unequal"] else PASS
     if is_inexact(dtype) and (found := ratios(base, other)).keys() & APEX_LIMITS:
         return _by_ratio(found, APEX_LIMITS, 1)
-    return Ruling("unchecked", "it has no figures")
+    return StandardRuling("unchecked", "it has no figures")
 
 
-def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance) -> Ruling:
+def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance) -> StandardRuling:
     """Grade the other side by how much further from the reference it is than the base.
 
     ``base`` and ``other`` each pair the reference with one side. The base's error counts as at least
@@ -177,5 +179,7 @@ def default_three_way(base: OutputPair, other: OutputPair, tolerance: Tolerance)
     found = ratios({"rmse": rmse, "max_abs_error": largest}, figures)
     ruling = _by_ratio(found, _OUR_LIMITS, _OUR_WARNING_RATIO)._replace(error=after.error)
     if ruling.grade == "pass" and after.grade == "error":
-        return Ruling("warning", f"both sides are far from the reference: {after.message}", after.error)
+        return StandardRuling(
+            "warning", f"both sides are far from the reference: {after.message}", after.error
+        )
     return ruling

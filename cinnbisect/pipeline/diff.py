@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.cure import note_cure
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.analysis.eager.diff import diff_with_eager, is_eager
@@ -14,7 +15,6 @@ from cinnbisect.analysis.verdict import (
     conclude,
 )
 from cinnbisect.formats.run_dir import StoredRun, open_run, verify_runs
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.verdict import Assessment, conclude, not_compared, why_unusable
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.result import Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.investigate import investigate

@@ -12,7 +12,7 @@ from cinnbisect.probe.deployed import Checked
 from cinnbisect.probe.examination import Summary
 from cinnbisect.probe.inputs import signature
 from cinnbisect.probe.script_models import check_script
-from cinnbisect.probe.subject import Subject, asks_about_executor, stands_for_predictor
+from cinnbisect.probe.subject import Probed, asks_about_executor, stands_for_predictor
 from cinnbisect.runner.env import Env
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.script import find_python
@@ -22,7 +22,7 @@ from cinnbisect.search.journal import Journal
 
 
 def bisect_anything(
-    subject: Subject | None,
+    subject: Probed | None,
     env: Env,
     out: OutDir,
     journal: Journal,
@@ -46,7 +46,7 @@ def bisect_anything(
     return checked
 
 
-def _check_model(subject: Subject, env: Env, journal: Journal, out: OutDir) -> Checked:
+def _check_model(subject: Probed, env: Env, journal: Journal, out: OutDir) -> Checked:
     """Judge a saved model in the Predictor alone. If ``env`` has no profile yet, this chooses it."""
     with subject.examined(env, journal) as examination:
         seen = deployed.assess([examination], env.profile.name, env.tolerance)

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Struct
 
 from cinnbisect.agent.common.agreement import DEFAULT_RTOL, machine_epsilon
+from cinnbisect.agent.common.compare import Comparison, Tolerance
 from cinnbisect.agent.common.predictor_config import Setting
 from cinnbisect.agent.common.rounding import Experiments, Nudge, Results
-from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.tensor import Array, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.probe.model_files import with_parameters

@@ -9,9 +9,9 @@ import msgspec
 
 from cinnbisect.agent.common import predictor_config as files
 from cinnbisect.agent.common import wire
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.predictor_config import CINN_FLAG, Facts, Setting
 from cinnbisect.formats import run_files
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Source
 from cinnbisect.model.run import RunInfo

@@ -15,7 +15,7 @@ from cinnbisect.search.journal import Journal, TrialOutcome, digest
 CURE_RUNS = 2  # a fault that reads stale memory can hide once, so a cure must hold in a second Predictor
 
 
-class Cause(Struct):
+class GuiltyPasses(Struct):
     searched: list[str] = []  # the passes that the Predictor runs and an unoptimised one does not
     passes: list[str] = []  # a minimal set of them that shows the fault, in their order
     unsure: list[str] = []  # without one of these, the Predictor failed in another way
@@ -34,7 +34,7 @@ class PassSearch:
         self._judge, self._sought, self._journal = judge, sought, journal
         self._flaky = False
 
-    def cause(self, wrong: Prediction) -> Cause:
+    def cause(self, wrong: Prediction) -> GuiltyPasses:
         names = self._deletable(self._complete_list(wrong))
 
         def trial(kept: Choice) -> TrialOutcome:
@@ -44,7 +44,7 @@ class PassSearch:
 
         shows, everything = Oracle(lambda kept: trial(kept).answer), tuple(range(len(names)))
         if not names or shows(()) == "bad":
-            return Cause(names)
+            return GuiltyPasses(names)
         shows.note(everything, "bad")
         shows.again(everything)  # to learn whether the fault comes and goes
         # Most of the list is fusions, and any of several may only serve to bring a oneDNN kernel in. A
@@ -54,7 +54,7 @@ class PassSearch:
         needed = needed_steps(len(suspects), Oracle(lambda some: shows(tuple(suspects[n] for n in some))))
         guilty, unsure = ([names[suspects[n]] for n in part] for part in (needed.steps, needed.unsure))
         self._flaky = shows.flaky
-        return Cause(names, guilty, unsure, shows.flaky)
+        return GuiltyPasses(names, guilty, unsure, shows.flaky)
 
     def _complete_list(self, found: Prediction) -> list[str]:
         """A pass that crashes ends the log. The passes after it show once it is deleted."""

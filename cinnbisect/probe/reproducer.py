@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.predictor_config import PARAMETERS, PROGRAM, REPEATED, Setting
 from cinnbisect.formats import run_files
 from cinnbisect.formats.foreign.paddle_tensor import read_tensors
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.result import Result
 from cinnbisect.model.tensor import ArrayTensor
@@ -21,7 +21,7 @@ from cinnbisect.probe.judge import Answer, PredictorJudge
 from cinnbisect.probe.locate import ModelShrinker
 from cinnbisect.probe.model_cuts import ModelCutter
 from cinnbisect.probe.model_files import checked_copy, open_model
-from cinnbisect.probe.pass_search import Cause
+from cinnbisect.probe.pass_search import GuiltyPasses
 from cinnbisect.probe.predictor import Case, PredictorWorker, deleting
 from cinnbisect.report.wording import listed
 from cinnbisect.runner.env import COMPILE_SECONDS
@@ -46,7 +46,7 @@ class PredictorFault(Struct):
     variables: dict[str, str]
     tolerance: Tolerance
     answer: Answer
-    cause: Cause
+    cause: GuiltyPasses
     advice: list[str]
     minimal: bool
 
@@ -60,7 +60,7 @@ def has_fault(result: Path, number: int = 0) -> bool:
 
 
 def keep_smallest(
-    smallest: ModelShrinker, cause: Cause, advice: list[str], out: OutDir, number: int = 0
+    smallest: ModelShrinker, cause: GuiltyPasses, advice: list[str], out: OutDir, number: int = 0
 ) -> None:
     """Save the case of a result's fault, so that ``reduce`` needs neither the model nor the script."""
     judge, case, directory = smallest.judge, smallest.judge.case, out.renew(fault_name(number))

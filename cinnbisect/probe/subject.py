@@ -37,7 +37,7 @@ _GPU_POOL_MEGABYTES = 100  # to start with; the pool grows as needed
 
 
 @dataclass
-class Subject:
+class Probed:
     model: SavedModel
     inputs: Inputs
 
@@ -137,10 +137,10 @@ def _address(value: PirValue, program: PirModel) -> list[int]:
     return [*value.route, value.index]
 
 
-def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[str]) -> Subject:
+def open_subject(model: Path, inputs: Path | None, seed: int, shapes: Sequence[str]) -> Probed:
     """Check everything that can be checked without Paddle. Nothing is written."""
     saved = open_model(model)
-    return Subject(saved, get_inputs(saved.program, inputs, seed, shapes))
+    return Probed(saved, get_inputs(saved.program, inputs, seed, shapes))
 
 
 def driver(directory: Path, *args: object) -> tuple[Path, list[str]]:

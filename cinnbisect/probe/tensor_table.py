@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.model_plan import read_arrays
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.tensor import Tensor
 from cinnbisect.numerics.compare import compare, type_name, widen

@@ -14,14 +14,14 @@ from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding, Group, Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.report import wording
-from cinnbisect.report.wording import Link, Rows, Text, counted, links, listed, places, plural
+from cinnbisect.report.wording import LinkedText, Rows, Text, counted, links, listed, places, plural
 
 _STAGES = {"static": "to_static", "prim": "the decomposition into primitive ops", "compiler": "the compiler"}
 _CPP_PLACE = re.compile(r" *\(at \S+:\d+\)")
 
 
 @dataclass
-class Part:
+class Section:
     name: str  # its id on the page
     label: str = ""  # stands before the text, in bold
     text: Text = ""
@@ -29,17 +29,17 @@ class Part:
     table: Sequence[Sequence[str]] = ()
 
 
-def parts(result: Result, job_rows: Sequence[tuple[str, str]], max_findings: int) -> list[Part]:
+def parts(result: Result, job_rows: Sequence[tuple[str, str]], max_findings: int) -> list[Section]:
     """``job_rows`` are a job's own labelled lines."""
     symptom = result.symptom
     if symptom and symptom.error and symptom.error in result.reason and result.verdict == "crash":
         symptom = None  # it is the crash itself
     found = [
         *([_symptom(symptom, result)] if symptom else []),
-        Part("outcome", "", explanation(result), [*_failure_rows(result), *_coverage_rows(result)]),
+        Section("outcome", "", explanation(result), [*_failure_rows(result), *_coverage_rows(result)]),
         *_findings(result, max_findings),
-        Part("cause", "", cause_sentence(result)),
-        Part("job", rows=[(label.rstrip(), text) for label, text in job_rows]),
+        Section("cause", "", cause_sentence(result)),
+        Section("job", rows=[(label.rstrip(), text) for label, text in job_rows]),
     ]
     return [part for part in found if part.text or part.label or part.rows]
 
@@ -96,7 +96,7 @@ def _quoted(sources: Sequence[Source], chosen: Source | None = None) -> str:
     return f"{places(sources)}   {(chosen or sources[-1]).text}".strip() if sources else ""
 
 
-def _symptom(symptom: Symptom, result: Result) -> Part:
+def _symptom(symptom: Symptom, result: Result) -> Section:
     rank = f" on rank {symptom.rank}" if len(result.ranks) > 1 else ""
     when = f"at step {symptom.step}{f', call {symptom.turn + 1}' * bool(symptom.turn)}{rank}"
     reference = "eager mode" if symptom.key.startswith("function:") else "the uncompiled program"
@@ -116,7 +116,7 @@ def _symptom(symptom: Symptom, result: Result) -> Part:
     ]
     if not result.findings:
         rows += [("cause", symptom.cause), ("source", _quoted([Source(**s) for s in symptom.sources]))]
-    return Part("symptom", "Symptom: ", text, wording.filled(rows))
+    return Section("symptom", "Symptom: ", text, wording.filled(rows))
 
 
 def failed_run(result: Result) -> RunInfo | None:
@@ -188,7 +188,7 @@ def _rounding(watch: Watch) -> str:
     )
 
 
-def _findings(result: Result, limit: int) -> list[Part]:
+def _findings(result: Result, limit: int) -> list[Section]:
     if not result.findings:
         return []
     first, *rest = result.findings
@@ -199,12 +199,12 @@ def _findings(result: Result, limit: int) -> list[Part]:
     if len(rest) > limit:
         others.append(("", f"and {len(rest) - limit} more, in report.json"))
     return [
-        Part("first", label, which, finding_rows(first, result), first.table),
-        *([Part("also", "Also wrong:", rows=others)] if rest else []),
+        Section("first", label, which, finding_rows(first, result), first.table),
+        *([Section("also", "Also wrong:", rows=others)] if rest else []),
     ]
 
 
-def _suspects(finding: Finding, result: Result) -> list[str | Link]:
+def _suspects(finding: Finding, result: Result) -> list[str | LinkedText]:
     several = len(finding.groups) > 1 and finding.kind != "rewrite"
     named = ["one of ", *links(finding.groups)] if several else links([finding.group])
     if wording.source_kind(result) == "nan_logs":  # a row is known by its line
@@ -262,7 +262,10 @@ def evidence_rows(finding: Finding, result: Result) -> Rows:
         ("test", "" if result.symptom and result.symptom.test == finding.test else finding.test),
         ("seen at", counted("step", finding.steps) if finding.steps[1:] else ""),
         ("seen on", counted("rank", finding.ranks) if finding.ranks[1:] else ""),
-        ("then", [Link(f"{plural(heirs, 'group')} {differ}", f"list-from-{finding.group}")] if heirs else ""),
+        (
+            "then",
+            [LinkedText(f"{plural(heirs, 'group')} {differ}", f"list-from-{finding.group}")] if heirs else "",
+        ),
         ("avoid", finding.workaround * blames_kernel),
     ]
     return wording.filled(rows)

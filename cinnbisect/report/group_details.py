@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from cinnbisect.agent.common.compare import Comparison
 from cinnbisect.agent.common.generated_source import source_of
 from cinnbisect.analysis.align.by_structure import Alignment
 from cinnbisect.analysis.align.by_values import best_matches
 from cinnbisect.analysis.align.calls import op_values
 from cinnbisect.formats import run_files
 from cinnbisect.formats.run_dir import is_run, open_run
-from cinnbisect.model.comparison import Comparison
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Check, ErrorMap, Finding, Group, Pair, Result
@@ -39,7 +39,7 @@ OVER_LIMIT = "for statistics, use `cinnbisect show`"
 
 
 @dataclass
-class Allowance:
+class ReadingLimit:
     """How much more may be read: elements of tensors, or kernels' sources."""
 
     left: float = math.inf
@@ -149,7 +149,11 @@ class Evidence:
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def view(
-        self, group: Group, check: Check | None, reads: Allowance | None = None, maps: Allowance | None = None
+        self,
+        group: Group,
+        check: Check | None,
+        reads: ReadingLimit | None = None,
+        maps: ReadingLimit | None = None,
     ) -> GroupView:
         call = self._call(check)
         if call is None or check is None:
@@ -160,7 +164,7 @@ class Evidence:
         for name, pair in self._named_values(group):
             tensor = call.tensors.get(pair.value)
             base_tensor = None if pair.base_value is None else base.get(pair.base_value)
-            shown = self._tensor_view(name, pair, call, base_tensor, reads or Allowance())
+            shown = self._tensor_view(name, pair, call, base_tensor, reads or ReadingLimit())
             shown.known_as = group.value_names.get(pair.value, "")
             if tensor and base_tensor and maps and name.startswith("output"):
                 shown.map = self._map(shown, base_tensor, tensor, maps)
@@ -170,7 +174,7 @@ class Evidence:
         return view
 
     def _tensor_view(
-        self, name: str, pair: Pair, call: Call, base_tensor: Tensor | None, reads: Allowance
+        self, name: str, pair: Pair, call: Call, base_tensor: Tensor | None, reads: ReadingLimit
     ) -> TensorView:
         graph, value, tensor = call.program.kernels, pair.value, call.tensors.get(pair.value)
         if call.program not in self._labels:
@@ -193,7 +197,7 @@ class Evidence:
             view.note = "the base program has no such value" if pair.base_value is None else "not kept"
         return view
 
-    def _compare(self, view: TensorView, base_tensor: Tensor, tensor: Tensor, reads: Allowance) -> None:
+    def _compare(self, view: TensorView, base_tensor: Tensor, tensor: Tensor, reads: ReadingLimit) -> None:
         tolerance = self._result.tolerance
         if base_tensor.digest and (base_tensor.digest, base_tensor.shape, base_tensor.dtype) == (
             tensor.digest,
@@ -214,7 +218,9 @@ class Evidence:
         else:
             view.note = OVER_LIMIT
 
-    def _map(self, view: TensorView, base_tensor: Tensor, tensor: Tensor, maps: Allowance) -> ErrorMap | None:
+    def _map(
+        self, view: TensorView, base_tensor: Tensor, tensor: Tensor, maps: ReadingLimit
+    ) -> ErrorMap | None:
         alike = (
             base_tensor.stored
             and tensor.stored
@@ -232,11 +238,11 @@ class Evidence:
 
         Those nearest to a finding come first, since the limits may end the reading.
         """
-        reads, maps = Allowance(PAGE_ELEMENTS), Allowance(PAGE_MAP_ELEMENTS)
-        more_calls, more_reads = Allowance(PAGE_CALLS), Allowance(PAGE_ELEMENTS / 4)
+        reads, maps = ReadingLimit(PAGE_ELEMENTS), ReadingLimit(PAGE_MAP_ELEMENTS)
+        more_calls, more_reads = ReadingLimit(PAGE_CALLS), ReadingLimit(PAGE_ELEMENTS / 4)
         order = {finding.group: place for place, finding in enumerate(self._result.findings)}
         _, rtol = self.usual_rtol() or ("", math.inf)
-        centre, sources = next(iter(order), 0), Allowance(PAGE_SOURCES if self._calls else 0)
+        centre, sources = next(iter(order), 0), ReadingLimit(PAGE_SOURCES if self._calls else 0)
         for group in sorted(
             self._result.groups, key=lambda g: (order.get(g.id, math.inf), abs(g.id - centre))
         ):

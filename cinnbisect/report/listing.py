@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from cinnbisect.model.comparison import Comparison, Element
+from cinnbisect.agent.common.compare import Comparison, Element
 from cinnbisect.model.graph import Graph
 from cinnbisect.model.result import Check, ErrorMap
 from cinnbisect.report import wording

@@ -8,7 +8,7 @@ from cinnbisect.model.errors import InputError
 from cinnbisect.model.result import Check, Group
 from cinnbisect.report import answer, group_text, wording
 from cinnbisect.report.cinn_dump import ADVICE
-from cinnbisect.report.group_details import Allowance, Evidence, generated_source
+from cinnbisect.report.group_details import Evidence, ReadingLimit, generated_source
 from cinnbisect.report.group_facts import GroupFacts
 from cinnbisect.report.saved import Saved
 from cinnbisect.report.terminal import Screen, print_result, print_verdict
@@ -76,7 +76,7 @@ def show_group(saved: Saved, group: Group, check: Check | None) -> None:
         evidence, why_no_tensors = saved.evidence, ""
     except InputError as error:
         evidence, why_no_tensors = Evidence(saved.result, None), str(error)
-    view = evidence.view(group, check, maps=Allowance() if saved.kind == "result" else None)
+    view = evidence.view(group, check, maps=ReadingLimit() if saved.kind == "result" else None)
     rtol, compared = evidence.usual_rtol(), saved.kind == "result"
     facts = GroupFacts(saved.result, rtol and rtol[1], compared).rows(group, view)
     group_text.print_group(screen, group, facts, compared)

@@ -23,14 +23,14 @@ _NOUNS = {"nan_logs": ("row", "op"), "layers": ("group", "class"), "ops": ("call
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-class Link(NamedTuple):
+class LinkedText(NamedTuple):
     """Text that the page makes a link. The terminal prints the text alone."""
 
     text: str
     address: str
 
 
-Text = str | list[str | Link]
+Text = str | list[str | LinkedText]
 Rows = list[tuple[str, Text]]
 
 
@@ -42,9 +42,11 @@ def filled(rows: Iterable[tuple[str, Text]]) -> Rows:
     return [(label, text) for label, text in rows if text]
 
 
-def links(groups: Sequence[int], noun: str = "") -> list[str | Link]:
+def links(groups: Sequence[int], noun: str = "") -> list[str | LinkedText]:
     """Return, for instance, ``groups 3, 7``."""
-    pieces = [piece for group in groups[:MAX_NAMES] for piece in (", ", Link(str(group), f"group-{group}"))]
+    pieces = [
+        piece for group in groups[:MAX_NAMES] for piece in (", ", LinkedText(str(group), f"group-{group}"))
+    ]
     lead = f"{noun}{'s' * (len(groups) > 1)} " if noun else ""
     rest = f" … and {len(groups) - MAX_NAMES} more" * (len(groups) > MAX_NAMES)
     return list(filter(None, [lead, *pieces[1:], rest])) if groups else []

@@ -9,7 +9,7 @@ from cinnbisect.model.run import RunInfo
 
 
 @dataclass(frozen=True, eq=False)
-class Compiler:
+class CompilerTraits:
     name: str
     title: str = ""  # for reports, unless the profile has a better one
     compiles: bool = True
@@ -34,10 +34,10 @@ class Compiler:
     switches: Mapping[str, str] = field(default_factory=dict)
 
 
-NONE = Compiler("none", "none", compiles=False)
-PASSES = Compiler("passes", has_passes=True, predictor_switch="enable_mkldnn")
-PLUGIN = Compiler("plugin", is_users_code=True)
-CINN = Compiler(
+NONE = CompilerTraits("none", "none", compiles=False)
+PASSES = CompilerTraits("passes", has_passes=True, predictor_switch="enable_mkldnn")
+PLUGIN = CompilerTraits("plugin", is_users_code=True)
+CINN = CompilerTraits(
     "cinn",
     "CINN",
     is_backend=True,
@@ -54,10 +54,10 @@ CINN = Compiler(
 BY_NAME = {compiler.name: compiler for compiler in (CINN, PASSES, NONE)}
 
 
-def compiler_named(text: str) -> Compiler:
+def compiler_named(text: str) -> CompilerTraits:
     """``text`` is the value of a profile's ``compiler`` key. Any other than a name is a plugin's path."""
     return BY_NAME.get(text, PLUGIN)
 
 
-def compiler_of(run: RunInfo) -> Compiler:
+def compiler_of(run: RunInfo) -> CompilerTraits:
     return compiler_named(str(run.settings.get("compiler", NONE.name)))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.run_files import MARKER
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner.launch import CinnUnavailable, Launch, Progress, Recording, record
 from cinnbisect.runner.named_layer import check_class_name

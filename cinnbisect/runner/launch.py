@@ -17,11 +17,11 @@ from typing import Any
 
 import msgspec
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.sealed import write_atomically
 from cinnbisect.agent.common.settings import SOURCE_FLAG, VARIABLE, Settings
 from cinnbisect.agent.common.status import ALARM, COMPILING_WITH_CINN
 from cinnbisect.formats import run_files
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError
 from cinnbisect.model.run import RunInfo
 from cinnbisect.runner import cinn_log, exit_cause, named_layer, script_errors, script_files, stacks
@@ -35,7 +35,7 @@ from cinnbisect.runner.options import DEFAULT_STEPS, NO_WATCH, Steps, WatchLimit
 from cinnbisect.runner.processes import ProcessTree
 from cinnbisect.runner.profiles import Profile
 from cinnbisect.runner.status import ProcessStatus
-from cinnbisect.runner.supervise import Outcome, Supervisor
+from cinnbisect.runner.supervise import LaunchOutcome, Supervisor
 
 Progress = Callable[[str], None]
 
@@ -240,7 +240,9 @@ def _supervise(launch: Launch, scratch: Path, info: RunInfo) -> None:
     _note_ending(launch, info, outcome, log, tail, scratch)
 
 
-def _note_ending(launch: Launch, info: RunInfo, outcome: Outcome, log: Log, tail: str, scratch: Path) -> None:
+def _note_ending(
+    launch: Launch, info: RunInfo, outcome: LaunchOutcome, log: Log, tail: str, scratch: Path
+) -> None:
     code, seen, hang = outcome.code, outcome.statuses, outcome.hang
     info.paddle = next((status.paddle for status in seen if status.paddle), "")
     info.exit_status, info.last_step = code, max((status.step for status in seen), default=0)

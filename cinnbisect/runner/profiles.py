@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cinnbisect.formats.yaml_file import read_mapping, suggestion
 from cinnbisect.model.errors import InputError
-from cinnbisect.runner.compilers import BY_NAME, NONE, PASSES, Compiler, compiler_named
+from cinnbisect.runner.compilers import BY_NAME, NONE, PASSES, CompilerTraits, compiler_named
 
 MAX_EXTENDS = 16
 _STAGES = ("eager", "static", "prim", "compiler")
@@ -41,7 +41,7 @@ class Profile(Struct, frozen=True):
         return msgspec.structs.replace(self, **changes)
 
     @property
-    def kind(self) -> Compiler:
+    def kind(self) -> CompilerTraits:
         return compiler_named(self.compiler)
 
     @property

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.03  # short beside the second that Paddle takes to start, and 
 
 
 @dataclass
-class Outcome:
+class LaunchOutcome:
     code: int | None  # None if the script did not end by itself
     statuses: list[ProcessStatus]  # from before anything was stopped
     hang: Hang | None = None
@@ -35,7 +35,7 @@ class Supervisor:
     whole_limit: float | None  # the user's, for the whole launch
     step_limit: float | None  # one derived from the base run, which cannot know how many steps are watched
 
-    def follow(self) -> Outcome:
+    def follow(self) -> LaunchOutcome:
         started = stepped_at = self.clock()
         shown, steps = "", list[int]()
         while True:
@@ -43,15 +43,15 @@ class Supervisor:
             if steps != (steps := [status.step for status in seen if status.directory]):
                 stepped_at = now
             if any(status.refusal or status.no_cinn or status.fault for status in seen):
-                return Outcome(code, seen)
+                return LaunchOutcome(code, seen)
             if code or (code == 0 and not self._left_in_background(seen, now - started)):
-                return Outcome(code, statuses.read_statuses(self.scratch))
+                return LaunchOutcome(code, statuses.read_statuses(self.scratch))
             if statuses.all_waiting(seen):
                 if not self._answer_holders(seen):
                     return _stopped(seen)
                 started, stepped_at = started + self.clock() - now, self.clock()
             elif hang := self.finder.check(now, seen):
-                return Outcome(None, seen, hang)
+                return LaunchOutcome(None, seen, hang)
             elif outcome := self._out_of_time(seen, now - started, now - stepped_at):
                 return outcome
             if (state := statuses.progress_of(seen)) != shown:
@@ -69,7 +69,7 @@ class Supervisor:
             held.release()
         return True
 
-    def _out_of_time(self, seen: list[ProcessStatus], age: float, step_age: float) -> Outcome | None:
+    def _out_of_time(self, seen: list[ProcessStatus], age: float, step_age: float) -> LaunchOutcome | None:
         recorders = [status for status in seen if status.directory]
         done = bool(recorders) and all(status.done for status in recorders)
         in_a_call = any(status.activity for status in recorders if statuses.is_running(status))
@@ -79,7 +79,7 @@ class Supervisor:
             if done and not (in_a_call and step_age > self.whole_limit / 2):
                 return _stopped(seen)
             hangs = True
-        return Outcome(None, seen, self.finder.out_of_time(seen)) if hangs else None
+        return LaunchOutcome(None, seen, self.finder.out_of_time(seen)) if hangs else None
 
     def _left_in_background(self, seen: list[ProcessStatus], age: float) -> bool:
         """`nohup python train.py &` ends the script at once, and the training goes on."""
@@ -88,8 +88,8 @@ class Supervisor:
         return training or (bool(alive) and not any(s.paddle for s in seen) and age < _START_UP_SECONDS)
 
 
-def _stopped(seen: list[ProcessStatus]) -> Outcome:
+def _stopped(seen: list[ProcessStatus]) -> LaunchOutcome:
     """Whatever still runs is about to be ended, which is no failure of its own."""
     for status in seen:
         status.waiting |= (status.holding or is_alive(status.pid)) and not status.error
-    return Outcome(None, seen)
+    return LaunchOutcome(None, seen)

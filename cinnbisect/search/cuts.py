@@ -10,9 +10,9 @@ from functools import cached_property
 
 import networkx as nx
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.minimize import Choice
 from cinnbisect.analysis.align.calls import CallPair, pair_calls
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.graph import Graph, Node, Source
 from cinnbisect.model.result import Finding, Result

@@ -51,7 +51,7 @@ TEMPLATES.filters["py"] = literal
 
 
 @dataclass(frozen=True)
-class Check:
+class FaultCheck:
     """How a script knows the fault. Trials need none: they compare its results themselves."""
 
     failure: TrialOutcome = field(default_factory=lambda: TrialOutcome("bad", "values"))
@@ -98,10 +98,10 @@ class Reproducer:
         inputs = [name for name, x in self.inputs.items() if x.draw is None]
         return [*inputs, *self.literals, *(["the program's constants"] if constants else [])]
 
-    def title(self, check: Check) -> str:
+    def title(self, check: FaultCheck) -> str:
         return re.sub(r"[^\w +,.:'-]", "_", f"{_WHAT.get(check.failure.kind, 'Crash in')} {self.about}")
 
-    def script(self, check: Check, test: str = "", inline: bool = True) -> str:
+    def script(self, check: FaultCheck, test: str = "", inline: bool = True) -> str:
         """With ``test``, return a unit test of that name. Without ``inline``, it loads all of its inputs."""
         drawn = {n: x.as_python(seed) for seed, (n, x) in enumerate(self.inputs.items()) if x.draw and inline}
         hidden = secrets.hidden_in(dict(self.env))
@@ -132,7 +132,7 @@ class Reproducer:
         used = [name for name in _MODULES.split() if re.search(rf"(?<![\w.]){name}\.\w", draft)]
         return template.render(fields, modules=used)
 
-    def write(self, directory: Path, check: Check) -> int:
+    def write(self, directory: Path, check: FaultCheck) -> int:
         """Return the script's count of lines. If the lines that generate inputs make it too long, they go."""
         inline = self.script(check).count("\n") <= MAX_LINES
         text = self.script(check, inline=inline)

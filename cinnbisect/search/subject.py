@@ -24,7 +24,7 @@ from cinnbisect.model.tensor import DTYPES, ArrayTensor, Tensor
 from cinnbisect.runner import cinn_log
 from cinnbisect.runner.worker import Reply
 from cinnbisect.search.journal import CRASHES, Journal, Kind, TrialOutcome, crash_cause
-from cinnbisect.search.reproducer import SCRIPT, Check, Reproducer, Spelling
+from cinnbisect.search.reproducer import SCRIPT, FaultCheck, Reproducer, Spelling
 from cinnbisect.search.worker import TrialWorker
 
 # A smaller case may have a smaller error, since some of its ops get other inputs. One that is smaller by
@@ -50,7 +50,7 @@ class Subject(ABC):
         self.flaky = self._is_subtle = False
         self.failure: TrialOutcome | None = None  # once set, a trial is bad only if it fails in this way
         self.least_error = 0.0
-        self.check, self.error = Check(), 0.0  # of the last trial that was bad
+        self.check, self.error = FaultCheck(), 0.0  # of the last trial that was bad
         self.paddle = ""
         self.notes: list[tuple[str, str]] = []  # labelled lines for the answer
         self.workaround = (self.finding or result).workaround.splitlines()
@@ -103,7 +103,7 @@ class Subject(ABC):
         return self.journal.run("replay", key, label, lambda: self.run_script(reproducer))
 
     def run_script(self, reproducer: Reproducer) -> TrialOutcome:
-        reproducer.write(self.scratch, Check())
+        reproducer.write(self.scratch, FaultCheck())
         log = self.scratch / "trial.log"
         log.write_bytes(b"")
         request = {
@@ -124,7 +124,7 @@ class Subject(ABC):
         outcome = self.weigh(outcome, reply, reproducer)
         if outcome.answer == "bad":
             bfloat16 = any(result.get("bfloat16") for result in results)
-            self.check = Check(outcome, _tolerances(results), bfloat16, self.timeout)
+            self.check = FaultCheck(outcome, _tolerances(results), bfloat16, self.timeout)
             self.error = results[0]["error"] if results else 0.0
         return outcome
 

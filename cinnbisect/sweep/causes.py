@@ -33,7 +33,7 @@ _STAGES = {"static": "to_static", "prim": "decomposition"}
 _ERROR_WORDS = 8  # Paddle's messages say first what is wrong, and then quote the program's own values
 
 
-class Fault(Struct, omit_defaults=True):
+class CaseFault(Struct, omit_defaults=True):
     """One fault of one case. The fields up to ``only_in`` say which fault it is, and the rest where."""
 
     stage: str
@@ -79,7 +79,7 @@ class SweptCase(Struct):
     causes: list[str] = []
     result: str = ""
     reason: str = ""
-    faults: list[Fault] = []
+    faults: list[CaseFault] = []
     # Why it may have further faults. Empty if all of it was checked, with the known faults out of the way.
     unexplored: str = ""
     left_out: list[str] = []  # the passes, or else the ops, that were kept from the compiler to get further

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Finding, Result
 from cinnbisect.report import wording
-from cinnbisect.sweep.causes import Effect, Fault
+from cinnbisect.sweep.causes import CaseFault, Effect
 
 # These only hand an op its attributes or a list of tensors, and come and go with how it was called.
 _PLUMBING = ("full", "full_int_array", "combine")
@@ -35,7 +35,7 @@ def _where(test: str, sources: Sequence[Source]) -> str:
     return ", ".join(filter(None, [test, wording.places(sources)]))
 
 
-def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[Fault]:
+def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[CaseFault]:
     """Return at least one fault, for a mismatch or a crash. ``stage`` is that of the profile."""
     stage, other, faults = result.stage or stage, result.other, []
     if result.verdict == "crash":
@@ -43,13 +43,15 @@ def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[F
             "hangs" if other.ending == "timeout" else "raises" if other.error else "kills the process"
         )
         running = next((test.name for test in other.tests if test.outcome == "running"), "")
-        crash = Fault(stage, effect, op_names(other.failed_group), result.passes or [], error=other.error)
+        crash = CaseFault(stage, effect, op_names(other.failed_group), result.passes or [], error=other.error)
         crash.where = _where(running, result.sources_of_fault)
         faults.append(crash)
     # What is wrong before a crash is found again, and can be reduced, in the run that gets past the crash.
     for finding in result.findings if is_the_predictors(result) or not faults else ():
         effect = "has a wrong gradient" if finding.phase == "backward" else "is wrong"
-        fault = Fault(finding.stage or stage, effect, _ops_of(finding), finding.passes, finding=len(faults))
+        fault = CaseFault(
+            finding.stage or stage, effect, _ops_of(finding), finding.passes, finding=len(faults)
+        )
         if finding.proof and finding.proof.favours == "compiled":
             fault.effect = "is right only"
         elif finding.kind == "raises":
@@ -58,10 +60,12 @@ def faults_of(result: Result, directory: str, stage: str, digest: str) -> list[F
         faults.append(fault)
     for test in (test for test in other.tests if test.note):
         effect = "rounds past a test's tolerance" if test.rounded_by else "raises"
-        fault = Fault(stage, effect, op_names(test.rounded_by), error="" if test.rounded_by else test.error)
+        fault = CaseFault(
+            stage, effect, op_names(test.rounded_by), error="" if test.rounded_by else test.error
+        )
         fault.where, fault.note, fault.is_reducible = test.name, test.note, False
         faults.append(fault)
-    faults = faults or [Fault(stage, "is wrong", is_reducible=False)]
+    faults = faults or [CaseFault(stage, "is wrong", is_reducible=False)]
     for fault in faults:
         fault.result, fault.reduced = directory, is_the_predictors(result)
         fault.only_in = "" if fault.ops else digest

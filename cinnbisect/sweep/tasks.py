@@ -39,7 +39,7 @@ from cinnbisect.runner.script import find_python
 from cinnbisect.runner.script_files import FilesInUse
 from cinnbisect.search.bisect.summary import reference_to
 from cinnbisect.search.worker import TrialWorker
-from cinnbisect.sweep.causes import FAILING, Cause, Fault, SweptCase
+from cinnbisect.sweep.causes import FAILING, CaseFault, Cause, SweptCase
 from cinnbisect.sweep.faults import faults_of, is_the_predictors, op_names
 
 MAX_ROUNDS = 5  # runs of one case, each with the faults of the earlier ones out of the way
@@ -123,7 +123,7 @@ class Examine:
                 _drop_tensors(self.out / directory)
                 return
 
-    def _shrink(self, request: Request, result: Result, faults: list[Fault]) -> None:
+    def _shrink(self, request: Request, result: Result, faults: list[CaseFault]) -> None:
         """A group's ops depend on what lies around a fault. The fewest ops and passes that show it do not.
 
         Below the compiler nothing is fused, and a finding is one op or line already.
@@ -137,7 +137,7 @@ class Examine:
                     fault.ops, fault.passes = op_names(smallest.ops) or fault.ops, list(smallest.passes)
                     fault.reduced, fault.only_in = True, "" if fault.ops else fault.only_in
 
-    def _avoiding(self, profile: Profile, faults: list[Fault], is_whole: bool) -> Profile | None:
+    def _avoiding(self, profile: Profile, faults: list[CaseFault], is_whole: bool) -> Profile | None:
         """Return a profile that may get past the faults. Where replay has not told, `bisect` is asked."""
         first = faults[0]
         has_switches = first.stage == "compiler" and not profile.plugin
@@ -175,7 +175,7 @@ def _drop_tensors(directory: Path) -> None:
         shutil.rmtree(tensors)
 
 
-def _reduction(request: Request, out: Path, fault: Fault, to: Path | None = None) -> ReduceRequest:
+def _reduction(request: Request, out: Path, fault: CaseFault, to: Path | None = None) -> ReduceRequest:
     """Naming the profile lets a plugin be loaded. Any other profile is in the result."""
     plugin = request.profile if request.profile and load_profile(request.profile).plugin else None
     return ReduceRequest(out / fault.result, fault.finding, to, request.python, plugin, request.timeout)
@@ -186,7 +186,7 @@ class WriteUp:
     request: Request
     out: Path
     cause: Cause
-    faults: list[Fault]  # of its smallest cases; the first that can be reduced is
+    faults: list[CaseFault]  # of its smallest cases; the first that can be reduced is
 
     def answers(self) -> Iterator[TaskAnswer]:
         cause, directory = self.cause, self.out / "causes" / self.cause.id
@@ -204,7 +204,7 @@ class WriteUp:
         cause.report = f"causes/{cause.id}/report.md"
         yield TaskAnswer(cause=cause)
 
-    def _reproduce(self, out: OutDir) -> tuple[Fault, str]:
+    def _reproduce(self, out: OutDir) -> tuple[CaseFault, str]:
         """Return the fault that was reduced, and the text of its report."""
         cause = self.cause
         cause.note = "there is no reproducer, since no group is wrong. The case itself shows it"
@@ -226,7 +226,7 @@ class WriteUp:
             f"    {line}\n" for fact in facts for line in wording.printable(secrets.hide(fact)).splitlines()
         )
 
-    def _ask_predictor(self, fault: Fault) -> None:
+    def _ask_predictor(self, fault: CaseFault) -> None:
         """The profile only imitates Paddle Inference, so its own Predictor may not have the fault."""
         result, cause = read_report(self.out / fault.result), self.cause
         if is_the_predictors(result):

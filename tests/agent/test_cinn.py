@@ -39,19 +39,23 @@ def test_cinn_is_refused_with_the_reason_on_a_build_without_it(tmp_path):
 
 @pytest.fixture(scope="module")
 def habits(tmp_path_factory):
-    """A launcher whose first Python sees no card, and which changes one of the profile's variables."""
+    """A launcher that changes one of the profile's variables."""
     home = tmp_path_factory.mktemp("habits")
-    (home / "train.sh").write_text(
-        f'set -e\nFAKE_CINN_NO_GPU=1 python -c "import paddle"\nENABLE_CINN_IN_DY2ST=0 python "{HABITS}"\n'
-    )
+    (home / "train.sh").write_text(f'ENABLE_CINN_IN_DY2ST=0 python "{HABITS}"\n')
     env = fake_cinn(FAKE_CINN_LOG=home / "log", CUDA_VISIBLE_DEVICES=3)
-    done = cinnbisect("run", home / "train.sh", "--out", home / "out", env=env)
+    done = cinnbisect("run", home / "train.sh", "--profile", "cinn", "--out", home / "out", env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return home, report(home / "out")
 
 
-def test_a_helper_without_a_card_does_not_turn_the_check_into_another(habits):
-    assert (habits[1]["profile"], habits[1]["verdict"]) == ("cinn", "match")
+@slow
+def test_a_helper_without_a_card_does_not_turn_the_check_into_another(tmp_path):
+    (tmp_path / "train.sh").write_text(
+        f'FAKE_CINN_NO_GPU=1 python -c "import paddle"\npython "{FORMS}" norms\n'
+    )
+    cinnbisect("run", tmp_path / "train.sh", "--out", tmp_path / "out", env=fake_cinn())
+    result = report(tmp_path / "out")
+    assert (result["profile"], result["verdict"], result["stages_left_out"]) == ("cinn", "match", [])
 
 
 def test_a_loop_a_written_input_and_each_shape_under_sot_are_recorded(habits):

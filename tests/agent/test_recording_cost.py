@@ -23,8 +23,10 @@ def test_tensors_are_read_without_a_copy_and_outlive_their_variable():
         ("glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=1:glibc.malloc.hugetlb=0"),
     ],
 )
-def test_the_script_gets_huge_pages_and_the_users_setting_comes_last(tmp_path, given, expected):
+def test_the_base_gets_huge_pages_and_the_users_setting_comes_last(tmp_path, given, expected):
     script, out = tmp_path / "show.sh", tmp_path / "out"
     script.write_text('echo "$GLIBC_TUNABLES"\n')
-    cinnbisect("record", script, "--profile", "onednn", "--out", out, env={"GLIBC_TUNABLES": given})
+    cinnbisect(
+        "record", script, "--profile", "onednn", "--as-base", "--out", out, env={"GLIBC_TUNABLES": given}
+    )
     assert (out / "log.txt").read_text().split() == [expected]

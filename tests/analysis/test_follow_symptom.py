@@ -2,8 +2,8 @@
 
 from fakes import fake_base_run, fake_compiled_run, fake_fuse, fake_program, fake_replayer
 
+from cinnbisect.agent.common.watch import CureTrials, Symptom
 from cinnbisect.analysis.diff import diff_runs
-from cinnbisect.model.watch import CureTrials, Symptom
 
 OPS = fake_program(1, 8)
 KERNELS, BODIES = fake_fuse(OPS, 1)  # five kernels, of which the last reads the third's output

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from support import ACCURACY, TESTS, run
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.generated_source import source_of
 from cinnbisect.analysis.diff import walk_runs
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor

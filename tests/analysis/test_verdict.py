@@ -5,11 +5,11 @@ import re
 import pytest
 from support import ROOT
 
+from cinnbisect.agent.common.watch import Symptom
 from cinnbisect.analysis.verdict import Assessment, conclude
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Finding
 from cinnbisect.model.run import RunInfo
-from cinnbisect.model.watch import Symptom
 
 FINDING = Finding(0, True, 0, 0, "forward", [], [], [])
 GAP = Reason(Code.PARTLY_COMPARED, "one step is missing")
@@ -49,6 +49,7 @@ def test_a_gap_is_told_once_whatever_the_verdict():
 
 
 def test_no_other_code_sets_a_verdict():
-    setter = re.compile(r"\bverdict=|\.verdict(, [\w.]+)? = ")
+    """A case of a sweep has a verdict too, which it copies from its result."""
+    setter = re.compile(r"\bverdict=|(?<!case)\.verdict(, [\w.]+)? = ")
     files = [path for path in (ROOT / "cinnbisect").rglob("*.py") if setter.search(path.read_text("utf-8"))]
     assert [path.name for path in files] == ["verdict.py"]

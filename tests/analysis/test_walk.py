@@ -6,11 +6,11 @@ from fakes import FAULTS, fake_base_run, fake_compiled_run, fake_fuse, fake_prog
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.analysis.diff import diff_runs, walk_runs
 from cinnbisect.analysis.verdict import conclude
 from cinnbisect.analysis.walk.blame import DOUBTFUL, BlamingWalk
 from cinnbisect.analysis.walk.value_map import MAX_CHAIN
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Graph, Node, Value
 from cinnbisect.model.run import Call, Program, Run, RunInfo
 from cinnbisect.model.tensor import ArrayTensor

@@ -4,6 +4,7 @@ import fnmatch
 import itertools
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -44,8 +45,9 @@ def compile_program(program):
             _lower([op for op in ops if op.body], faulty)
             faulty = _build(program, ops, faulty)
     if log := os.environ.get("FAKE_CINN_LOG"):
-        with open(log, "a") as file:
-            print(json.dumps({"phase": phase, "faulty": faulty}), file=file)
+        # What Python itself writes is taken for the script's output, and put back after the launch.
+        line = json.dumps({"phase": phase, "faulty": faulty})
+        subprocess.run(["sh", "-c", 'printf "%s\\n" "$1" >> "$0"', log, line], check=True)
 
 
 def _infer_shapes(program):

@@ -71,7 +71,8 @@ def test_reported_faults(command, layer, texts, monkeypatch, capsys):
     runpy.run_path(str(directory / "model.py"))
     shown, finding = capsys.readouterr().out, report(Path("out"))["findings"][0]
     assert shown.endswith("ANSWER False\n") and all(text in shown for text in texts), shown
-    assert ("Also wrong" in shown) == (name == "port_recompute")  # which has two such blocks
+    assert "Also wrong" not in shown
+    assert finding["occurrences"] == (2 if name == "port_recompute" else 1)  # which has two such blocks
     assert (finding["layer"], finding["phase"], finding["step"]) == (layer, truth["phase"], 0)
     assert set(truth["lines"]) <= {source["line"] for source in finding["sources"]}
 

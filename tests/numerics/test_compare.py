@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.store import TensorStore
 from cinnbisect.formats.run_files import TensorEntry
 from cinnbisect.formats.tensor_files import TensorFiles
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor
 from cinnbisect.numerics.compare import compare
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.model.tensor import CHUNK, ArrayTensor, Tensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.numerics.error_map import error_map

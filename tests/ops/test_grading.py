@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support import SAMPLES, cinnbisect, report
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.formats.foreign.apex_results import read_details
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.tensor import CHUNK, DTYPES, ArrayTensor
 from cinnbisect.ops import standards
 from cinnbisect.ops.diff import open_replay

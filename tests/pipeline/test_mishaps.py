@@ -16,10 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import BIN, ENV, TESTS, cinnbisect, report, run
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.sealed import write_sealed
 from cinnbisect.formats.run_dir import open_run
 from cinnbisect.formats.run_files import MARKER
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.errors import InputError, ReplayError
 from cinnbisect.pipeline.diff import compare_directories
 from cinnbisect.runner.replayer import PaddleReplayer
@@ -295,10 +295,8 @@ def test_a_disk_too_full_even_for_the_recorders_complaint_is_no_crash(tmp_path):
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     out = tmp_path_factory.mktemp("recorded") / "base"
-    assert (
-        cinnbisect("record", FORMS, "--profile", "onednn", "--as-base", "--out", out, "--", "long").returncode
-        == 0
-    )
+    options = ["--profile", "onednn", "--as-base", "--steps", "0-2", "--out", out]
+    assert cinnbisect("record", FORMS, *options, "--", "long").returncode == 0
     return out
 
 

@@ -103,7 +103,8 @@ def test_the_python_api_of_padiff(tmp_path, monkeypatch):
     env.run_cinn_model()
     (record,) = cinn_diff.auto_diff(env.base_path, env.cinn_path, 1e-3, 1e-6)
     assert (record["type"], record["ops"], record["confirmed"]) == ("group_output_diff", ["pd_op.sin"], True)
-    assert cinn_diff.auto_diff(env.base_path, env.base_path, rtol=1e-6, atol=1e-6) == []
+    with pytest.raises(cinn_diff.InconclusiveError, match="stopped before its end"):
+        cinn_diff.auto_diff(env.base_path, env.base_path, rtol=1e-6, atol=1e-6)
 
     (tmp_path / "idle.sh").write_text("true\n")
     idle = cinn_diff.Env("idle.sh")
@@ -290,7 +291,7 @@ def test_three_adam_steps_match_under_decomposition(tmp_path, words):
     assert coverage["checked"] >= 0.95 * coverage["groups"]
 
 
-def test_a_budget_too_small_for_summaries_blames_nothing(tmp_path):
+def test_with_a_budget_too_small_for_summaries_the_watch_alone_answers(tmp_path):
     options = [
         "--profile",
         "prim",  # under which nothing is judged in memory
@@ -304,5 +305,10 @@ def test_a_budget_too_small_for_summaries_blames_nothing(tmp_path):
         "--one-scale",
     ]
     done = cinnbisect("run", EXAMPLE, *options)
-    assert (report(tmp_path)["findings"], done.returncode) == ([], 125)
-    assert "disk budget" in done.stdout
+    result = report(tmp_path)
+    assert (result["findings"], done.returncode, result["watch"]["covered"]) == (
+        [],
+        0,
+        result["watch"]["calls"],
+    )
+    assert "disk budget" in result["coverage"]["unchecked"][0]["reason"]

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.predictor_config import Facts, Setting
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.model.graph import Value
 from cinnbisect.model.run import RunInfo
 from cinnbisect.model.tensor import ArrayTensor

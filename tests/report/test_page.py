@@ -8,13 +8,13 @@ import pytest
 from report.made_up import fake_runs, published
 from support import report
 
+from cinnbisect.agent.common.watch import CurvePoint, Symptom, Watch
 from cinnbisect.analysis.diff import diff_runs
 from cinnbisect.analysis.verdict import (
     inconclusive,
 )
 from cinnbisect.model.result import Finding, Pair
 from cinnbisect.model.run import RunInfo
-from cinnbisect.model.watch import CurvePoint, Symptom, Watch
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.pipeline.publish import publish
 from cinnbisect.report import group_details

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from support import TESTS
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.agent.common.error_text import error_class, error_line
 from cinnbisect.formats.run_dir import open_run
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.diff import compare_runs
 from cinnbisect.runner import entry_points
 from cinnbisect.runner.entry_points import Entry

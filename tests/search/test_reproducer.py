@@ -18,7 +18,7 @@ from cinnbisect.numerics.compare import compare
 from cinnbisect.runner.profiles import load_profile
 from cinnbisect.search.inputs import generated, of_calls, smaller
 from cinnbisect.search.journal import TrialOutcome
-from cinnbisect.search.reproducer import MAX_LINES, Check, literal, of_ops
+from cinnbisect.search.reproducer import MAX_LINES, FaultCheck, literal, of_ops
 from cinnbisect.search.static import edits
 from cinnbisect.search.static.case import FunctionCase
 
@@ -43,7 +43,7 @@ def saved_program(compiler="none", gradients=False, inputs=1, **rest):
 
 
 def check(kind="values", bfloat16=False):
-    return Check(TrialOutcome("bad", kind), {"out0": (0.1, 0.1)} if kind == "values" else {}, bfloat16)
+    return FaultCheck(TrialOutcome("bad", kind), {"out0": (0.1, 0.1)} if kind == "values" else {}, bfloat16)
 
 
 def test_text_stays_text_in_a_reproducer():

@@ -13,14 +13,14 @@ from cinnbisect.model.graph import Source
 from cinnbisect.model.result import Coverage, Finding, Proof, Result
 from cinnbisect.model.run import RunInfo
 from cinnbisect.pipeline.out_dir import OutDir
-from cinnbisect.sweep.causes import Fault, SweepFile, SweptCase, compare_with_baseline, group, read_sweep
+from cinnbisect.sweep.causes import CaseFault, SweepFile, SweptCase, compare_with_baseline, group, read_sweep
 from cinnbisect.sweep.faults import faults_of
 from cinnbisect.sweep.reports import junit, write_reports
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'中文\x07"
-SCALES = Fault("compiler", "is wrong", ["matmul", "scale", "scale"], ["scale_pass"], result="cases/1")
-SOFTPLUS = Fault("compiler", "is wrong", ["softplus"], ["placement_pass"])
-RESIZE = Fault(
+SCALES = CaseFault("compiler", "is wrong", ["matmul", "scale", "scale"], ["scale_pass"], result="cases/1")
+SOFTPLUS = CaseFault("compiler", "is wrong", ["softplus"], ["placement_pass"])
+RESIZE = CaseFault(
     "compiler", "raises", ["resize"], ["placement_pass"], error="Error: size 3 in [3, 4] (at a.cc:1)"
 )
 
@@ -82,7 +82,7 @@ def test_causes_come_by_their_number_of_cases_and_list_the_smallest_first():
         (case("a", verdict="inconclusive"), "untested"),
         (case("a", SCALES, unexplored="it took too long"), "untested"),
         (case("a", RESIZE, left_out=["placement_pass"]), "untested"),
-        (case("a", Fault("compiler", "is wrong", ["add", "softplus"])), "untested"),
+        (case("a", CaseFault("compiler", "is wrong", ["add", "softplus"])), "untested"),
         (SweptCase("a", "match", profile="prim"), "untested"),
     ],
 )

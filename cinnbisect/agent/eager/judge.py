@@ -27,7 +27,7 @@ from ..pir.ir import Copy
 from ..recording.writer import Json
 from .passes import Pass, node_of
 from .reachable import copy_of, is_tensor, made_dense
-from .sandbox import NotTwice, Rerun, Sandbox, Things
+from .sandbox import NotTwice, Sandbox, SandboxRun, Things
 
 Results = dict[str, Copy]
 Wrong = dict[str, Comparison]  # by label
@@ -38,7 +38,7 @@ MIN_EXCESS = 10
 
 
 @dataclass(eq=False)
-class Call:
+class FunctionCall:
     """One call that the script made."""
 
     name: str
@@ -49,7 +49,7 @@ class Call:
     eagerly: Callable[[], Any]
     statically: Callable[[], Any]
     shown: dict[str, float]  # see `Experiments`; all calls of a function share it
-    held: Rerun | None = None  # the eager run, while it waits for the backward pass
+    held: SandboxRun | None = None  # the eager run, while it waits for the backward pass
     ran_programs: bool = False  # SOT may leave all to eager mode
     half: bool = False  # some value has half precision
     no_gradient: tuple[str, Json | None] | None = None  # why a program had no backward half, and the line
@@ -62,7 +62,7 @@ class Call:
     def size(self) -> int:
         return sum(given.value._numel() for given in self.sandbox.inputs.values())
 
-    def run(self, eager: bool, nudge: Nudge | None = None) -> Rerun:
+    def run(self, eager: bool, nudge: Nudge | None = None) -> SandboxRun:
         if eager:
             with ir.without_decomposition():
                 return self.sandbox.run_again(self.eagerly, True, nudge)
@@ -72,7 +72,7 @@ class Call:
             raise NotTwice(f"failed when it was run again: {error_line(str(run.error))}")
         return run
 
-    def gradients(self, run: Rerun, incoming: Things, eager: bool) -> Things:
+    def gradients(self, run: SandboxRun, incoming: Things, eager: bool) -> Things:
         try:
             with ir.without_decomposition(), ir.flag_set(IN_ORDER_FLAG, True):
                 return self.sandbox.backward(run, incoming)
@@ -118,7 +118,7 @@ def _side_by_side(eager: Things, static: Things) -> tuple[Results, Results]:
 
 
 def _unexplained(
-    calls: list[Call],
+    calls: list[FunctionCall],
     expected: Results,
     actual: Results,
     run: Callable[[Nudge | None], Results],
@@ -147,7 +147,9 @@ def _beyond_tolerance(expected: Results, actual: Results, tolerance: Tolerance) 
     return {k: copy for k, copy in actual.items() if not compare_arrays(expected[k], copy, tolerance).agrees}
 
 
-def judge_forward(call: Call, eager: Rerun, got: Things, tolerance: Tolerance, comparable: bool) -> Wrong:
+def judge_forward(
+    call: FunctionCall, eager: SandboxRun, got: Things, tolerance: Tolerance, comparable: bool
+) -> Wrong:
     """Unless the script's results are ``comparable``, those of a second static run are judged."""
     expected, actual = _side_by_side(eager.results, got)
     may_differ = call.sandbox.draws or _writes_to_a_view(call.sandbox)
@@ -180,7 +182,7 @@ class BackwardJudge:
     the same tensor add to one gradient.
     """
 
-    def __init__(self, seen: Pass, calls: list[Call], tolerance: Tolerance) -> None:
+    def __init__(self, seen: Pass, calls: list[FunctionCall], tolerance: Tolerance) -> None:
         self._pass, self._calls, self._tolerance = seen, calls, tolerance
         self.at_fault = calls[0]
         self._incoming = {
@@ -188,7 +190,7 @@ class BackwardJudge:
             for call in calls
         }
         # Each tensor gets one label: that of the first call to use it, followed by that call's number.
-        self._users: dict[str, list[tuple[Call, str]]] = {}
+        self._users: dict[str, list[tuple[FunctionCall, str]]] = {}
         self._tensors: Things = {}
         self._got: Things = {}
         labels: dict[int, str] = {}
@@ -221,7 +223,7 @@ class BackwardJudge:
         users = ((k, user, own) for k, found in self._users.items() if k in wrong for user, own in found)
         return {own: wrong[label] for label, user, own in users if user is self.at_fault}
 
-    def _shares(self, call: Call, eager: bool, nudge: Nudge | None = None) -> Things:
+    def _shares(self, call: FunctionCall, eager: bool, nudge: Nudge | None = None) -> Things:
         incoming = dict(self._incoming[call])
         for label, gradient in incoming.items():
             if nudge and (found := ir.read_eager(gradient)):
@@ -234,7 +236,7 @@ class BackwardJudge:
     def _read(self, label: str, gradient: Any) -> Copy | None:
         return made_dense(gradient, self._tensors[label].shape) or _read(gradient)
 
-    def _sums(self, shares: dict[Call, Things]) -> Results:
+    def _sums(self, shares: dict[FunctionCall, Things]) -> Results:
         sums = {}
         for label, users in self._users.items():
             parts = [
@@ -260,7 +262,7 @@ class BackwardJudge:
         outside = self._pass.reached_from_outside(outputs, self._tensors.values())
         return {label for label, tensor in self._tensors.items() if node_of(tensor) not in outside}
 
-    def _culprit(self, label: str, eager: dict[Call, Things]) -> Call:
+    def _culprit(self, label: str, eager: dict[FunctionCall, Things]) -> FunctionCall:
         """Of several calls that add to a wrong gradient, return the first whose own share is wrong."""
         users = [call for call, _ in self._users[label]]
         for call in users if len(users) > 1 else ():

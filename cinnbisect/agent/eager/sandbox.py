@@ -180,7 +180,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 @dataclass
-class Rerun:
+class SandboxRun:
     """One run in the sandbox, whose backward pass may follow."""
 
     results: Things = field(default_factory=dict)
@@ -190,7 +190,7 @@ class Rerun:
 
 
 @dataclass
-class _Input:
+class _ScriptTensor:
     """A tensor of the script, as it was when the call began."""
 
     tensor: Any
@@ -208,7 +208,7 @@ class Sandbox:
             raise NotTwice(_USES_UP)
         if threading.active_count() == 1:  # otherwise only if the function mentions them
             self._reachable.add_generators()
-        self.inputs: dict[str, _Input] = {}
+        self.inputs: dict[str, _ScriptTensor] = {}
         self._saved: list[tuple[Holder, Any]] = []
         self._recalled: list[tuple[Any, Any, Any]] = []
         self._eager_changes: list[tuple[Holder, dict[Any, Any]]] = []
@@ -226,9 +226,9 @@ class Sandbox:
     def casts_to_half(self) -> bool:
         return bool(self._amp[0] != ir.core.AmpLevel.O0)
 
-    def run_first(self, perform: Callable[[], Any]) -> Rerun:
+    def run_first(self, perform: Callable[[], Any]) -> SandboxRun:
         """Run eagerly, before the script's call. What the function reaches is learned while it runs."""
-        run, known, importing, outermost = Rerun(), set[int](), False, sys._getframe()
+        run, known, importing, outermost = SandboxRun(), set[int](), False, sys._getframe()
 
         def on_call(frame: FrameType, *_: Any) -> None:
             nonlocal importing
@@ -279,19 +279,19 @@ class Sandbox:
         self.inputs, self._saved, self._recalled = {}, [], []
         del self._reachable
 
-    def run_again(self, perform: Callable[[], Any], eager: bool, nudge: Nudge | None = None) -> Rerun:
+    def run_again(self, perform: Callable[[], Any], eager: bool, nudge: Nudge | None = None) -> SandboxRun:
         if not hasattr(self, "_reachable"):
             raise NotTwice("gets a second backward pass long after its first")
         if self.talks:
             raise NotTwice("talks to other processes, so it cannot be run again to settle a difference")
-        run = Rerun()
+        run = SandboxRun()
         for label in self.inputs:
             self._make_stand_in(run, label, nudge)
         with self._entered(run, eager):
             run.results = self.results(self._call(run, perform))
         return run
 
-    def backward(self, run: Rerun, incoming: Things) -> Things:
+    def backward(self, run: SandboxRun, incoming: Things) -> Things:
         """Return the gradients of the inputs, from those of the results. A run serves only once."""
         seeded = [label for label in incoming if is_tensor(run.results.get(label))]
         seeded = [label for label in seeded if not run.results[label].stop_gradient]
@@ -328,7 +328,7 @@ class Sandbox:
         found |= {f"{OUTPUT}{number}": leaf for number, leaf in outputs}
         return found
 
-    def _call(self, run: Rerun, perform: Callable[[], Any]) -> Any:
+    def _call(self, run: SandboxRun, perform: Callable[[], Any]) -> Any:
         amp = _amp_state()
         _set_amp_state(self._amp)
         try:
@@ -342,7 +342,7 @@ class Sandbox:
             _set_amp_state(amp)
 
     @contextlib.contextmanager
-    def _entered(self, run: Rerun, eager: bool) -> Iterator[contextlib.ExitStack]:
+    def _entered(self, run: SandboxRun, eager: bool) -> Iterator[contextlib.ExitStack]:
         """Put the script as it was when the call began, and afterwards as it is now."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(generators.at(self._generators))
@@ -360,7 +360,7 @@ class Sandbox:
             # These objects are about to hold the script's tensors again.
             run.results = {k: _alias(v) if is_tensor(v) else v for k, v in run.results.items()}
 
-    def _swap(self, run: Rerun, label: str, undo: contextlib.ExitStack) -> None:
+    def _swap(self, run: SandboxRun, label: str, undo: contextlib.ExitStack) -> None:
         tensor = self.inputs[label].tensor
         own = _alias(tensor)
 
@@ -371,7 +371,7 @@ class Sandbox:
         undo.callback(swap_back)
         tensor.reconstruct_from_(run.stand_ins[label])
 
-    def _make_stand_in(self, run: Rerun, label: str, nudge: Nudge | None = None) -> None:
+    def _make_stand_in(self, run: SandboxRun, label: str, nudge: Nudge | None = None) -> None:
         given = self.inputs[label]
         is_moved = nudge and (label.startswith(INPUT) or given.value._numel() <= NUDGED_ELEMENTS)
         found = ir.read_eager(given.value) if is_moved else None
@@ -381,12 +381,12 @@ class Sandbox:
         # Paddle forbids writing to a leaf that needs a gradient, and allows it for any other tensor.
         run.leaves[label], run.stand_ins[label] = leaf, leaf if given.is_leaf else passed_on(leaf)
 
-    def _lend_gradient(self, given: _Input, leaf: Any) -> None:
+    def _lend_gradient(self, given: _ScriptTensor, leaf: Any) -> None:
         if self._uses_gradients and given.gradient is not None and not leaf.stop_gradient:
             given.gradient = own_copy(given.gradient)  # the script's call may add to the original
             leaf.grad = given.gradient
 
-    def _take_new(self, run: Rerun, undo: contextlib.ExitStack) -> None:
+    def _take_new(self, run: SandboxRun, undo: contextlib.ExitStack) -> None:
         """Save what has been found to be reachable since this was last called, before it is used."""
         for holder in self._reachable.holders[len(self._saved) :]:
             saved = python_state.contents(holder)
@@ -401,7 +401,7 @@ class Sandbox:
                 if tensor._is_initialized() and not tensor.is_dense():
                     raise NotTwice("takes something other than dense tensors")
                 is_leaf = tensor.is_leaf or tensor.stop_gradient
-                self.inputs[label] = _Input(
+                self.inputs[label] = _ScriptTensor(
                     tensor, tensor.detach(), tensor.stop_gradient, is_leaf, node_of(tensor)
                 )
                 self.inputs[label].gradient = tensor.grad if tensor.is_leaf else None
@@ -415,7 +415,7 @@ class Sandbox:
         elif is_layer(owner) or issubclass(type(owner), paddle.optimizer.Optimizer):
             self._reachable.add(type(owner).__name__, owner)
 
-    def _learn_from_code(self, frame: FrameType, run: Rerun) -> None:
+    def _learn_from_code(self, frame: FrameType, run: SandboxRun) -> None:
         code = frame.f_code
         if is_the_users(code.co_filename):
             self._reachable.add_globals(code, frame.f_globals)

@@ -21,14 +21,14 @@ from ..common.op_kinds import why_unsafe
 from ..common.predictor_config import PARAMETERS, PROGRAM, Facts
 from ..pir import generators
 from ..pir.patching import wrap
-from .predictors import Arrays, KeptModel, Predictors, users_line
+from .predictors import Arrays, ModelFolder, Predictors, users_line
 
 # For the sizes that an export leaves open, but for the batch. An image must survive being halved five times,
 # and a text must fit the table of positions, so each is tried until the layer accepts one.
 OPEN_BATCH, OPEN_SIZES = 2, (64, 8, 2)
 
 
-class _Input:
+class _TensorArgument:
     """Stands for a tensor among the arguments of the function that was saved."""
 
     def __init__(self, value: Any) -> None:
@@ -41,7 +41,7 @@ class _Input:
         return paddle.to_tensor(drawn).astype(self.dtype).numpy()
 
 
-class _Saved(NamedTuple):
+class _SavedFunction(NamedTuple):
     """One function that a call of ``jit.save`` wrote to a file."""
 
     prefix: str
@@ -53,13 +53,15 @@ class _Saved(NamedTuple):
 class Export:
     """Holds the layer only weakly, so that a script can free it."""
 
-    def __init__(self, saved: _Saved, predictors: Predictors) -> None:
+    def __init__(self, saved: _SavedFunction, predictors: Predictors) -> None:
         arguments = list(saved.trace.inputs)
         layer = arguments.pop(0) if arguments and isinstance(arguments[0], paddle.nn.Layer) else None
         self._layer = None if layer is None else weakref.ref(layer)
         self._function, self._fed = saved.trace.function, saved.fed
         self._is_whole_layer = layer is not None and self._function.__name__ == "forward"
-        self._arguments = paddle.utils.map_structure(lambda x: _Input(x) if _is_value(x) else x, arguments)
+        self._arguments = paddle.utils.map_structure(
+            lambda x: _TensorArgument(x) if _is_value(x) else x, arguments
+        )
         results = paddle.utils.flatten(saved.trace.outputs)
         self._positions = [
             next(n for n, result in enumerate(results) if _is_value(result) and result.is_same(output))
@@ -70,10 +72,10 @@ class Export:
         facts = Facts(paths[PROGRAM], users_line(), flags=predictors.flags(), created=True, handles=False)
         facts.layer = f"{self._function.__name__}()" if layer is None else type(layer).__name__
         facts.in_training = any(part.training for part in _layers_in(layer))
-        self._kept = KeptModel(predictors, facts, {n: p for n, p in paths.items() if os.path.isfile(p)})
+        self._kept = ModelFolder(predictors, facts, {n: p for n, p in paths.items() if os.path.isfile(p)})
 
     def call_on_generated_inputs(self) -> None:
-        wanted = [x for x in paddle.utils.flatten(self._arguments) if isinstance(x, _Input)]
+        wanted = [x for x in paddle.utils.flatten(self._arguments) if isinstance(x, _TensorArgument)]
         for size in OPEN_SIZES:
             generator = np.random.default_rng(0)
             if not (error := self.call({x.name: x.generate(size, generator) for x in wanted})):
@@ -92,7 +94,7 @@ class Export:
         try:
             with _without_a_trace(layer):
                 arguments = paddle.utils.map_structure(
-                    lambda x: paddle.to_tensor(inputs[x.name]) if isinstance(x, _Input) else x,
+                    lambda x: paddle.to_tensor(inputs[x.name]) if isinstance(x, _TensorArgument) else x,
                     self._arguments,
                 )
                 owner = [] if self._layer is None else [layer]
@@ -152,7 +154,7 @@ def _without_a_trace(layer: Any) -> Iterator[None]:
 class Exports:
     def __init__(self, predictors: Predictors) -> None:
         self._predictors = predictors
-        self._saved: list[_Saved] | None = None  # not None while `jit.save` runs
+        self._saved: list[_SavedFunction] | None = None  # not None while `jit.save` runs
         self._trace: Any = None
         self._outputs: list[Any] = []
         self._by_path: dict[str, Export] = {}
@@ -174,7 +176,9 @@ class Exports:
         if not self._programs:  # one is enough for the answer to say so
             self._programs.add(path)
             with self._predictors.status.own_work():
-                KeptModel(self._predictors, Facts(str(path), {}, layer=type(layer).__name__, not_asked=1), {})
+                ModelFolder(
+                    self._predictors, Facts(str(path), {}, layer=type(layer).__name__, not_asked=1), {}
+                )
 
     def _traced(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         trace = original(*args, **kwargs)
@@ -189,7 +193,7 @@ class Exports:
         original(**arguments)
         if self._saved is not None and all(map(_is_value, self._outputs)):
             fed = [value.name for value in arguments["feed_vars"]]
-            self._saved.append(_Saved(arguments["path_prefix"], self._trace, fed, self._outputs))
+            self._saved.append(_SavedFunction(arguments["path_prefix"], self._trace, fed, self._outputs))
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> None:
         saved = self._saved = []
@@ -201,7 +205,7 @@ class Exports:
             for function in saved:
                 self._keep(function)
 
-    def _keep(self, saved: _Saved) -> None:
+    def _keep(self, saved: _SavedFunction) -> None:
         path = os.path.realpath(f"{saved.prefix}.json")
         self._by_path.pop(path, None)
         if not os.path.isfile(path):

@@ -57,7 +57,7 @@ def _packed(arrays: Arrays) -> bytes:
     return buffer.getvalue()
 
 
-class KeptModel:
+class ModelFolder:
     """One folder of the run: a copy of a model, since the script may replace its files, and its calls."""
 
     def __init__(self, owner: Predictors, facts: Facts, paths: dict[str, str]) -> None:
@@ -117,8 +117,8 @@ class Predictors:
         self.room = self.settings.budget  # in bytes
         self.on_call: Callable[[str, Arrays], None] = lambda *_: None  # gets a model's path and the inputs
         self._calls_made: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by Config
-        self._kept: weakref.WeakKeyDictionary[Any, KeptModel] = weakref.WeakKeyDictionary()  # by Predictor
-        self._by_key: dict[str, KeptModel] = {}
+        self._kept: weakref.WeakKeyDictionary[Any, ModelFolder] = weakref.WeakKeyDictionary()  # by Predictor
+        self._by_key: dict[str, ModelFolder] = {}
         self._flags: dict[str, str] = {}  # those that the script has set by `paddle.set_flags`
         self._deadline = self._last_in_range = float("inf")  # times, to stop a server that never ends
         self._lock = threading.RLock()  # a server calls the clones of one Predictor from several threads
@@ -183,7 +183,7 @@ class Predictors:
         uses_cinn = environment.describe()["flags"].get(CINN_FLAG) == "True"
         return {**flags, CINN_FLAG: "1"} if uses_cinn else flags
 
-    def _describe(self, config: Any) -> KeptModel:
+    def _describe(self, config: Any) -> ModelFolder:
         calls = self._calls_made.get(config, [])
         facts = Facts(
             "" if config.model_from_memory() else config.prog_file() or config.model_dir(),
@@ -202,17 +202,17 @@ class Predictors:
         times = [(os.path.abspath(path), os.stat(path).st_mtime_ns) for path in paths.values()]
         key = repr([os.getpid(), facts, times])
         if key not in self._by_key:
-            self._by_key[key] = KeptModel(self, facts, paths)
+            self._by_key[key] = ModelFolder(self, facts, paths)
         return self._by_key[key]
 
-    def _kept_of(self, predictor: Any) -> KeptModel:
+    def _kept_of(self, predictor: Any) -> ModelFolder:
         kept = self._kept.get(predictor)
         if kept is None:  # its calls still count, so that the verdict is no match
             facts = Facts("", users_line(), created=True, why_not_kept=_NOT_SEEN)
-            kept = self._kept[predictor] = KeptModel(self, facts, {})
+            kept = self._kept[predictor] = ModelFolder(self, facts, {})
         elif kept.pid != os.getpid():  # a forked worker must not write over the calls that others keep
             facts = dataclasses.replace(kept.facts, calls=0, repeats=0, not_asked=0, raised={}, raised_at={})
-            kept = self._kept[predictor] = KeptModel(self, facts, kept.copies)
+            kept = self._kept[predictor] = ModelFolder(self, facts, kept.copies)
         return kept
 
     def _run(self, original: Any, predictor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,8 @@ from .program import Rerun, WatchedProgram
 # Some kernels go wrong only once their executor has cached something, so a call gets this many runs at least.
 FEWEST_RUNS = WARM_UP_STEPS + 1
 # A race may show once in many runs. A fault of one call in ten stays away for 64 runs once in 1,000 times.
-MOST_RUNS, RUNS_FOR_A_RATE, SECONDS_OF_RUNS = 64, 16, 5
+MOST_RUNS, SECONDS_OF_RUNS = 64, 5
+RUNS_FOR_A_RATE, SECONDS_FOR_A_RATE = 16, 1  # if every run is wrong, either is enough to say so
 
 
 class FailingCall:
@@ -128,10 +129,10 @@ class FailingCall:
 
     def _cure(self, plan: CureRequest) -> CureTrials:
         symptom = self.symptom
-        if not self._measure_rate():  # then no replacement could prove anything
+        if not (runs_to_fail := self._measure_rate()):  # then no replacement could prove anything
             return CureTrials(repeats=False)
         flaky = symptom.wrong_calls < symptom.calls
-        clean = clean_calls_needed(symptom.wrong_calls, symptom.calls) if flaky else FEWEST_RUNS
+        clean = clean_calls_needed(symptom.wrong_calls, symptom.calls) if flaky else runs_to_fail
         trials = itertools.count(1)
 
         def is_right(variant: Variant) -> bool:
@@ -140,13 +141,15 @@ class FailingCall:
 
         return cure.search(self._program, plan, is_right)
 
-    def _measure_rate(self) -> bool:
-        """Count how often a fresh copy of the program goes wrong, and return whether it ever does."""
+    def _measure_rate(self) -> int:
+        """Count how often a fresh copy of the program goes wrong. Return the runs that this takes, or 0."""
         wrong: list[bool] = []
+        start = time.process_time()
         for rerun in self._runs(self._program.untapped, 1, MOST_RUNS):
             wrong.append(rerun is not None)
             warm = wrong[min(wrong.index(True), WARM_UP_STEPS) :] if any(wrong) else wrong
-            if all(warm) and (len(warm) == RUNS_FOR_A_RATE or self._snapshot.is_large):
+            is_slow = len(warm) >= FEWEST_RUNS and time.process_time() - start > SECONDS_FOR_A_RATE
+            if all(warm) and (len(warm) == RUNS_FOR_A_RATE or is_slow or self._snapshot.is_large):
                 break
         self.symptom.wrong_calls, self.symptom.calls = 1 + sum(warm), 1 + len(warm)
-        return any(warm)
+        return wrong.index(True) + 1 if any(warm) else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import networkx as nx
 
@@ -55,11 +56,20 @@ class Alignment:
         self._positions = {unit: index for index, unit in enumerate(self.units)}
         self._writers = {value: unit for unit in self.units if not unit.name for value in unit.outputs}
 
+    @cached_property
+    def changes_layout(self) -> bool:
+        return _changes_layout(self.ops, self.kernels)
+
     def writer(self, value: int) -> Unit | None:
         return self._writers.get(value)
 
     def position(self, unit: Unit) -> int:
         return self._positions[unit]
+
+
+def _changes_layout(ops: Graph, kernels: Graph) -> bool:
+    before, after = (sum("format=NHWC" in node.attrs for node in graph.nodes) for graph in (ops, kernels))
+    return after > before
 
 
 class Anchors:
@@ -68,8 +78,7 @@ class Anchors:
     def __init__(self, ops: Graph, kernels: Graph, saved: bool) -> None:
         """``saved`` says whether both programs keep the same values for their backward halves."""
         self.ops, self.kernels = ops, kernels
-        counts = [sum("format=NHWC" in node.attrs for node in graph.nodes) for graph in (ops, kernels)]
-        self._layout_changed = counts[1] > counts[0]
+        self._layout_changed = _changes_layout(ops, kernels)
         self.inputs = {
             value: ops.inputs[label] for label, value in kernels.inputs.items() if label in ops.inputs
         }

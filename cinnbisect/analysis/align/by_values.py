@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinnbisect.model.comparison import Tolerance
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.model.tensor import Array, Tensor, View, is_inexact
 from cinnbisect.numerics import rounding
 from cinnbisect.numerics.compare import compare, limits, off_elements, widen
@@ -17,6 +17,7 @@ from cinnbisect.numerics.compare import compare, limits, off_elements, widen
 # within this factor of the closest are ties. So are all below the floor, a few float32 steps.
 TIE_FACTOR, TIE_FLOOR = 10, 1e-6
 GLANCE = 64  # elements that are compared first, which rules out most candidates at no cost
+LOOK = 1 << 16  # elements by which the meanings of a wrong value are ranked
 
 
 class Meaning(NamedTuple):
@@ -84,7 +85,7 @@ class Likeness(NamedTuple):
 
 
 def likeness(expected: Tensor, tensor: Tensor, tolerance: Tolerance) -> Likeness:
-    left, right = _head(expected), _head(tensor)
+    left, right = _head(expected)[:LOOK], _head(tensor)[:LOOK]
     equal = ~off_elements(left, right, *limits(expected, tolerance))
     left, right = (np.nan_to_num(widen(side).real, nan=0.0, posinf=0.0, neginf=0.0) for side in (left, right))
     nonzero = (left != 0) | (right != 0)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cached_property
 
+from cinnbisect.analysis.align.by_sources import Layers
 from cinnbisect.analysis.align.by_structure import LoneGradient, Unit
 from cinnbisect.analysis.align.by_values import TIE_FACTOR, has_nan, is_blank
 from cinnbisect.analysis.walk.disputes import Disputes
 from cinnbisect.analysis.walk.judge import UNEXPLAINED
 from cinnbisect.analysis.walk.random_draws import wrong_draws
 from cinnbisect.analysis.walk.reinterpret_inputs import INTACT, Option, explain, options_for, try_options
+from cinnbisect.analysis.walk.repeats import MANY
 from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.analysis.walk.walk import UNPAIRED, Fault, Walk
 from cinnbisect.model.reasons import Code, Reason
@@ -28,6 +31,7 @@ class BlamingWalk(Walk):
     def __init__(self, value_map: ValueMap, watched: bool = False) -> None:
         super().__init__(value_map, watched)
         self._disputes = Disputes(self)
+        self._lost_layers = 0  # see `_anchor_lost_layers`
         self.cleared_by_body: set[Unit] = set()  # see `BodyWalk`
         # For each unpaired value, the later groups that were replayed through it and came out right.
         self._cleared_by: dict[int, list[Attempt]] = defaultdict(list)
@@ -43,12 +47,46 @@ class BlamingWalk(Walk):
         for unit in units:
             attempt = self.start(unit)
             if attempt is not None:
-                self.visit(attempt)
+                self.visit(self._anchor_lost_layers(attempt) if self.value_map.has_symptom else attempt)
             self._note_missing(unit)
             for gradient in lone.get(unit, ()):
                 self.check_lone_gradient(gradient)
         self._disputes.decide()
         self._review_unpaired_values()
+
+    @cached_property
+    def _layers(self) -> Layers:
+        return Layers(self.alignment)
+
+    def _anchor_lost_layers(self, attempt: Attempt) -> Attempt:
+        """Keep track of a network in which every layer is wrong, so that no reader can confirm a guess.
+
+        A value that a compiler invents leads back to a real one at the next layer. If the next layer's output
+        matches nothing either, then the first is held against the base value with the same sources.
+        """
+        value_map, unit = self.value_map, attempt.unit
+        lost = [
+            value
+            for value in (unit.inputs if attempt.failed and unit.opaque else ())
+            if value in value_map.unpaired and value_map.unpaired[value].opaque
+            if any(self._layers.has_more_weights(output, value) for output in attempt.failed)
+            if not is_blank(value_map.tensors[value]) and not self.alignment.changes_layout
+        ]
+        if not lost or not all(map(self._layers.counterparts, attempt.failed)):
+            return attempt
+        if not any(map(self._layers.counterparts, lost)):
+            return attempt
+        if self._lost_layers < MANY and explain(value_map, unit, attempt.failed):
+            return attempt
+        self._lost_layers += 1
+        for value in lost:
+            alike, writer = self._layers.counterparts(value), value_map.unpaired[value]
+            options = (option.meaning for option in options_for(value_map, value))
+            if meaning := next((m for m in options if m.value in alike and not m.negated), None):
+                writer.anchors[value] = (meaning.value,)
+                del value_map.writers[value]
+                self.visit(value_map.attempt(writer))
+        return value_map.attempt(unit)
 
     def _note_missing(self, unit: Unit) -> None:
         """Outside a branch, what the base run computed and this program uses must be there."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 
+from cinnbisect.agent.common.watch import CureTrials, Symptom
 from cinnbisect.analysis.align.by_structure import Unit
 from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.walk.judge import Ruling
@@ -18,7 +19,6 @@ from cinnbisect.analysis.walk.walk import Fault, Walk
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
 from cinnbisect.model.tensor import UnkeptTensor
-from cinnbisect.model.watch import CureTrials, Symptom
 
 # If more kernels than this must be replaced together, the cure alone says too little about each of them.
 MAX_BY_CURE_ALONE = 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from typing import Protocol
 import numpy as np
 
 from cinnbisect.agent.common import agreement
+from cinnbisect.agent.common.compare import Comparison, Tolerance
 from cinnbisect.analysis.align.subgraphs import Cut
-from cinnbisect.model.comparison import Comparison, Tolerance
 from cinnbisect.model.errors import ReplayError
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Proof, Status
@@ -31,6 +32,8 @@ THREADED_ELEMENTS = 1 << 16  # below this, two threads mostly wait for the inter
 MARGIN = 10  # drift alone carries an output past the tolerance, but seldom past this many times it
 # Where this share of a larger output is off, the experiments on rounding look at a sample of it.
 LARGE_ELEMENTS, PLAINLY_WRONG = 1 << 18, 0.1
+# Once the same ops were plainly wrong this often, or once on a large output, those proofs speak for the rest.
+ENOUGH_PROOFS = 3
 
 UNEXPLAINED = "it differs for no known reason"
 
@@ -64,7 +67,7 @@ class Judge:
     ) -> None:
         self._replay_tolerance = tolerance  # how closely a replay must reproduce the base run
         self._is_strict = self._ranks = False
-        self._plainly_wrong: set[tuple[str, ...]] = set()  # the ops of large outputs that were proven so
+        self._plainly_wrong: Counter[tuple[str, ...]] = Counter()  # the ops whose outputs were proven so
         self.program, self.base, self.tolerance, self._replayer = program, base, tolerance, replayer
         self._compared: dict[tuple[int, Tensor], Comparison] = {}
 
@@ -152,11 +155,11 @@ class Judge:
         proof = None
         if not comparison.base_type:
             names = tuple(self.program.ops.nodes[index].name for index in cut.ops)
-            is_plain = tensor.size > LARGE_ELEMENTS and comparison.off > PLAINLY_WRONG * tensor.size
-            if is_plain and names in self._plainly_wrong:  # the experiments on the first speak for this one
+            is_plain, is_large = comparison.off > PLAINLY_WRONG * tensor.size, tensor.size > LARGE_ELEMENTS
+            if is_plain and self._plainly_wrong[names] >= (1 if is_large else ENOUGH_PROOFS):
                 return Ruling("wrong", None, comparison, confirmed=True)
-            proof = self._weigh(cut, value, tensor, native, sampled=is_plain)
-            self._plainly_wrong |= {names} if is_plain and proof and proof.favours == "base" else set()
+            proof = self._weigh(cut, value, tensor, native, sampled=is_plain and is_large)
+            self._plainly_wrong[names] += is_plain and proof is not None and proof.favours == "base"
             if proof is None:
                 return Ruling("agrees")
         if not self._replay_is_faithful(cut, value):

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cinnbisect.agent.common.labels import describe_label
+from cinnbisect.agent.common.watch import Overwrite
 from cinnbisect.analysis.align.by_structure import Alignment, Unit
 from cinnbisect.analysis.align.subgraphs import Cut
 from cinnbisect.analysis.walk.judge import Ruling
 from cinnbisect.analysis.walk.walk import Fault, Walk
-from cinnbisect.model.graph import Graph, describe_label
+from cinnbisect.model.graph import Graph
 from cinnbisect.model.reasons import Code, Reason
 from cinnbisect.model.result import Pair
-from cinnbisect.model.watch import Overwrite
 
 EVIDENCE = "copies of that value from just before and just after this kernel differ"
 EARLIER_EVIDENCE = "the earlier result changed during this call, and now shares this kernel's output buffer"

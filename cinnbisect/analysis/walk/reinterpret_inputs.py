@@ -17,6 +17,9 @@ from cinnbisect.analysis.walk.value_map import Attempt, ValueMap
 from cinnbisect.model.tensor import Tensor
 
 MAX_GUESSES = 160  # replays for one kernel: about a second
+# In a large model each guess is slow. Once the guesses of a call have computed this many elements, each
+# further kernel gets only its likeliest ones.
+GUESSED_ELEMENTS, LIKELIEST = 1 << 24, 3
 MAX_MISSHAPEN = 4  # a kernel's outputs are among its last values, so only these are tried in another shape
 INTACT = 0.25  # with this share of equal elements, a tensor is a damaged copy of another
 
@@ -170,7 +173,10 @@ def _only_moves(value_map: ValueMap, unit: Unit, output: int) -> bool:
 def explain(value_map: ValueMap, unit: Unit, failed: list[int]) -> Explanation | None:
     """Find the reading of a unit's inputs that accounts for most of its ``failed`` outputs."""
     best, fewest = None, len(failed)
-    for options, _ in zip(filter(None, _guesses(value_map, unit)), range(MAX_GUESSES)):
+    for number, options in zip(range(MAX_GUESSES), filter(None, _guesses(value_map, unit))):
+        if number >= LIKELIEST and value_map.guessed_elements > GUESSED_ELEMENTS:
+            break
+        value_map.guessed_elements += sum(value_map.tensors[value].size for value in failed)
         attempt = try_options(value_map, unit, options)
         if len(attempt.failed) < fewest and set(attempt.failed) <= set(failed):
             cured = [match.meaning.value for value in failed for match in attempt.matches.get(value, ())]

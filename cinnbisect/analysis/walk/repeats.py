@@ -19,11 +19,19 @@ def likeness(walk: Walk, unit: Unit) -> tuple[object, ...]:
     return unit.phase, unit.name, kernels, tuple(op.name for op in ops if op.kind != "constant")
 
 
+def _last_op(walk: Walk, fault: Fault) -> str:
+    """A kernel that the compiler put in holds no op, so it is known by the op that it follows."""
+    base_value = fault.value.base_value if fault.value else None
+    op = None if base_value is None else walk.alignment.ops.producer(base_value)
+    return op.name if op else ""
+
+
 def families(walk: Walk) -> list[list[Fault]]:
     """Sort the walk's faults into those that are the same, in the order of the first of each."""
     alike: dict[object, list[Fault]] = defaultdict(list)
     for fault in walk.faults:
-        alike[fault.kind, fault.note, tuple(likeness(walk, unit) for unit in fault.units)].append(fault)
+        kernels = tuple(likeness(walk, unit) for unit in fault.units)
+        alike[fault.kind, fault.note, kernels, _last_op(walk, fault)].append(fault)
     found: dict[object, list[Fault]] = defaultdict(list)
     for key, faults in alike.items():
         for fault in faults:

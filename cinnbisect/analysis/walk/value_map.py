@@ -47,6 +47,8 @@ class ValueMap:
         self.learned, self.invented, self._cleared = learned.meanings, learned.invented, learned.cleared
         self.draws_tested = learned.draws_tested
         self.frugal = False  # pair values by the base run's numbers alone, and replay only what then differs
+        self.has_symptom = False  # the watch has shown that the call's results are wrong
+        self.guessed_elements = 0  # the size of all the outputs that were replayed to test a guess
         self.readings: dict[int, Reading] = {}
         self.known: Reading = {}
         self.unpaired: dict[int, Unit] = {}  # values that match nothing, with their producers

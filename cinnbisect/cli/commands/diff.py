@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from cinnbisect.agent.common.compare import Tolerance
 from cinnbisect.cli import output
-from cinnbisect.model.comparison import Tolerance
 from cinnbisect.pipeline.out_dir import claim
 from cinnbisect.sources import DiffRequest, source_of
 

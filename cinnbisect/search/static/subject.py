@@ -28,7 +28,7 @@ from cinnbisect.runner.worker import Reply
 from cinnbisect.search.inputs import fewest_kept, of_calls
 from cinnbisect.search.journal import Journal, TrialOutcome
 from cinnbisect.search.replay_trials import decomposes, switches
-from cinnbisect.search.reproducer import SCRIPT, Check, Reproducer
+from cinnbisect.search.reproducer import SCRIPT, FaultCheck, Reproducer
 from cinnbisect.search.static import edits
 from cinnbisect.search.static.case import FunctionCase, build_case, functions_of, header, statements_at
 from cinnbisect.search.subject import Subject, error_cause, tensors_of
@@ -124,7 +124,7 @@ class FunctionSubject(Subject):
 
     def cut(self, hooked: FunctionCase, full_graph: bool) -> FunctionCase | None:
         """Return the case that starts where ``hooked`` calls its hook, if it gets that far."""
-        self.reproducer(hooked).write(self.scratch, Check())
+        self.reproducer(hooked).write(self.scratch, FaultCheck())
         request = {"script": str(self.scratch / SCRIPT)}
         reply = self.worker.ask("cut_function", request, self._setup["env"], timeout=self.timeout)
         if "snapshot" not in reply.fields:
