@@ -176,5 +176,7 @@ def _gaps(base: RunInfo, other: RunInfo, pairs: list[CallPair], missed: list[Cal
     }
     for call in missed:
         if _was_asked_for(other, call.step) and (call.rank, call.process, call.step) not in detours:
-            return [f"the compiled run lacks the call of {_place(call)}"]
+            return [
+                f"the compiled run lacks the call of {_place(call)}. See in its log.txt what it did instead"
+            ]
     return []

@@ -234,7 +234,7 @@ class Collector:
     def doubts(self) -> list[str]:
         """Describe the checks that rule a match out, however many other groups were judged."""
         return [
-            f"group {group.id} could not be judged at step {check.step}: {reason}"
+            f"group {group.id} could not be judged at step {check.step}: {reason}. {reason.next_step}"
             for group, check, reason in sorted(self._reasons, key=lambda entry: entry[0].id)
             if reason.blocks_match
         ]

@@ -32,7 +32,10 @@ def account(seen: Assessment, base: Run, other: Run, base_is_eager: bool) -> Non
         seen.watched_calls = set(range(len(other.calls)))
     elif seen.watch is not None and one_build:
         seen.watched_calls = {index for index, call in enumerate(other.calls) if call.watched}
-    gaps = [watch.undecided for watch in (seen.watch, seen.eager_watch) if watch and watch.undecided]
+    undecided = (watch.undecided for watch in (seen.watch, seen.eager_watch) if watch and watch.undecided)
+    gaps = [
+        f"{text}. Compare the script's losses with and without the compiler by hand" for text in undecided
+    ]
     if other.lacks_a_watch:
         gaps.append(
             "the compiled run has lost its watch.json, which held the verdict on its calls. Run it again"
@@ -92,7 +95,10 @@ def _uncovered(watch: Watch | None, due: int | None, by_groups: int, against: st
         return ""
     start = f"{left:,} call{' was' if left == 1 else 's were'} not compared{against}"
     if not reasons:
-        return f"{start}. Without a watch, only the first calls of a program in each recorded step are"
+        return (
+            f"{start}, since only the first calls of a program in each recorded step were recorded. "
+            "Use `run` with one build of Paddle and the default base, which watches every call"
+        )
     advice = (
         "a --profile whose base is not eager" if against else "--steps to compare some steps group by group"
     )

@@ -13,6 +13,7 @@ from cinnbisect.model.unit_test import UnitTest
 # Of the expected values' size. A test that is further off is not said to be red by rounding: it may compare
 # something else than the compiled calls' results. This is the default tolerance of bfloat16, roughly.
 MAX_ROUNDING = 0.05
+_ALONE = "Run that test alone, to see whether it depends on the others or on chance"
 
 
 def judge_tests(seen: Assessment, other: Run) -> None:
@@ -29,18 +30,22 @@ def judge_tests(seen: Assessment, other: Run) -> None:
             continue
         if then is None or then.outcome == "running":
             if test.outcome == "red":
-                seen.rule_out_match(f"{test.name} is red, and the base run never ended it: {test.error}")
+                seen.rule_out_match(
+                    f"{test.name} is red, and the base run never ended it: {test.error}. {_ALONE}"
+                )
         elif then.outcome == "green" and test.outcome == "red":
             _explain(test, seen, other, is_covered)
         elif then.outcome != test.outcome:
-            seen.rule_out_match(f"{test.name} is {then.outcome} in the base run, but {test.outcome} compiled")
+            seen.rule_out_match(
+                f"{test.name} is {then.outcome} in the base run, but {test.outcome} compiled. {_ALONE}"
+            )
         elif test.outcome == "red":
             seen.rule_out_match(
                 f"{test.name} is red without the compiler too, so not all of it ran: {then.error}. "
                 "Mend it, or leave it out"
             )
     if before and other.info.ending == "finished":
-        seen.rule_out_match(f"the compiled run never ran {next(iter(before))}")
+        seen.rule_out_match(f"the compiled run never ran {next(iter(before))}. {_ALONE}")
 
 
 def _is_its_call(test: UnitTest, other: Run, step: int, call: int | None) -> bool:
@@ -77,7 +82,9 @@ def _explain(test: UnitTest, seen: Assessment, other: Run, is_covered: bool) -> 
         test.rounded_by = moved[2].ops
         test.note = f"{red}. {_rounding(test, moved[2], moved[3])}"
     else:  # nothing shows that the compiler has a part in it
-        seen.rule_out_match(f"{red}, yet none of its calls was seen to be wrong: {test.error}", first=True)
+        seen.rule_out_match(
+            f"{red}, yet none of its calls was seen to be wrong: {test.error}. {_ALONE}", first=True
+        )
         return
     seen.red_tests.append(test.note)
 

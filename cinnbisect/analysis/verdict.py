@@ -189,10 +189,16 @@ def _why_no_match(seen: Assessment, coverage: Coverage) -> str:
         and not (group.checks and all(c.call in seen.watched_calls for c in group.checks if c.reason))
     ]
     if unjudged or (seen.rows is not None and coverage.checked < coverage.groups) or not coverage.groups:
-        reasons = Counter(group.reason for group in unjudged).most_common(1)
-        why = f", mostly because {reasons[0][0]}. The report lists the others" if reasons else ""
-        return f"only {coverage.checked} of {coverage.groups} groups could be checked{why}"
+        return f"only {coverage.checked} of {coverage.groups} groups could be checked{_why(seen, unjudged)}"
     return ""
+
+
+def _why(seen: Assessment, unjudged: list[Group]) -> str:
+    if not unjudged:
+        return ". Check that both sides come from the same script and steps"
+    text = Counter(group.reason for group in unjudged).most_common(1)[0][0]
+    reason = seen.unchecked.get(next(group.id for group in unjudged if group.reason == text))
+    return f", mostly because {text}. {reason.next_step if reason else 'Find the others in the report'}"
 
 
 def _incomplete(name: str, info: RunInfo) -> str:

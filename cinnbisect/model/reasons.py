@@ -30,6 +30,14 @@ class Code(Enum):
     IN_DOUBT = auto()
 
 
+_NEXT_STEPS = {
+    Code.NO_REPLAY: "Give --python with a Paddle that can run its ops again, or use `run`",
+    Code.OVER_BUDGET: "Give a larger --budget",
+    Code.RANDOM: "Switch the random ops off, as model.eval() does, or use `run`",
+    Code.ROUNDING: "Give --rtol to accept such a difference",
+}
+
+
 @dataclass(frozen=True)
 class Reason:
     code: Code
@@ -43,6 +51,12 @@ class Reason:
 
     def involves(self, code: Code) -> bool:
         return self.code is code or (self.cause is not None and self.cause.involves(code))
+
+    @property
+    def next_step(self) -> str:
+        """Say what the user can do about a group that is unchecked for this reason."""
+        known = (step for code, step in _NEXT_STEPS.items() if self.involves(code))
+        return next(known, "Look at its tensors with `cinnbisect show OUT GROUP`")
 
     def __str__(self) -> str:
         return self.text if self.cause is None else f"{self.text}, and {self.cause}"

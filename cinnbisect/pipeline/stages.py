@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cinnbisect.agent.common.eager_format import FUNCTION_KEY, IN_ORDER_FLAG
+from cinnbisect.agent.common.labels import EXECUTOR_PROGRAM
 from cinnbisect.agent.common.predictor_config import PREDICTORS
 from cinnbisect.agent.common.watch import Symptom
 from cinnbisect.analysis.verdict import Assessment, has_crashed
@@ -86,13 +87,14 @@ def name_stage(env: Env, out: OutDir, seen: Assessment) -> Assessment:
     notices, remark, every = _base_notices(env, seen.other), seen.remark or env.remark, _stages(env.profile)
     tested = [stage for stage in every if stage not in _stages(env.base_profile)]
     compared = every if seen.eager_watch else tested
+    has_executor = any(not seen.eager_watch or group.program == EXECUTOR_PROGRAM for group in seen.groups)
     if _differs_from_eager_mode(seen):
         seen = _Descent(env, out).follow(seen)
     elif _shows_a_fault(seen):
         seen.stage = _stage_at_fault(env, seen, tested)
-    elif env.every_stage and not seen.eager_watch and seen.groups and not seen.obstacles:
-        # The script has only Executor programs. They have no eager form, but they can be left undecomposed.
-        compared = every = every[1:]
+    elif env.every_stage and has_executor and not seen.obstacles:
+        # An Executor's programs have no eager form, but they can be left undecomposed.
+        compared = every = every if seen.eager_watch else every[1:]
         seen = _Descent(env, out).check_decomposition(seen) if "prim" in set(every) - set(tested) else seen
     seen.stages, seen.stages_left_out = compared, [stage for stage in every if stage not in compared]
     seen.notices[:0], seen.remark = notices, remark
@@ -158,7 +160,10 @@ class _Descent:
             return self._adopt(found, self._static, self._prim)
         seen.obstacles += found.obstacles
         if found.base.has_failed and not seen.base.has_failed:
-            seen.rule_out_match(f"decomposition was not checked: without it, {found.base.detail}")
+            seen.rule_out_match(
+                f"decomposition was not checked: without it, {found.base.detail}. "
+                "Give --profile to leave it out"
+            )
         return seen
 
     def _find_the_line(self, symptom: Symptom, is_recorded: bool) -> Assessment:

@@ -156,7 +156,7 @@ class Env:
             and watch_reference(self.profile, self.base_profile) == "uncompiled"
         )
 
-    def time_limit(self, base_seconds: float, launch: Launch | None = None) -> float | None:
+    def time_limit(self, base_seconds: float) -> float | None:
         """Return the user's limit for a whole launch, or else one for each of its steps."""
         limit = SLOWDOWN * base_seconds + COMPILE_SECONDS
         return self.timeout or (round(limit) if math.isfinite(limit) else None)

@@ -114,8 +114,8 @@ def _excuse(seen: Exit, culprit: ProcessStatus | None) -> str:
     if _FULL_DISK.search(error or seen.tail):
         return "the script ran out of disk. Free some space"
     if culprit and not culprit.activity and _SYSTEM_ERROR.match(error):
-        return "the system refused the script, and no compiled code was running"
-    return "its data loader failed, which is not compiled" if _LOADER_ERROR in error else ""
+        return "the system refused the script, and no compiled code was running. Mend that first"
+    return "its data loader failed, which is not compiled. Mend that first" if _LOADER_ERROR in error else ""
 
 
 def _shortage(text: str) -> str:

@@ -255,6 +255,14 @@ def test_a_model_too_large_to_keep_is_judged_in_memory(tmp_path):
     assert report(tmp_path / "tight")["coverage"]["checked"] < result["coverage"]["checked"]
 
 
+def test_a_network_in_which_every_layer_is_wrong_gets_one_finding_and_one_cure(tmp_path):
+    """Paddle folds a batch norm that uses the batch's statistics as if it used the running ones."""
+    cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "folded_batch_norms")
+    first = report(tmp_path)["findings"][0]
+    assert first["ops"] == [f"pd_op.{name}" for name in ("conv2d", "add", "batch_norm_", "relu")]
+    assert (first["occurrences"], first["confirmed"], first["cured"]) == (4, True, True)
+
+
 @slow
 def test_a_fault_in_a_very_long_program_is_found_with_taps_that_do_not_copy(tmp_path):
     options = ["--profile", TESTS / "plugins" / "plant.yaml", "--out", tmp_path, "--", "1000"]

@@ -63,6 +63,26 @@ def test_without_a_profile_a_fault_of_cinns_decomposition_is_found(tmp_path):
     assert found["findings"][0]["ops"] == ["pd_op.p_norm"]
 
 
+FUNCTION_AND_EXECUTOR = """import numpy as np
+import paddle
+
+paddle.jit.to_static(lambda x: paddle.tanh(x) * 2, full_graph=True)(paddle.ones([4, 8]))
+paddle.enable_static()
+norm = paddle.linalg.norm(paddle.static.data("x", [4, 8]), p=float("inf"), axis=-1)
+paddle.static.Executor().run(feed={"x": np.arange(32, dtype="float32").reshape(4, 8)}, fetch_list=[norm])
+"""
+
+
+@pytest.mark.slow
+def test_an_executors_decomposition_is_checked_beside_a_function(tmp_path):
+    (tmp_path / "both.py").write_text(FUNCTION_AND_EXECUTOR)
+    cinnbisect(
+        "run", tmp_path / "both.py", "--out", tmp_path / "out", env={"PYTHONPATH": str(TESTS / "fake_cinn")}
+    )
+    found = report(tmp_path / "out")
+    assert (found["verdict"], found["stage"], first_lines(found)) == ("mismatch", "prim", [6])
+
+
 @pytest.mark.slow
 def test_the_compilers_symptom_counts_against_an_eager_base_too(tmp_path):
     case, with_kit = ACCURACY / "symptoms/last_batch", {"PYTHONPATH": str(ACCURACY / "symptoms")}

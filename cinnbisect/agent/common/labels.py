@@ -12,6 +12,7 @@ SENT = "sent:"  # what the program hands to another process or to Python code, i
 GRAD = "grad:"
 STATE = "state:"  # an input as the call leaves it
 EARLIER = "earlier:"  # an output of the call before, as this call leaves it
+EXECUTOR_PROGRAM = "Executor program"  # stands for a name, since no function is behind such a program
 
 _AROUND = {GRAD: "the gradient of {}", STATE: "{} after the call", EARLIER: "{} of the call before"}
 _BEFORE = {INPUT: "input {}", PARAM: "parameter {}", OUTPUT: "output {}", SENT: "what it hands to {}"}

@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base import executor
 
-from ..common.labels import PARAM
+from ..common.labels import EXECUTOR_PROGRAM, PARAM
 from ..pir import ir
 from ..pir.graph import GraphBuilder
 from ..pir.origins import TracedProgram
@@ -136,7 +136,7 @@ class StaticExecutor:
             with ir.editing(program):
                 paddle.decomposition.decompose(program, [])
         with self._recorder.status.own_work():
-            self._pending = Capture(trace, "Executor program", {"forward": program}), program, undecomposed
+            self._pending = Capture(trace, EXECUTOR_PROGRAM, {"forward": program}), program, undecomposed
         self._building.enter_context(self._handover.watching(self._pending[0], self._place))
 
     def _new_executor(self, original: Any, new: Any, place: Any, plan: Any, scope: Any) -> None:
@@ -145,7 +145,7 @@ class StaticExecutor:
             names = [op.name() for op in program.global_block().ops]
             ends_step = any(map(OPTIMIZER.match, names))
             training = ends_step or any(name.endswith("_grad") for name in names)
-            with self._watcher.compiling("Executor program", ""):
+            with self._watcher.compiling(EXECUTOR_PROGRAM, ""):
                 is_wanted = self._handover.compile(capture, [program], training)
             if is_wanted:
                 with self._recorder.status.own_work():

@@ -152,7 +152,9 @@ class InnerValues:
                 if value not in wanted and value in self._unpaired and value in writers:
                     stack += [*writers[value].get("inputs", ()), *writers[value]["outputs"]]
                 wanted[value] = None
-        return [*wanted, *(self._doubtful - wanted.keys())]
+        # The reference has no tap on a constant, so one that another kernel now makes is left to replay.
+        constants = (value for value in self._unpaired if not writers.get(value, {}).get("inputs"))
+        return [*wanted, *(self._doubtful - wanted.keys()), *constants]
 
 
 def _sample(found: Copy) -> NDArray[Any]:

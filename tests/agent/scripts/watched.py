@@ -126,5 +126,13 @@ def mixed_precision():
         optimizer.clear_grad()
 
 
+def folded_batch_norms():
+    layers = [layer for _ in range(4) for layer in (nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4), nn.ReLU())]
+    net = nn.Sequential(*layers)
+    net.training = False  # the batch norms stay in training mode
+    with paddle.no_grad():
+        paddle.jit.to_static(net, full_graph=True)(paddle.randn([2, 4, 8, 8]))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
