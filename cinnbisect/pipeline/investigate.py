@@ -78,7 +78,8 @@ class _Investigation:
             seen = self._assess()
         if seen.cure is not None and held.ask(seen.cure):
             seen = self._assess()
-        if not any(finding.confirmed and finding.cured for finding in seen.findings):
+        # An overwrite also goes away when the kernel that made the overwritten value is replaced.
+        if not any(f.confirmed and f.cured and (f.kind != "cure" or f.proof) for f in seen.findings):
             held.ask({"overwrites": True})
             self._fetch(held, seen, call)
 

@@ -120,3 +120,14 @@ def test_a_nudge_keeps_equal_elements_equal_and_moves_by_each_dtypes_own_step():
         moved = Nudge(16, 0)((values, dtype))[0]
         assert (moved[:32] == moved[32:]).all()
         assert step / 2 < np.abs(moved.astype("float64") / values - 1).max() <= 1.5 * step
+
+
+@pytest.mark.parametrize(("shift", "is_wrong"), [(2e-8, False), (2e-5, True)])
+def test_a_running_mean_near_zero_is_judged_at_the_scale_of_its_terms(shift, is_wrong):
+    mean, variance = np.full(8, 3e-7, "float32"), np.ones(8, "float32")
+    expected = {"state:param:bn.w_1": (mean, "float32"), "state:param:bn.w_2": (variance, "float32")}
+    experiments = Experiments(expected, lambda nudge: expected)
+    assert (
+        bool(experiments.unexplained({"state:param:bn.w_1": (mean + np.float32(shift), "float32")}))
+        == is_wrong
+    )

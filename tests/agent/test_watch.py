@@ -211,7 +211,7 @@ def test_one_kernel_that_is_wrong_many_times_is_one_finding_with_one_cure(tmp_pa
     [
         ("ranking", "uneven_tanh", "match"),
         ("mixed_precision", "keeps_precision", "match"),
-        ("stateful", "through_float16", "mismatch"),
+        ("one_tanh", "through_float16", "mismatch"),
     ],
 )
 def test_other_rounding_is_told_from_lost_precision(tmp_path, script, rounds, verdict):
@@ -219,7 +219,7 @@ def test_other_rounding_is_told_from_lost_precision(tmp_path, script, rounds, ve
     done = cinnbisect("run", SCRIPT, *words, env={"ROUNDS": rounds})
     result = report(tmp_path)
     assert result["verdict"] == verdict, done.stdout
-    assert result["watch"]["amplified"] if verdict == "match" else result["symptom"]["within_tolerance"]
+    assert result["watch"]["rounded"] if verdict == "match" else result["symptom"]["within_tolerance"]
 
 
 def test_a_loop_that_amplifies_rounding_matches_and_the_answer_says_why(tmp_path):

@@ -200,6 +200,7 @@ def test_each_wrong_layer_group_has_its_reason_and_its_weights_name(visit, real)
 @pytest.mark.slow
 def test_an_overwrite_in_a_large_model_links_all_three_groups(visit, real):
     page = visit(real("sine_overwrites")[0])
+    assert "Also wrong" not in page.locator("#top").text_content()
     told = r"it overwrites (%\d+), the result of group 1 \(scale, model.py:7\), which group 3 still reads"
     value = re.fullmatch(told, fact(page, "damage"))[1]
     assert "Mean of the first output" not in page.locator("#top").text_content()  # which is right

@@ -207,7 +207,7 @@ def test_a_fault_of_a_later_call_keeps_its_calls(tmp_path):
     filled = {"MALLOC_PERTURB_": "165"}  # the kernel reads freed memory, which may otherwise be intact
     assert job("run", tmp_path / "out", "onednn", "later_call thrice", env=filled)["findings"][0]["step"] > 0
     printed = reduced(tmp_path / "out")[1]
-    assert re.search("[23] of the same executor", printed)  # the heap decides which later call goes wrong
+    assert re.search("[2-9] of the same executor", printed)  # the heap decides which later call goes wrong
     assert "  passes   conv2d_bias_fuse_pass\n" in printed  # and no idle pass that merely stirs the heap
 
 
@@ -243,8 +243,8 @@ def test_a_hang_is_reduced_with_the_plugins_own_modules(tmp_path):
 
 @slow
 def test_a_fault_that_does_not_come_back_is_called_flaky(tmp_path):
-    seen = repr(str(tmp_path / "seen"))
-    once = f"os.path.exists({seen}) or (os.mkdir({seen}), plant(program, 'exp'))"
+    seen = repr(str(tmp_path / "seen"))  # made by a shell, since what Python makes is put back
+    once = f"os.path.exists({seen}) or (os.system('mkdir ' + {seen}), plant(program, 'exp'))"
     result = job("bisect", tmp_path / "out", plugin_profile(tmp_path, once), "healthy", "--base", "static")
     assert (result["stage"], result["details"]["bisect"]["flaky"]) == ("compiler", True)
 

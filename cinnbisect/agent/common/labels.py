@@ -18,6 +18,14 @@ _AROUND = {GRAD: "the gradient of {}", STATE: "{} after the call", EARLIER: "{} 
 _BEFORE = {INPUT: "input {}", PARAM: "parameter {}", OUTPUT: "output {}", SENT: "what it hands to {}"}
 
 
+def variance_beside(label: str) -> str:
+    """If a label is that of a running mean, as Paddle names them, return that of the variance."""
+    for mean, variance in (("mean", "variance"), (".w_1", ".w_2")):
+        if label.startswith(STATE) and label.endswith(mean):
+            return label.removesuffix(mean) + variance
+    return ""
+
+
 def describe_label(label: str) -> str:
     kind, colon, rest = label.partition(":")
     if kind + colon in _AROUND:

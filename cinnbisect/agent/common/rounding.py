@@ -26,7 +26,7 @@ import numpy as np
 from . import agreement
 from .agreement import Array, Copy, numbers
 from .compare import Comparison, Tolerance, compare_arrays, identical, pieces, same_type
-from .labels import GRAD
+from .labels import GRAD, variance_beside
 
 Results = Mapping[str, Copy]
 
@@ -369,7 +369,12 @@ class Experiments:
             return self._residue(label)
         step = min(agreement.machine_epsilon(self.expected[label][1]), agreement.machine_epsilon("float32"))
         applies = self.saturates and (label.startswith(GRAD) or self.tolerance.is_default)
-        return NOISE_FACTOR * step * self._reference_scale(label) if applies else 0.0
+        return NOISE_FACTOR * step * max(self._reference_scale(label) * applies, self._spread(label))
+
+    def _spread(self, label: str) -> float:
+        """A batch norm's running mean can be zero but for the rounding of its terms, which are this large."""
+        variance = variance_beside(label)
+        return math.sqrt(self._scale(variance)) if variance in self.expected else 0.0
 
     def _updated_input(self, expected: Copy) -> Copy | None:
         new = _sample(numbers(expected))

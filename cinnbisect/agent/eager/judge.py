@@ -55,6 +55,8 @@ class FunctionCall:
     no_gradient: tuple[str, Json | None] | None = None  # why a program had no backward half, and the line
     output_nodes: dict[str, int] = field(default_factory=dict)
     was_replaced: bool = False  # its forward results could not be compared
+    # It draws, and its outputs were close to eager mode's but not equal. Other draws can do that to a loss.
+    may_have_other_draws: bool = False
     lost_gradients: bool = False  # none of its outputs had one, where eager mode's have
     is_covered: bool = True
 
@@ -156,6 +158,8 @@ def judge_forward(
     if not comparable or (may_differ and _beyond_tolerance(expected, actual, tolerance)):
         call.was_replaced = True
         expected, actual = _side_by_side(eager.results, call.run(eager=False).results)
+    elif call.sandbox.draws:
+        call.may_have_other_draws = not all(identical(expected[k], copy) for k, copy in actual.items())
     wrong = _unexplained([call], expected, actual, lambda n: _read_all(call.run(True, n).results), tolerance)
     outputs = [agreement.numbers(copy) for label, copy in expected.items() if label.startswith(OUTPUT)]
     inexact = [array for array in outputs if array.dtype.kind in "fc" and array.size]
@@ -218,6 +222,8 @@ class BackwardJudge:
             again = self._sums({call: self._shares(call, eager=False) for call in self._calls})
             actual |= {label: again.get(label) or _zeros_like(expected[label]) for label in unsure}
         wrong = _unexplained(self._calls, expected, actual, self._experiment, self._tolerance)
+        if wrong and comparable and any(call.may_have_other_draws for call in self._calls):
+            return self.wrong(comparable=False)
         if wrong:
             self.at_fault = self._culprit(next(iter(wrong)), shares)
         users = ((k, user, own) for k, found in self._users.items() if k in wrong for user, own in found)

@@ -87,7 +87,8 @@ def _blame_what_cures(walk: Walk, kernels: set[int], is_certain: bool) -> bool:
     """Return whether all of the kernels are as accurate as their ops."""
     curing = [unit for unit in walk.outcomes if not unit.name and unit.kernels[-1] in kernels]
     blamed = {unit for fault in walk.faults for unit in fault.units}
-    all_cleared, alone = True, is_certain and len(curing) <= MAX_BY_CURE_ALONE
+    overwrites = any(fault.kind == "overwrite" for fault in walk.faults)  # which many replacements cure
+    all_cleared, alone = True, is_certain and len(curing) <= MAX_BY_CURE_ALONE and not overwrites
     for unit in curing:
         members = [*walk.value_map.chain(unit, {}), unit]
         if blamed.intersection(members):

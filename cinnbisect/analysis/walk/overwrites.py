@@ -43,6 +43,8 @@ def account_for_overwrites(
     for fault in [fault for fault in walk.faults if excused.intersection(fault.units)]:
         walk.withdraw(fault, _READS_OVERWRITTEN)
     for entry in to_blame:
+        if any(_follows_from(walk.alignment.kernels, entry, first) for first in overwrites):
+            continue
         writer = next((u for u in walk.alignment.units if entry.writer in u.kernels and not u.name), None)
         if writer is None or writer not in walk.outcomes:
             continue
@@ -53,6 +55,14 @@ def account_for_overwrites(
         evidence = EARLIER_EVIDENCE if entry.earlier else EVIDENCE
         overwritten = None if entry.earlier else Pair(entry.value, known if known >= 0 else None)
         walk.blame(Fault([writer], ruling, cut, None, note, "overwrite", evidence, overwritten))
+
+
+def _follows_from(graph: Graph, second: Overwrite, first: Overwrite) -> bool:
+    """The first writer's result lies in the buffer that it took, which that buffer's last reader may reuse."""
+    is_its_result = second.value in graph.nodes[first.writer].outputs
+    return (
+        second.writer != first.writer and is_its_result and first.value in graph.nodes[second.writer].inputs
+    )
 
 
 def _victims(alignment: Alignment, overwrite: Overwrite) -> list[Unit]:

@@ -126,6 +126,10 @@ def mixed_precision():
         optimizer.clear_grad()
 
 
+def one_tanh():
+    paddle.jit.to_static(lambda x: paddle.tanh(x) * 2, full_graph=True)(paddle.randn([8, 8]))
+
+
 def folded_batch_norms():
     layers = [layer for _ in range(4) for layer in (nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4), nn.ReLU())]
     net = nn.Sequential(*layers)
