@@ -40,18 +40,19 @@ VERSIONS := 3.0.0 3.1.1 3.2.2
 test-versions: setup $(VERSIONS:%=.venv-paddle-%/installed)
 	$(BIN)/pytest -n 2 -m slow tests/agent/test_versions.py
 
-SUITES := locate static bisect reduce kernels symptom cinn campaign
+SUITES := locate static bisect reduce kernels symptom cinn campaign sweep
 
 # Prints each suite's figures, and fails at the end if one does not hold. `make accuracy SUITES=static` runs one.
 accuracy: setup
 	@failed=; for suite in $(SUITES); do \
-		if [ $$suite = campaign ]; then scorer=campaign/run.py; else scorer="score.py $$suite"; fi; \
+		scorer="score.py $$suite"; case $$suite in campaign|sweep) scorer=$$suite/run.py;; esac; \
 		$(BIN)/python benchmarks/accuracy/$$scorer || failed="$$failed $$suite"; \
 	done; test -z "$$failed" || { echo "These suites do not hold:$$failed"; exit 1; }
 
 bench: setup
 	$(BIN)/python benchmarks/full_size.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/nan_logs.py
 	$(BIN)/python benchmarks/saved_tensors.py

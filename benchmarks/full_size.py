@@ -1,6 +1,6 @@
 """Speed, memory and disk, each as a ratio to a yardstick measured in the same run.
 
-Usage: python benchmarks/full_size.py [run] [fault] [budget] [ops] [watch] [diff] [walk] [help]
+Usage: python benchmarks/full_size.py [run] [stages] [fault] [budget] [ops] [watch] [diff] [walk] [help]
 """
 
 import json
@@ -83,6 +83,15 @@ def run(work):
         "recorded / plain peak memory", f"{ratio:.2f} ({peak:.0f} MB, {peak_mb(output):.0f} MB)", ratio <= 1.4
     )
     show("its disk", f"{disk_used(work) / 1e6:.0f} MB", disk_used(work) <= 2e9)
+
+
+def stages(work):
+    """Without --profile, each call is compared with eager mode too."""
+    before, _ = timed(sys.executable, HERE / "bert_base.py")
+    whole, _ = timed(BIN / "cinnbisect", "run", HERE / "bert_base.py", "--out", work)
+    ratio, verdict = whole / (2 * before), report(work)["verdict"]
+    figure = f"{ratio:.2f} ({whole:.0f} s, {before:.0f} s; {verdict})"
+    show("run of every stage / two plain runs", figure, ratio <= 2 and verdict == "match")
 
 
 def planted(work, *options):
@@ -229,7 +238,8 @@ def help_(_):
 
 if __name__ == "__main__":
     benchmarks = {
-        part.__name__.rstrip("_"): part for part in (run, fault, budget, ops, watch, diff, walk, help_)
+        part.__name__.rstrip("_"): part
+        for part in (run, stages, fault, budget, ops, watch, diff, walk, help_)
     }
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:

@@ -21,7 +21,7 @@ from cinnbisect.model.tensor import ArrayTensor
 from cinnbisect.numerics.compare import compare
 from cinnbisect.pipeline.out_dir import OutDir
 from cinnbisect.probe import graphs, reproducer
-from cinnbisect.probe.examination import Examination, PredictorFault, Summary
+from cinnbisect.probe.examination import Examination, ExaminedFault, Summary
 from cinnbisect.probe.judge import Answer, PredictorJudge, half_precision
 from cinnbisect.probe.locate import ModelShrinker
 from cinnbisect.probe.predictor import Prediction, deleting
@@ -111,7 +111,7 @@ def _add_model(seen: Assessment, examination: Examination) -> None:
 
 
 def _add_fault(
-    seen: Assessment, summary: Summary, fault: PredictorFault, cut: ModelShrinker, is_the_crash: bool
+    seen: Assessment, summary: Summary, fault: ExaminedFault, cut: ModelShrinker, is_the_crash: bool
 ) -> None:
     group, place, step = _new_group(seen, summary), fault.place, summary.answer.call or 0
     if place is not None:
@@ -145,7 +145,7 @@ def _add_finding(
     return finding
 
 
-def _avoid(fault: PredictorFault, summary: Summary) -> str:
+def _avoid(fault: ExaminedFault, summary: Summary) -> str:
     """Return the part of the advice that this fault explains."""
     own = [line for s in deleting(fault.cause.passes) if (line := s.as_python()) in summary.advice]
     if len(summary.faults) == 1 or not own:
@@ -207,7 +207,7 @@ def _keep_for_reduce(examinations: Sequence[Examination], first: Examination, ou
                 reproducer.keep_smallest(cut, fault.cause, summary.advice, out, number)
 
 
-def _is_the_crash(fault: PredictorFault, first: Examination) -> bool:
+def _is_the_crash(fault: ExaminedFault, first: Examination) -> bool:
     return first.answer.outcome == "crashes" and any(fault is each for each in first.summary.faults[:1])
 
 

@@ -21,7 +21,7 @@ CUTTING_SECONDS = 120
 MAX_FAULTS = 8  # each takes some fifty Predictors
 
 
-class PredictorFault(Struct):
+class ExaminedFault(Struct):
     answer: Answer  # how it showed in the model, once the faults before it were out of the way
     cause: GuiltyPasses
     place: Place | None  # None for a model that cannot be cut
@@ -37,7 +37,7 @@ class Summary(Struct):
     source: Source | None = None  # where a script created it
     coverage: str = ""  # which of a script's calls were checked
     layer: str = ""  # for an export: what the model was compared with
-    faults: list[PredictorFault] = []  # the crash of the answer first, then in the order of the model's ops
+    faults: list[ExaminedFault] = []  # the crash of the answer first, then in the order of the model's ops
     delete_passes: list[str] = []  # those that the advice adds to the profile's
     tried_on_script: int = 0  # how many of its calls were right with the advice, where it was tried there
 
@@ -83,7 +83,7 @@ def search(examination: Examination, journal: Journal, progress: Progress, delet
         return
     first = PassSearch(whole, summary.answer, journal)
     judge, found, answer = whole, examination.found, whole.answer(examination.found)
-    faults, cures = list[tuple[PredictorFault, ModelShrinker]](), list[str]()
+    faults, cures = list[tuple[ExaminedFault, ModelShrinker]](), list[str]()
     while answer.is_wrong and len(faults) < MAX_FAULTS:
         fault, cut = _explain(PassSearch(judge, answer, journal) if faults else first, judge, found, progress)
         faults.append((fault, cut))
@@ -110,7 +110,7 @@ def search(examination: Examination, journal: Journal, progress: Progress, delet
 
 def _explain(
     passes: PassSearch, judge: PredictorJudge, found: Prediction, progress: Progress
-) -> tuple[PredictorFault, ModelShrinker]:
+) -> tuple[ExaminedFault, ModelShrinker]:
     answer, cause = judge.answer(found), passes.cause(found)
     cut = ModelShrinker(judge.adding(deleting(cause.innocent)), answer, cause.flaky, progress)
     cut.run(CUTTING_SECONDS)
@@ -122,11 +122,11 @@ def _explain(
         or (passes.cure(ops_alone, cause.passes) if place else [])
         or best_to_delete(cause.passes)[:1]
     )
-    return PredictorFault(answer, cause, place), cut
+    return ExaminedFault(answer, cause, place), cut
 
 
 def _look_past(
-    fault: PredictorFault, judge: PredictorJudge, whole: PredictorJudge, progress: Progress
+    fault: ExaminedFault, judge: PredictorJudge, whole: PredictorJudge, progress: Progress
 ) -> tuple[PredictorJudge, Prediction, Answer]:
     """Return a Predictor that shows another fault, or else ``whole``, which lacks every pass deleted so far.
 

@@ -66,10 +66,11 @@ def test_without_a_profile_a_fault_of_cinns_decomposition_is_found(tmp_path):
 FUNCTION_AND_EXECUTOR = """import numpy as np
 import paddle
 
-paddle.jit.to_static(lambda x: paddle.tanh(x) * 2, full_graph=True)(paddle.ones([4, 8]))
+paddle.jit.to_static(paddle.nn.LayerNorm(8), full_graph=True)(paddle.randn([4, 8]))
 paddle.enable_static()
-norm = paddle.linalg.norm(paddle.static.data("x", [4, 8]), p=float("inf"), axis=-1)
-paddle.static.Executor().run(feed={"x": np.arange(32, dtype="float32").reshape(4, 8)}, fetch_list=[norm])
+with paddle.static.program_guard(program := paddle.static.Program()):
+    norm = paddle.linalg.norm(paddle.static.data("x", [4, 8]), p=float("inf"), axis=-1)
+paddle.static.Executor().run(program, {"x": np.arange(32, dtype="float32").reshape(4, 8)}, [norm])
 """
 
 
@@ -80,7 +81,8 @@ def test_an_executors_decomposition_is_checked_beside_a_function(tmp_path):
         "run", tmp_path / "both.py", "--out", tmp_path / "out", env={"PYTHONPATH": str(TESTS / "fake_cinn")}
     )
     found = report(tmp_path / "out")
-    assert (found["verdict"], found["stage"], first_lines(found)) == ("mismatch", "prim", [6])
+    assert (found["verdict"], found["stages"]) == ("match", ["static", "prim", "compiler"])
+    assert (tmp_path / "out" / "prim" / "launch.json").exists()  # eager mode says nothing about that program
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ MIN_EXCESS = 10
 
 
 @dataclass(eq=False)
-class FunctionCall:
+class CheckedCall:
     """One call that the script made."""
 
     name: str
@@ -120,7 +120,7 @@ def _side_by_side(eager: Things, static: Things) -> tuple[Results, Results]:
 
 
 def _unexplained(
-    calls: list[FunctionCall],
+    calls: list[CheckedCall],
     expected: Results,
     actual: Results,
     run: Callable[[Nudge | None], Results],
@@ -150,7 +150,7 @@ def _beyond_tolerance(expected: Results, actual: Results, tolerance: Tolerance) 
 
 
 def judge_forward(
-    call: FunctionCall, eager: SandboxRun, got: Things, tolerance: Tolerance, comparable: bool
+    call: CheckedCall, eager: SandboxRun, got: Things, tolerance: Tolerance, comparable: bool
 ) -> Wrong:
     """Unless the script's results are ``comparable``, those of a second static run are judged."""
     expected, actual = _side_by_side(eager.results, got)
@@ -186,7 +186,7 @@ class BackwardJudge:
     the same tensor add to one gradient.
     """
 
-    def __init__(self, seen: Pass, calls: list[FunctionCall], tolerance: Tolerance) -> None:
+    def __init__(self, seen: Pass, calls: list[CheckedCall], tolerance: Tolerance) -> None:
         self._pass, self._calls, self._tolerance = seen, calls, tolerance
         self.at_fault = calls[0]
         self._incoming = {
@@ -194,7 +194,7 @@ class BackwardJudge:
             for call in calls
         }
         # Each tensor gets one label: that of the first call to use it, followed by that call's number.
-        self._users: dict[str, list[tuple[FunctionCall, str]]] = {}
+        self._users: dict[str, list[tuple[CheckedCall, str]]] = {}
         self._tensors: Things = {}
         self._got: Things = {}
         labels: dict[int, str] = {}
@@ -229,7 +229,7 @@ class BackwardJudge:
         users = ((k, user, own) for k, found in self._users.items() if k in wrong for user, own in found)
         return {own: wrong[label] for label, user, own in users if user is self.at_fault}
 
-    def _shares(self, call: FunctionCall, eager: bool, nudge: Nudge | None = None) -> Things:
+    def _shares(self, call: CheckedCall, eager: bool, nudge: Nudge | None = None) -> Things:
         incoming = dict(self._incoming[call])
         for label, gradient in incoming.items():
             if nudge and (found := ir.read_eager(gradient)):
@@ -242,7 +242,7 @@ class BackwardJudge:
     def _read(self, label: str, gradient: Any) -> Copy | None:
         return made_dense(gradient, self._tensors[label].shape) or _read(gradient)
 
-    def _sums(self, shares: dict[FunctionCall, Things]) -> Results:
+    def _sums(self, shares: dict[CheckedCall, Things]) -> Results:
         sums = {}
         for label, users in self._users.items():
             parts = [
@@ -268,7 +268,7 @@ class BackwardJudge:
         outside = self._pass.reached_from_outside(outputs, self._tensors.values())
         return {label for label, tensor in self._tensors.items() if node_of(tensor) not in outside}
 
-    def _culprit(self, label: str, eager: dict[FunctionCall, Things]) -> FunctionCall:
+    def _culprit(self, label: str, eager: dict[CheckedCall, Things]) -> CheckedCall:
         """Of several calls that add to a wrong gradient, return the first whose own share is wrong."""
         users = [call for call, _ in self._users[label]]
         for call in users if len(users) > 1 else ():

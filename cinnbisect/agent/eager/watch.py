@@ -36,7 +36,7 @@ from ..pir.patching import untraced, wrap
 from ..recording.recorder import Recorder
 from ..watch.log import WatchLog
 from ..watch.schedule import Schedule
-from .judge import LARGE_MODEL, BackwardJudge, FunctionCall, Wrong, judge_forward
+from .judge import LARGE_MODEL, BackwardJudge, CheckedCall, Wrong, judge_forward
 from .lines import blocks_around, call_site
 from .passes import Pass, node_of, observe
 from .python_state import EagerMemory
@@ -63,12 +63,12 @@ class EagerWatch:
         self._wrong: set[str] = set()  # the functions that need no more checking
         self._step = 0
         self._turns: Counter[str] = Counter()  # the calls of this step that returned, by function
-        self._running: FunctionCall | None = None  # the script's call, while it is under way
+        self._running: CheckedCall | None = None  # the script's call, while it is under way
         self._is_in_a_call = self._is_eager = False
         # A call lives for as long as a hook on one of its outputs does, so as long as a gradient may come.
-        self._waiting: weakref.WeakSet[FunctionCall] = weakref.WeakSet()
-        self._held: list[weakref.ref[FunctionCall]] = []
-        self._finished: list[FunctionCall] = []  # Paddle has freed their graphs
+        self._waiting: weakref.WeakSet[CheckedCall] = weakref.WeakSet()
+        self._held: list[weakref.ref[CheckedCall]] = []
+        self._finished: list[CheckedCall] = []  # Paddle has freed their graphs
         self._passes: list[Pass] = []
 
     def install(self) -> None:
@@ -118,7 +118,7 @@ class EagerWatch:
             self.save()
         return result
 
-    def _begin(self, name: str, original: Any, function: Any, args: Any, kwargs: Any) -> FunctionCall | None:
+    def _begin(self, name: str, original: Any, function: Any, args: Any, kwargs: Any) -> CheckedCall | None:
         """Run the function eagerly, unless this call is not to be watched."""
         step, ledger = self._recorder.step, self._ledger
         if step != self._step:
@@ -137,7 +137,7 @@ class EagerWatch:
         except NotTwice as refusal:
             self._ledger.skip(f"{name} {refusal}")
             return None
-        call = FunctionCall(
+        call = CheckedCall(
             name, step, self._turns[name], call_site(), sandbox, eagerly, statically, self._shown[name]
         )
         ledger.add_call(step, self._recorder.is_sampled(step))
@@ -160,7 +160,7 @@ class EagerWatch:
         finally:
             self._is_eager = False
 
-    def _finish(self, call: FunctionCall, result: Any) -> None:
+    def _finish(self, call: CheckedCall, result: Any) -> None:
         eager, call.held, sandbox = call.held, None, call.sandbox
         assert eager is not None
         if eager.error is not None:
@@ -181,7 +181,7 @@ class EagerWatch:
         is_small = wrong and all(comparison.agrees for comparison in wrong.values())
         return judge(False) if is_small and self._recorder.settings.compiler != "none" else wrong
 
-    def _await_gradients(self, call: FunctionCall, eager: SandboxRun, got: Things) -> None:
+    def _await_gradients(self, call: CheckedCall, eager: SandboxRun, got: Things) -> None:
         lost = 0
         older = {given.node for given in call.sandbox.inputs.values()}
         # A tensor that is returned twice has one gradient. Outputs come last, so theirs is the label kept.
@@ -200,7 +200,7 @@ class EagerWatch:
             self._waiting.add(call)
             self._hold(call, eager)
 
-    def _hold(self, call: FunctionCall, eager: SandboxRun) -> None:
+    def _hold(self, call: CheckedCall, eager: SandboxRun) -> None:
         """Each eager run holds a copy of the parameters, so of a large model only the last is kept."""
         call.held, size = eager, call.size
         others = [other for found in self._held if (other := found()) and other.held]
@@ -210,12 +210,12 @@ class EagerWatch:
                 other.held = None
         self._held = [weakref.ref(kept) for kept in (call, *others) if kept.held]
 
-    def _take_incoming(self, call: FunctionCall, label: str, gradient: Any) -> None:
+    def _take_incoming(self, call: CheckedCall, label: str, gradient: Any) -> None:
         if self._passes:
             self._passes[-1].calls[call] = None
             self._passes[-1].gradients[call, label] = own_copy(gradient)
 
-    def _take(self, call: weakref.ref[FunctionCall], label: str, gradient: Any) -> None:
+    def _take(self, call: weakref.ref[CheckedCall], label: str, gradient: Any) -> None:
         if self._passes:
             self._passes[-1].gradients[call(), label] = own_copy(gradient)
 
@@ -286,7 +286,7 @@ class EagerWatch:
             layer._set_grad_type(layer._params, layer.program)
         return original(layer, inputs)
 
-    def _note_program(self, call: FunctionCall, layer: Any) -> None:
+    def _note_program(self, call: CheckedCall, layer: Any) -> None:
         call.ran_programs = True
         if not hasattr(layer, "cinnbisect_half"):
             values = (value for op in layer._origin_main_program.global_block().ops for value in op.results())
@@ -300,7 +300,7 @@ class EagerWatch:
             call.no_gradient = "to_static builds no backward program in evaluation mode", call.site
 
     @contextlib.contextmanager
-    def _apart(self, *calls: FunctionCall) -> Iterator[None]:
+    def _apart(self, *calls: CheckedCall) -> Iterator[None]:
         try:
             with self._recorder.apart(f"checking {calls[0].name} against eager mode"):
                 yield
@@ -308,7 +308,7 @@ class EagerWatch:
             for call in calls:
                 self._uncover(call, str(refusal))
 
-    def _uncover(self, call: FunctionCall, why: str) -> None:
+    def _uncover(self, call: CheckedCall, why: str) -> None:
         if call.is_covered:
             call.is_covered = False
             self._ledger.watched -= 1
@@ -325,7 +325,7 @@ class EagerWatch:
         if self._compiler_is_wrong() and not was_wrong:
             self._wrong.update(names())
 
-    def _report(self, call: FunctionCall, phase: Any, wrong: Wrong, error: Exception | None = None) -> None:
+    def _report(self, call: CheckedCall, phase: Any, wrong: Wrong, error: Exception | None = None) -> None:
         if call.name in self._wrong:
             return
         # A loss says more to the user than a gradient does, so outputs come first, and the smallest of them.

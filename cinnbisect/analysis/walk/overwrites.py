@@ -58,7 +58,7 @@ def account_for_overwrites(
 
 
 def _follows_from(graph: Graph, second: Overwrite, first: Overwrite) -> bool:
-    """The first writer's result lies in the buffer that it took, which that buffer's last reader may reuse."""
+    """The first writer's result lies in the buffer that it took, and its last reader may reuse that."""
     is_its_result = second.value in graph.nodes[first.writer].outputs
     return (
         second.writer != first.writer and is_its_result and first.value in graph.nodes[second.writer].inputs

@@ -127,7 +127,11 @@ def mixed_precision():
 
 
 def one_tanh():
-    paddle.jit.to_static(lambda x: paddle.tanh(x) * 2, full_graph=True)(paddle.randn([8, 8]))
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        return paddle.tanh(x) * 2
+
+    function(paddle.randn([8, 8]))
 
 
 def folded_batch_norms():
