@@ -19,8 +19,8 @@ from cinnbisect.pipeline.out_dir import OWNED, OutDir
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = ("README.md", "nan-logs.md")  # the other pages are marked slow
 NEEDS_TORCH = ("layers.md",)
-# These install packages, take many minutes, or stand for the reader's own code.
-NOT_RUN = re.compile(r"^make |\bpip |-m venv |\.venv-|benchmarks/|\bgpu\b|\bpaddle_model\b")
+# These install packages, take many minutes, stand for the reader's own code, or have a test of their own.
+NOT_RUN = re.compile(r"^make |\bpip |-m venv |\.venv-|benchmarks/|\bgpu\b|\bpaddle_model\b|nightly")
 _BLOCK = re.compile(r"([^\n]*)\n+```(\w*)\n(.*?)^```", re.S | re.M)
 
 

@@ -41,6 +41,25 @@ def test_a_planted_fault_is_confirmed_at_its_line(tmp_path, python, form, mark, 
     assert finding["sources"][0]["line"] == line_of(FORMS, f"# at {mark}\n")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.0.0"], indirect=True)
+def test_two_builds_differ_at_the_op_that_changed(tmp_path, python):
+    script = TESTS / "data/faults/two_builds/model.py"
+    cinnbisect("record", script, "--profile", "static", "--python", python, "--out", tmp_path / "a")
+    cinnbisect("record", script, "--profile", "static", "--out", tmp_path / "b")
+    commands = {
+        "diff": ["diff", tmp_path / "a", tmp_path / "b"],
+        "run": ["run", script, "--profile", "onednn", "--base-python", python],
+    }
+    for name, command in commands.items():
+        done = cinnbisect(*command, "--out", tmp_path / name)
+        assert (done.returncode, "3.0.0" in done.stdout, "3.3.1" in done.stdout) == (1, True, True), (
+            done.stdout
+        )
+        (finding,) = report(tmp_path / name)["findings"]
+        assert (finding["ops"], finding["sources"][0]["line"]) == (["pd_op.round"], 8)
+
+
 def test_an_unsupported_release_is_refused(tmp_path):
     fake_paddle = tmp_path / "paddle"
     fake_paddle.mkdir()
