@@ -517,3 +517,20 @@ def test_a_slow_save_is_finished_and_then_undone(tmp_path, out):
     cinnbisect("record", FAULTS / "killed_save/model.py", "--profile", "onednn", "--out", out, cwd=tmp_path)
     assert (tmp_path / "best.pdparams").read_bytes() == bytes(15_000)
     assert next(out.rglob("best.pdparams")).read_bytes() == b"x" * 15_000
+
+
+def test_a_compiler_plugin_keeps_its_dumps_and_the_script_does_not_keep_its_files(tmp_path, out):
+    (tmp_path / "dumps.py").write_text(
+        "import os, pathlib\n"
+        "def compile_program(program):\n"
+        "    pathlib.Path('dump.new').write_text(str(program))\n"
+        "    os.replace('dump.new', 'dump.txt')\n"
+    )
+    (tmp_path / "dumps.yaml").write_text("compiler: dumps.py:compile_program\n")
+    (tmp_path / "train.py").write_text(
+        "import paddle\n"
+        "paddle.jit.to_static(paddle.nn.Linear(2, 2), full_graph=True)(paddle.ones([1, 2]))\n"
+        "open('loss.txt', 'w').close()\n"
+    )
+    cinnbisect("record", "train.py", "--profile", "dumps.yaml", "--out", out, cwd=tmp_path)
+    assert ((tmp_path / "dump.txt").exists(), (tmp_path / "loss.txt").exists()) == (True, False)

@@ -243,8 +243,8 @@ def test_a_hang_is_reduced_with_the_plugins_own_modules(tmp_path):
 
 @slow
 def test_a_fault_that_does_not_come_back_is_called_flaky(tmp_path):
-    seen = repr(str(tmp_path / "seen"))  # made by a shell, since what Python makes is put back
-    once = f"os.path.exists({seen}) or (os.system('mkdir ' + {seen}), plant(program, 'exp'))"
+    seen = repr(str(tmp_path / "seen"))
+    once = f"os.path.exists({seen}) or (os.mkdir({seen}), plant(program, 'exp'))"
     result = job("bisect", tmp_path / "out", plugin_profile(tmp_path, once), "healthy", "--base", "static")
     assert (result["stage"], result["details"]["bisect"]["flaky"]) == ("compiler", True)
 

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 AGENT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+PLUGIN_MODULE = "_cinnbisect_plugin"  # the name under which a profile's compiler is loaded
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LINE_CHARACTERS = 200  # of a source line that a run keeps
 
@@ -24,10 +25,21 @@ def is_library_frame(file: str) -> bool:
     return file.startswith((package_directory("paddle"), AGENT, "<"))
 
 
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+
+
 def is_the_users(file: str) -> bool:
     """Installed packages other than Paddle and NumPy count as the user's, since models live in them."""
-    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return not (standard or is_library_frame(file) or file.startswith(package_directory("numpy")))
+    return not (_is_standard(file) or is_library_frame(file) or file.startswith(package_directory("numpy")))
+
+
+def called_by_the_plugin() -> bool:
+    """Say whether a compiler plugin has made the current call, directly or through the standard library."""
+    frame: Any = sys._getframe(1) if PLUGIN_MODULE in sys.modules else None
+    while frame and ((file := frame.f_code.co_filename).startswith((AGENT, "<frozen")) or _is_standard(file)):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == PLUGIN_MODULE
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from ..common.file_journal import (
     state_of,
     with_parents,
 )
+from ..common.frames import called_by_the_plugin
 
 _POLL_SECONDS = 0.05
 
@@ -59,7 +60,8 @@ class Keeper:
     def covers(self, path: str) -> bool:
         if path == self.journal.directory or os.path.dirname(path) == self.journal.directory:
             self._stop(f"the script was about to change {path}. Choose an --out that it leaves alone.")
-        return self._exempt.isdisjoint(with_parents(path)) and "/__pycache__/" not in path + "/"
+        is_the_scripts = self._exempt.isdisjoint(with_parents(path)) and "/__pycache__/" not in path + "/"
+        return is_the_scripts and not called_by_the_plugin()  # a compiler's dumps are there to be read
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:

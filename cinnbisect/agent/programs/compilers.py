@@ -10,6 +10,7 @@ from typing import Any
 
 import paddle
 
+from ..common.frames import PLUGIN_MODULE
 from ..common.settings import Settings
 from ..common.status import COMPILING, Refusal, Status
 from ..pir import ir
@@ -33,7 +34,7 @@ def run_pass(name: str, program: Any) -> None:
 
 def load_plugin(reference: str) -> Callable[[Any], object]:
     path, _, name = reference.rpartition(":")
-    spec = importlib.util.spec_from_file_location("_cinnbisect_plugin", path)
+    spec = importlib.util.spec_from_file_location(PLUGIN_MODULE, path)
     assert spec is not None and spec.loader is not None  # the profile's reader checked the suffix
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(os.path.dirname(path))  # last, so that its neighbours hide nothing of the script's
