@@ -33,7 +33,10 @@ def load(path: Path) -> ModuleType:
 def draw(meta: dict[str, Any], generator: np.random.Generator) -> Any:
     """Return an array for a tensor that a GraphNet sample describes by its data or its statistics."""
     shape, dtype = [1 if size is None else size for size in meta["shape"]], meta.get("dtype", "float32")
-    low, high = (0, 1) if dtype == "bool" else (meta.get("min_val", 0), meta.get("max_val", 2))
+    # A tensor that held a mask has infinite statistics, from which nothing can be drawn.
+    meta = {key: value for key, value in meta.items() if not isinstance(value, float) or np.isfinite(value)}
+    low = meta.get("min_val", min(0, meta.get("max_val", 2) - 2))
+    low, high = (0, 1) if dtype == "bool" else (low, meta.get("max_val", max(2, low + 2)))
     if meta.get("data") is not None:
         return np.reshape(meta["data"], shape)
     if "float" not in dtype:
@@ -52,7 +55,10 @@ def graphnet_sample(path: Path) -> tuple[Any, list[Any]]:
         for meta in (vars(c) for c in vars(load(path.with_name(file))).values() if isinstance(c, type)):
             array, dtype = np.asarray(draw(dict(meta), generator)), meta.get("dtype", "float32")
             tensors[meta["name"]] = paddle.to_tensor(array).astype(dtype)
-    return layer, [tensors[name] for name in inspect.signature(layer.forward).parameters]
+    parameters = inspect.signature(layer.forward).parameters.values()
+    inputs = [tensors.pop(parameter.name) for parameter in parameters if parameter.name in tensors]
+    takes_the_rest = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    return layer, inputs + list(tensors.values()) * takes_the_rest
 
 
 def layer_case(path: Path) -> tuple[Any, list[Any]]:

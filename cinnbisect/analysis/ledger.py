@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cinnbisect.agent.common.compare import Tolerance
-from cinnbisect.agent.common.watch import CurvePoint, Symptom, Watch
+from cinnbisect.agent.common.watch import ALL_NAN, CurvePoint, Symptom, Watch
 from cinnbisect.analysis.unit_tests import judge_tests
 from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.model.run import Run, RunInfo
@@ -99,10 +99,13 @@ def _uncovered(watch: Watch | None, due: int | None, by_groups: int, against: st
             f"{start}, since only the first calls of a program in each recorded step were recorded. "
             "Use `run` with one build of Paddle and the default base, which watches every call"
         )
+    reason = reasons.most_common(1)[0][0]
+    if reason.endswith(ALL_NAN):
+        return f"{start}: {reason}. Give the model inputs on which it is finite"
     advice = (
         "a --profile whose base is not eager" if against else "--steps to compare some steps group by group"
     )
-    return f"{start}: {reasons.most_common(1)[0][0]}. Give {advice}"
+    return f"{start}: {reason}. Give {advice}"
 
 
 def _outlasted(info: RunInfo, watch: Watch | None) -> str:

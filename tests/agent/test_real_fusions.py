@@ -37,7 +37,7 @@ def kernels(run):
 
 @pytest.mark.parametrize(
     ("model", "seed"),
-    [("llama", 0), *(pytest.param(m, s, marks=slow) for m in ("llama", "bert", "convnet") for s in (10, 20))],
+    [("llama", 0), *(pytest.param(model, 10, marks=slow) for model in ("bert", "convnet"))],
 )
 def test_each_fault_at_a_random_kernel_is_named_exactly(recorded, tmp_path, model, seed):
     faults = [

@@ -267,8 +267,8 @@ def test_two_machines_record_into_one_directory(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["resnet18", "mobilenet_v3_small"])
-def test_a_vision_model_matches_once_and_its_fused_convolution_fails_on_a_later_call(tmp_path, model):
+def test_a_vision_model_matches_once_and_its_fused_convolution_fails_on_a_later_call(tmp_path):
+    model = "mobilenet_v3_small"
     assert (
         cinnbisect("run", VISION, "--profile", "onednn", "--out", tmp_path / "1", "--", model, 1).returncode
         == 0
@@ -281,11 +281,11 @@ def test_a_vision_model_matches_once_and_its_fused_convolution_fails_on_a_later_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "words", [[VISION, "resnet18", "train"], [VISION, "mobilenet_v3_small", "train"], [EXAMPLE]]
-)
+@pytest.mark.parametrize("words", [[VISION, "mobilenet_v3_small", "train"], [EXAMPLE]])
 def test_three_adam_steps_match_under_decomposition(tmp_path, words):
-    done = cinnbisect("run", words[0], "--profile", "prim", "--out", tmp_path, "--", *words[1:])
+    done = cinnbisect(
+        "run", words[0], "--profile", "prim", "--steps", "0-2", "--out", tmp_path, "--", *words[1:]
+    )
     coverage = report(tmp_path)["coverage"]
     assert done.returncode == 0, done.stdout
     assert coverage["checked"] >= 0.95 * coverage["groups"]

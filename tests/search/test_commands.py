@@ -235,7 +235,7 @@ def test_nothing_is_written_when_nothing_reproduces(tmp_path):
 @slow
 def test_a_hang_is_reduced_with_the_plugins_own_modules(tmp_path):
     profile = plugin_profile(tmp_path, "time.sleep(1000)")
-    job("run", tmp_path / "out", profile, "healthy", "--timeout", 30)
+    job("run", tmp_path / "out", profile, "healthy", "--timeout", 15)
     moved, printed = reduced(tmp_path / "out", "--profile", profile, "--timeout", 4)
     assert "Hang in exp with" in printed
     assert (moved / "compiler" / "plant.py").exists()

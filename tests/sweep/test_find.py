@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, cinnbisect
 
 from cinnbisect.model.errors import InputError
 from cinnbisect.runner.cases import kind_of
@@ -88,3 +88,17 @@ def test_any_file_is_a_case_or_passed_over(tmp_path, data):
         (tmp_path / name).write_bytes(data)
     found, passed_over = find_cases([tmp_path])
     assert sorted(path.name for path in found + passed_over) == ["any.py", "any.sh", "good.py"]
+
+
+def test_a_sample_with_infinite_statistics_and_unnamed_arguments_gets_finite_inputs(tmp_path):
+    model = (
+        "import paddle\nclass GraphModule(paddle.nn.Layer):\n"
+        "    def forward(self, *args, **kwargs):\n        return paddle.exp(args[0])\n"
+    )
+    meta = (
+        "class Scores:\n    name, shape, max_val = 'scores', [4, 8], 6.0\n"
+        "    min_val, mean, std = float('-inf'), float('-inf'), float('nan')\n"
+    )
+    write(tmp_path, {"sample/model.py": model, "sample/input_meta.py": meta, "sample/weight_meta.py": ""})
+    done = cinnbisect("run", tmp_path / "sample", "--profile", "onednn", "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stdout

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from .compare import Comparison
 
+ALL_NAN = "its results are NaN or Inf with and without the compiler"
+
 
 @dataclass
 class Symptom:

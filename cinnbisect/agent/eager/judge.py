@@ -22,6 +22,7 @@ from ..common.eager_format import IN_ORDER_FLAG
 from ..common.error_text import error_line
 from ..common.labels import GRAD, OUTPUT, STATE
 from ..common.rounding import Experiments, Nudge
+from ..common.watch import ALL_NAN
 from ..pir import ir
 from ..pir.ir import Copy
 from ..recording.writer import Json
@@ -164,7 +165,7 @@ def judge_forward(
     outputs = [agreement.numbers(copy) for label, copy in expected.items() if label.startswith(OUTPUT)]
     inexact = [array for array in outputs if array.dtype.kind in "fc" and array.size]
     if not wrong and inexact and all(np.isnan(array.flat[0]) and np.isnan(array).all() for array in inexact):
-        raise NotTwice("gives nothing but NaN, in eager mode too")
+        raise NotTwice(f"cannot be judged, as {ALL_NAN}")
     return wrong
 
 

@@ -17,7 +17,7 @@ from ..common.error_text import error_line, is_device_fault
 from ..common.labels import GRAD, OUTPUT
 from ..common.sealed import write_sealed
 from ..common.settings import WATCH_FILE
-from ..common.watch import Symptom
+from ..common.watch import ALL_NAN, Symptom
 from ..pir import generators, ir
 from ..recording.captured import Captured
 from ..recording.held_tensors import return_free_memory
@@ -31,8 +31,6 @@ from .log import WatchLog
 from .program import WatchedProgram
 from .results import ResultJudge
 from .schedule import Schedule
-
-_ALL_NAN = "its results are NaN or Inf with and without the compiler"
 
 
 class Watcher:
@@ -206,7 +204,7 @@ class Watcher:
         if not call.is_due:
             return
         key, log = (call.program, backward), self._log
-        reason = f"in {call.program.captured.name}, {_ALL_NAN}"
+        reason = f"in {call.program.captured.name}, {ALL_NAN}"
         if not _is_void(expected, GRAD) and not _is_void(expected, OUTPUT):
             self._was_finite.add(key)
             forgiven = self._void.pop(key, 0)
