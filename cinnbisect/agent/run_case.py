@@ -20,8 +20,6 @@ INPUT_MAKERS = ("create_tensor_inputs", "create_paddle_inputs", "create_numpy_in
 # GraphNet's own runner draws this share of the recorded deviation, which keeps deep models finite.
 SPREAD = 0.2
 
-Case = tuple[Any, list[Any], dict[str, Any]]  # a layer, its arguments and its keyword arguments
-
 
 def load(path: Path) -> ModuleType:
     """An import would leave its bytecode beside each case."""
@@ -49,7 +47,7 @@ def draw(meta: dict[str, Any], generator: np.random.Generator) -> Any:
     return np.clip(generator.standard_normal(shape, "float32") * (deviation * SPREAD) + mean, low, high)
 
 
-def graphnet_sample(path: Path) -> Case:
+def graphnet_sample(path: Path) -> tuple[Any, list[Any]]:
     import paddle
 
     layer, generator, tensors = load(path).GraphModule(), np.random.default_rng(0), {}
@@ -58,17 +56,27 @@ def graphnet_sample(path: Path) -> Case:
             array, dtype = np.asarray(draw(dict(meta), generator)), meta.get("dtype", "float32")
             tensors[meta["name"]] = paddle.to_tensor(array).astype(dtype)
     signature = inspect.getfullargspec(layer.forward)
-    inputs = [tensors.pop(name) for name in signature.args[1:]]
-    return layer, inputs, tensors if signature.varkw else {}
+    if not signature.varargs:
+        return layer, [tensors[name] for name in signature.args[1:]]
+
+    class Unpacking(paddle.nn.Layer):  # type: ignore[misc]
+        """``to_static`` cannot take a function with ``*args``."""
+
+        def forward(self, inputs: list[Any]) -> Any:
+            return self.sample(*inputs)
+
+    outer = Unpacking()
+    outer.sample = layer
+    return outer, [list(tensors.values())]
 
 
-def layer_case(path: Path) -> Case:
+def layer_case(path: Path) -> tuple[Any, list[Any]]:
     module = load(path)
     import paddle
 
     made = (getattr(module, name)() for name in INPUT_MAKERS if hasattr(module, name))
     inputs = next((inputs for inputs in made if len(inputs)), ())
-    return module.LayerCase(), [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs], {}
+    return module.LayerCase(), [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs]
 
 
 def _floats(nest: Any) -> list[Any]:
@@ -77,16 +85,16 @@ def _floats(nest: Any) -> list[Any]:
     return [x for x in paddle.utils.flatten(nest) if isinstance(x, paddle.Tensor) and x.is_floating_point()]
 
 
-def call(layer: Any, inputs: list[Any], named: dict[str, Any], train: bool) -> None:
+def call(layer: Any, inputs: list[Any], train: bool) -> None:
     import paddle
 
     layer.train() if train else layer.eval()
-    for tensor in _floats([inputs, named]):
+    for tensor in _floats(inputs):
         tensor.stop_gradient = not train
     if train:  # an op may write to its input, which a leaf that needs a gradient does not allow
         inputs = [x.clone() if isinstance(x, paddle.Tensor) else x for x in inputs]
     with paddle.set_grad_enabled(train):
-        outputs = paddle.jit.to_static(layer, full_graph=True)(*inputs, **named)
+        outputs = paddle.jit.to_static(layer, full_graph=True)(*inputs)
     if ends := [x for x in _floats(outputs) if train and not x.stop_gradient]:
         # Equal gradients would hide a wrong order of elements, and behind a softmax they cancel.
         generator = np.random.default_rng(1)

@@ -93,7 +93,7 @@ def test_any_file_is_a_case_or_passed_over(tmp_path, data):
 def test_a_sample_with_infinite_statistics_and_unnamed_arguments_gets_finite_inputs(tmp_path):
     model = (
         "import paddle\nclass GraphModule(paddle.nn.Layer):\n"
-        "    def forward(self, *args, **kwargs):\n        return paddle.exp(kwargs['scores'])\n"
+        "    def forward(self, *args, **kwargs):\n        return paddle.exp(args[0])\n"
     )
     meta = (
         "class Scores:\n    name, shape, max_val = 'scores', [4, 8], 6.0\n"
