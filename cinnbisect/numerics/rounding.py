@@ -57,11 +57,15 @@ class Output:
     replay: Replay
     step: float  # of the coarsest dtype among the ops
     is_gradient: bool = False
+    terms: int = 1  # how many the ops add up for each element
 
     def weigh(self, tolerance: Tolerance | None) -> Proof | None:
         """Return the proof of a fault, or None if rounding or the tolerance explains the difference."""
         expected, found = _as_copy(self.ops), _as_copy(self.kernel)
-        allowed = (UPDATE_STEPS * self.step, 0.0) if tolerance is None else limits(self.ops, tolerance)
+        # A kernel may add its terms one after the other, where the ops add them in pairs. Moving the inputs
+        # cannot show that, and the error then grows with the root of their number.
+        steps = UPDATE_STEPS * (math.sqrt(self.terms) if self.step < agreement.HALF_PRECISION else 1)
+        allowed = (steps * self.step, 0.0) if tolerance is None else limits(self.ops, tolerance)
         experiments = Experiments(
             {_OUTPUT: expected},
             self._run_on_moved_inputs,

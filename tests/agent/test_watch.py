@@ -255,6 +255,14 @@ def test_a_model_too_large_to_keep_is_judged_in_memory(tmp_path):
     assert report(tmp_path / "tight")["coverage"]["checked"] < result["coverage"]["checked"]
 
 
+@slow
+@pytest.mark.parametrize("script", ["long_sum", "indices"])
+def test_onednn_raises_no_alarm_for_its_order_of_adding_or_an_integer_output(tmp_path, script):
+    filled = {"MALLOC_PERTURB_": "165"}  # so that a freed op cannot pass for a live one
+    done = cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", script, env=filled)
+    assert done.returncode == 0, done.stdout
+
+
 def test_a_network_in_which_every_layer_is_wrong_gets_one_finding_and_one_cure(tmp_path):
     """Paddle folds a batch norm that uses the batch's statistics as if it used the running ones."""
     cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "folded_batch_norms")

@@ -81,7 +81,24 @@ class Compiler:
                 after = _ops(program)
                 renamed |= {new: renamed.get(old, old) for new, old in _one_for_one(before, after)}
                 before = after
+            _guard_outputs(program)
         return renamed
+
+
+def _guard_outputs(program: Any) -> None:
+    """Paddle frees a oneDNN op that has no kernel for its dtype, while ``to_static`` points at its result.
+
+    A Predictor holds no such pointer, so that crash would be one of our imitation alone. A copy stays alive.
+    """
+    for end in [op for op in program.global_block().ops if op.name() == "builtin.shadow_output"]:
+        value = end.operand_source(0)
+        maker = value.get_defining_op()
+        if maker is not None and maker.name().startswith("onednn_op.") and ir.is_dense(value):
+            values = (value, *(v for v in maker.operands_source()[:1] if ir.exists(v) and ir.is_dense(v)))
+            if any(found.dtype != paddle.float32 for found in values):
+                with ir.editing(program):
+                    ir.pir.set_insertion_point_after(maker)
+                    end.operand(0).set_source(paddle._C_ops.assign(value))
 
 
 def _ops(program: Any) -> list[tuple[int, str]]:

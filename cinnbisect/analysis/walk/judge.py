@@ -35,6 +35,7 @@ LARGE_ELEMENTS, PLAINLY_WRONG = 1 << 18, 0.1
 # Once the same ops were plainly wrong this often, or once on a large output, those proofs speak for the rest.
 ENOUGH_PROOFS = 3
 
+_SUMS = (".sum", ".mean", ".reduce_sum", ".p_norm", ".squared_l2_norm")
 UNEXPLAINED = "it differs for no known reason"
 
 
@@ -198,7 +199,9 @@ class Judge:
         inner = [graph.values[number].dtype for index in cut.ops for number in graph.nodes[index].outputs]
         step = agreement.rounding_step([tensor.dtype, *inner, *(feed.dtype for feed in cut.feeds.values())])
         is_gradient = any(graph.nodes[index].phase == "backward" for index in cut.ops)
-        output = rounding.Output(part(tensor), part(native), cut.feeds, replay, step, is_gradient)
+        adds_up = any(graph.nodes[index].name.endswith(_SUMS) for index in cut.ops)
+        terms = max((feed.size for feed in cut.feeds.values()), default=1) // max(tensor.size, 1) * adds_up
+        output = rounding.Output(part(tensor), part(native), cut.feeds, replay, step, is_gradient, terms or 1)
         proof = output.weigh(None if self._is_strict else self.tolerance)
         return proof or (output.less_accurate() if self._ranks else None)
 

@@ -126,6 +126,25 @@ def mixed_precision():
         optimizer.clear_grad()
 
 
+def long_sum():
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        return paddle.sum(x * x)
+
+    with paddle.no_grad():
+        function(paddle.rand([8, 8400, 4]))
+
+
+def indices():
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        return paddle.nonzero(x > 0).squeeze(1), paddle.full([], 3, "int64")
+
+    with paddle.no_grad():
+        for _ in range(8):
+            function(paddle.randn([64]))
+
+
 def one_tanh():
     @paddle.jit.to_static(full_graph=True)
     def function(x):
