@@ -200,7 +200,8 @@ class GraphBuilder:
             for new, old in zip(self.ids(op.result(result)), self.ids(op.operand_source(operand))):
                 if old in self._storage and "is_test=True" not in attrs:
                     self._storage[new] = self._storage[old]
-                    self.written[self._storage[old]] = new
+                    if op.name() != "pd_op.share_data_":  # `detach()` gives another name, and writes nothing
+                        self.written[self._storage[old]] = new
                 if node["kind"] == "collective" and op.result(result).use_empty():
                     # Paddle's API drops the result, and later ops read it from the operand.
                     self._replaced[old] = new
