@@ -148,8 +148,11 @@ class Examine:
             found = bisect(Request(self.out / first.result, out=beside, force=True), _quiet)
             search = found.details["bisect"]
             if lacks_cause:
-                first.stage, first.passes = found.stage or first.stage, found.passes or []
-                first.denied = search["op_types"]
+                # A model often has one faulty pattern in several places.
+                for fault in faults:
+                    if not fault.reduced and (fault.effect, fault.ops) == (first.effect, first.ops):
+                        fault.stage, fault.passes = found.stage or fault.stage, found.passes or []
+                        fault.denied = search["op_types"]
             if not first.passes:
                 narrower = search["avoid_profile"] and load_profile(search["avoid_profile"])
                 return narrower if narrower and stage_of(narrower) == stage_of(profile) else None

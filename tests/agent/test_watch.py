@@ -264,11 +264,9 @@ def test_onednn_raises_no_alarm_for_its_order_of_adding_or_an_integer_output(tmp
 
 
 @slow
-def test_a_kernel_that_overwrites_an_argument_through_its_detached_alias_is_named(tmp_path):
-    cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "detached")
-    (finding,) = report(tmp_path)["findings"]
-    assert (finding["kind"], finding["note"]) == ("overwrite", "it overwrites input 0")
-    assert finding["sources"][0]["line"] == line_of(SCRIPT, "# writes to x under onednn")
+def test_the_compiler_is_not_blamed_where_only_the_uncompiled_program_overwrites_its_input(tmp_path):
+    done = cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "detached")
+    assert (done.returncode, "overwrites input 0, which is a fault of to_static" in done.stdout) == (0, True)
 
 
 def test_a_network_in_which_every_layer_is_wrong_gets_one_finding_and_one_cure(tmp_path):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..common.agreement import Copy
-from ..common.compare import Comparison, Tolerance, compare_arrays
-from ..common.labels import EARLIER, GRAD, OUTPUT, STATE
+from ..common.compare import Comparison, Tolerance, compare_arrays, identical
+from ..common.labels import EARLIER, GRAD, OUTPUT, STATE, describe_label
 from ..common.rounding import Difference, Experiments
 from ..common.watch import Overwrite, Symptom
 from ..pir import ir
@@ -60,6 +60,8 @@ class ResultJudge:
         expected, actual = _completed(expected, actual)
         experiments = program.experiments(call.snapshot, expected, self.tolerance)
         differences = experiments.differences(actual)
+        for label in [label for label in differences if self._only_the_reference_wrote(call, label, actual)]:
+            del differences[label], experiments.gaps[label]
         sizable = {label for label, found in differences.items() if not found.within_tolerance}
         error = experiments.largest_error()
         first = next((label for label in expected if label.startswith(OUTPUT)), None)
@@ -80,6 +82,19 @@ class ResultJudge:
             log.add_rounding(error if math.isfinite(error) else 0.0)
             call.differs = True
         return not certain
+
+    def _only_the_reference_wrote(self, call: WatchedCall, label: str, actual: Results) -> bool:
+        """Without the compiler, Paddle may reuse the buffer of a detached input, which no op is to write."""
+        name = label.removeprefix(STATE)
+        if name == label or name in call.program.written or name not in call.snapshot.inputs:
+            return False
+        before = ir.read_eager(call.snapshot.inputs[name])
+        if is_intact := bool(before and identical(before, actual[label])):
+            self._recorder.notice(
+                f"without the compiler, {call.program.captured.name} overwrites {describe_label(name)}, "
+                "which is a fault of to_static. --profile static compares with eager mode (untried)"
+            )
+        return is_intact
 
     def _follow(
         self, call: WatchedCall, wrong: dict[str, Difference], actual: Results, experiments: Experiments

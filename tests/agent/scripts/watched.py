@@ -149,7 +149,7 @@ def detached():
     @paddle.jit.to_static(full_graph=True)
     def function(x):
         clipped = x.detach().clip(0, 1)
-        return paddle.log(clipped.clip(1e-3, 1) / (1 - clipped).clip(1e-3, 1))  # writes to x under onednn
+        return paddle.log(clipped.clip(1e-3, 1) / (1 - clipped).clip(1e-3, 1))
 
     with paddle.no_grad():
         function(paddle.rand([9, 4]))
