@@ -140,6 +140,8 @@ class Site:
         return tuple(value for value in own if is_inexact(self.graph.values[value].dtype) or not inexact)
 
     def usable(self) -> list[int]:
+        """Constants come along with their readers, unless the fault lies among them, as in a fixed table."""
+        among_constants = any(self._constants.issuperset(self.graph.nodes[i].outputs) for i in self.suspects)
         return [
             index
             for index, node in enumerate(self.graph.nodes)
@@ -147,7 +149,7 @@ class Site:
             and node.kind == "compute"
             and index not in self.barred
             and (self.gradients is None or node.phase == "forward")
-            and not self._constants.issuperset(node.outputs)
+            and (among_constants or not self._constants.issuperset(node.outputs))
         ]
 
     def growing(self) -> Iterator[Choice]:

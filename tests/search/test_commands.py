@@ -203,6 +203,12 @@ def test_an_overwritten_output_is_reduced_with_its_writer(tmp_path):
 
 
 @slow
+def test_an_overwrite_among_constants_is_reduced(tmp_path):
+    assert job("run", tmp_path / "out", "onednn", "table")["findings"][0]["kind"] == "overwrite"
+    assert "sin → cos" in reduced(tmp_path / "out")[1]
+
+
+@slow
 def test_a_fault_of_a_later_call_keeps_its_calls(tmp_path):
     filled = {"MALLOC_PERTURB_": "165"}  # the kernel reads freed memory, which may otherwise be intact
     assert job("run", tmp_path / "out", "onednn", "later_call thrice", env=filled)["findings"][0]["step"] > 0

@@ -48,6 +48,11 @@ class Net(nn.Layer):
         h.clip_(-0.1, 0.1)
         return self.second(h)
 
+    def table(self, x):
+        """The sine overwrites the angles, which no input has a part in."""
+        angles = paddle.arange(8, dtype="float32") * 0.3
+        return x + paddle.sin(angles) - paddle.cos(angles)
+
     def healthy(self, x):
         return self.second(paddle.tanh(self.first(x)) * paddle.exp(x))
 
