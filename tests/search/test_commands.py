@@ -205,7 +205,7 @@ def test_an_overwritten_output_is_reduced_with_its_writer(tmp_path):
 @slow
 def test_an_overwrite_among_constants_is_reduced(tmp_path):
     assert job("run", tmp_path / "out", "onednn", "table")["findings"][0]["kind"] == "overwrite"
-    assert "sin → cos" in reduced(tmp_path / "out")[1]
+    assert "arange → scale → sin" in reduced(tmp_path / "out")[1]
 
 
 @slow
