@@ -24,6 +24,7 @@ from cinnbisect.runner.launch import Launch, Recording, record
 from cinnbisect.runner.options import NO_WATCH, with_step
 from cinnbisect.runner.profiles import Profile, load_profile, stage_of, stages_between
 
+SLIGHT = 1e-2  # an error that the rounding of several stages together may reach
 FAILED_BASE = "failed-base"  # the directory that keeps the default base's log
 
 
@@ -149,6 +150,13 @@ class _Descent:
                 return self._adopt(found, self._static, self._prim)
         if symptom.error and not found.other.has_failed:
             seen.stage = stage_of(env.profile)
+        elif symptom.output is not None and symptom.output.error < SLIGHT and not seen.findings:
+            seen.symptom = None  # the watch against eager mode ended there, so this is no match either
+            seen.rule_out_match(
+                f"a result at step {symptom.step} differs slightly from eager mode's, yet each stage alone "
+                "is within rounding. Give --profile to check one stage to the end, or a larger --rtol",
+                first=True,
+            )
         else:
             seen.notices.append("no stage is named: the difference did not show again without the compiler")
         return seen

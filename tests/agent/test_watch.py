@@ -210,6 +210,7 @@ def test_one_kernel_that_is_wrong_many_times_is_one_finding_with_one_cure(tmp_pa
     ("script", "rounds", "verdict"),
     [
         ("ranking", "uneven_tanh", "match"),
+        ("saturated", "uneven_tanh", "match"),
         ("mixed_precision", "keeps_precision", "match"),
         ("one_tanh", "through_float16", "mismatch"),
     ],

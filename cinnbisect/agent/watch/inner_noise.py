@@ -6,6 +6,9 @@ to half precision, so the value is moved again there.
 
 Equal inputs stay equal, so scores that tie go on tying, while a correct kernel may break the tie by its
 rounding. So the operand of a top-k is moved by position.
+
+A saturated tanh hardly moves with its input, while a correct kernel may still give its last bit otherwise.
+Its gradient, 1 - y * y, consists of that bit. So the result itself is moved, and that of a sigmoid too.
 """
 
 from __future__ import annotations
@@ -20,10 +23,11 @@ from ..common import agreement
 from ..common.rounding import Nudge
 from ..pir import ir
 from ..pir.graph import Json
-from .execution import Halves, Results, fed_value
+from .execution import Halves, Results, Snapshot, fed_value
 
 _HALF = ("float16", "bfloat16")
 _RANKING = {"pd_op.topk", "pd_op.argsort", "pd_op.argmax", "pd_op.argmin", "pd_op.kthvalue"}
+_SATURATING = ("pd_op.tanh", "pd_op.sigmoid")
 # The whole tensor moves the same way, which adds up from layer to layer. A quarter of the nudge's distance
 # makes enough elements round the other way.
 _CAST_SHARE = 0.25
@@ -37,7 +41,13 @@ class InnerNoise:
         # If the compiler has replaced such an op, how it breaks ties is the very thing to test.
         self._ranking = {name for name in _RANKING if 0 < count(ops, name) == count(kernels, name)}
         self.has_half = any(dtype in _HALF for dtype, _ in ops["values"])
-        self.is_needed = self.has_half or bool(self._ranking)
+        self._is_essential = self.has_half or bool(self._ranking)
+        self._saturates = any(count(ops, name) for name in _SATURATING)
+
+    def is_needed(self, snapshot: Snapshot) -> bool:
+        """A large model's further executor costs much memory, so its gradients have a floor instead."""
+        has_gradients = snapshot.gradients is not None and not snapshot.is_large
+        return self._is_essential or (self._saturates and has_gradients)
 
     def add_to(self, halves: Halves) -> None:
         choose = random.Random(0).choice
@@ -57,16 +67,27 @@ class InnerNoise:
                             op.operand(0).set_source(
                                 paddle._C_ops.multiply(value, fed[target + choose("+-")])
                             )
+                for op in (op for op in ops if op.name() in _SATURATING):
+                    if ir.dtype_name(op.result(0).dtype) == "float32":
+                        _scale_result(op, fed["float32" + choose("+-")])
 
     def feeds(self, nudge: Nudge) -> Results:
         def share(dtype: str) -> float:
             return 0.0 if nudge.whole else nudge.share(agreement.machine_epsilon(dtype))
 
         numbers = {"share": share("float32")}
-        for dtype in _HALF:
+        for dtype in (*_HALF, "float32"):
             moved = _CAST_SHARE * share(dtype) * (1 + nudge.salt / 16)
             numbers |= {f"{dtype}+": 1 + moved, f"{dtype}-": 1 - moved}
         return {label: (np.array(number, np.float32), "float32") for label, number in numbers.items()}
+
+
+def _scale_result(op: Any, factor: Any) -> None:
+    value = op.result(0)
+    ir.pir.set_insertion_point_after(op)
+    moved = paddle._C_ops.multiply(value, factor)
+    value.replace_all_uses_with(moved)
+    moved.get_defining_op().operand(0).set_source(value)
 
 
 def _moved_by_position(value: Any, share: Any) -> Any:

@@ -275,7 +275,7 @@ class WatchedProgram:
         }
         moved.fed = {label: nudge(found) for label, found in snapshot.fed.items()}
         variant = self._reference
-        if self._noise.is_needed:
+        if self._noise.is_needed(snapshot):
             variant, feeds = self._noisy_reference, self._noise.feeds(nudge)
             moved.fed |= {
                 f"{half}:{label}": found for half in variant.halves for label, found in feeds.items()

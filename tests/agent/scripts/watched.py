@@ -155,6 +155,18 @@ def detached():
         function(paddle.rand([9, 4]))
 
 
+def saturated():
+    """Most of its gradient comes in where the tanh is flat."""
+    layer = nn.Linear(8, 8)
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        h = layer(x) * 12
+        return (paddle.tanh(h) * (1 + 1e4 * (h.abs() > 7).astype("float32"))).sum()
+
+    function(paddle.randn([16, 8])).backward()
+
+
 def one_tanh():
     @paddle.jit.to_static(full_graph=True)
     def function(x):
