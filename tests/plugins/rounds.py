@@ -8,7 +8,7 @@ import paddle
 def uneven_tanh(op):
     """A correct kernel: each element is off by one rounding step at most, depending on its place."""
     value = op.result(0)
-    places = paddle.cumsum(paddle.ones_like(value))
+    places = paddle.cumsum(paddle.ones_like(value)).reshape(value.shape)
     return value * (1 + 1.2e-7 * paddle.sin(places * 7))
 
 
