@@ -33,7 +33,7 @@ FAULTS = {
     "prim": {
         "prim_bce_zero_logit": "h + F.binary_cross_entropy_with_logits(h - h.detach(), "
         "(w > 0).astype('float32'), reduction='none')",
-        "prim_inf_norm": "h / (paddle.linalg.norm(h, p=float('inf'), axis=-1, keepdim=True) + 1)",
+        "prim_inf_norm": "h / (paddle.linalg.norm(h - w, p=float('inf'), axis=-1, keepdim=True) + 1)",
         "prim_lerp_weight": "paddle.lerp(h, w, F.sigmoid(h))",
         "prim_put_duplicates": "paddle.put_along_axis(h, (w > 0).astype('int64') + 1, w, axis=3)",
     },
