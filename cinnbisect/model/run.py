@@ -46,6 +46,7 @@ class RunInfo(Struct):
     error_source: Source | None = None  # the user's line at which it failed
     advice: str = ""  # what its error says after that line
     failed_in_cinn: bool = False  # it failed while CINN was compiling
+    damaged_heap: bool = False  # malloc aborted, over memory that something had overwritten before
     activity: str = ""  # what it was doing then, such as "decomposing pd_op.stack"
     failed_kernel: str = ""  # the kernel that was running then
     failed_group: list[str] = []  # the ops of that kernel, or those that were being compiled or decomposed

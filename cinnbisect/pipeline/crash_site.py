@@ -19,6 +19,10 @@ from cinnbisect.runner.launch import Launch, record
 from cinnbisect.runner.options import NO_WATCH
 
 _HANG_SECONDS = 15  # in one call; it is known to hang, so this only has to outlast the kernels before it
+_DAMAGED_HEAP = (
+    "no kernel is named: malloc found the heap damaged, and the code that was running then need not be "
+    "what wrote past the end of a buffer"
+)
 
 
 def locate_crash(run: Path, launch: Launch, out: OutDir) -> None:
@@ -27,6 +31,14 @@ def locate_crash(run: Path, launch: Launch, out: OutDir) -> None:
     info = stored.info
     if not (has_crashed(info) and _may_be_in_a_kernel(info)):
         return
+    if info.damaged_heap:
+        info.notices.append(_DAMAGED_HEAP)
+    else:
+        _repeat(launch, info, out)
+    run_files.write(run / "launch.json", stored)
+
+
+def _repeat(launch: Launch, info: RunInfo, out: OutDir) -> None:
     launch.progress("running the script again, to see in which kernel it fails\n")
     log = ExecutorLog()
     launch = launch.replace(
@@ -41,7 +53,9 @@ def locate_crash(run: Path, launch: Launch, out: OutDir) -> None:
         launch = launch.replace(steps=((info.late_step, info.late_step),), watch_limit=NO_WATCH)
     try:
         again = record(launch).info
-        if again.ending != info.ending:
+        if again.damaged_heap:
+            info.notices.append(_DAMAGED_HEAP)
+        elif again.ending != info.ending:
             info.notices.append(
                 "no kernel is named, since the script did not fail in the same way when its kernels ran one "
                 "at a time. That points to a race, or to memory that was damaged earlier"
@@ -50,7 +64,6 @@ def locate_crash(run: Path, launch: Launch, out: OutDir) -> None:
             _name_kernel(info, started, list(_suspects(launch.directory, started)))
     finally:
         out.remove(launch.directory)
-    run_files.write(run / "launch.json", stored)
 
 
 def _may_be_in_a_kernel(info: RunInfo) -> bool:

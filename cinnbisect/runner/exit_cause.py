@@ -26,6 +26,12 @@ _NO_THREADS = re.compile(
     r"can't start new thread|Resource temporarily unavailable|Thread creation failed|pthread_create failed"
     r"|unable to allocate necessary resources for OMP thread"
 )
+# What the C library says as it aborts.
+_DAMAGED_HEAP = re.compile(
+    r"^(corrupted (size|double-linked|top)|double free or corruption|Fatal glibc error: malloc"
+    r"|(malloc|free|realloc|munmap_chunk|malloc_consolidate)\(\): )",
+    re.M,
+)
 _LAST_WORDS = 8 << 10  # characters of the log; Paddle's report of a signal follows them
 # No machine has a terabyte for one tensor, so such a request comes from a wrong shape.
 _ABSURD_SIZE = re.compile(r"Cannot allocate [\d.]+ ?[TPE]i?B|alloc memory of \d{13}")
@@ -116,6 +122,10 @@ def _excuse(seen: Exit, culprit: ProcessStatus | None) -> str:
     if culprit and not culprit.activity and _SYSTEM_ERROR.match(error):
         return "the system refused the script, and no compiled code was running. Mend that first"
     return "its data loader failed, which is not compiled. Mend that first" if _LOADER_ERROR in error else ""
+
+
+def has_damaged_heap(log: str) -> bool:
+    return bool(_DAMAGED_HEAP.search(log[-_LAST_WORDS:]))
 
 
 def _shortage(text: str) -> str:

@@ -255,7 +255,7 @@ def _note_ending(
     end = _ending(launch, exit_cause.Exit(code, log.text(), tail), seen, hang)
     info.ending, info.detail, info.excuse, info.late_step = end.ending, end.detail, end.excuse, end.late_step
     if info.ending not in ("finished", "stopped"):
-        info.log_tail = tail
+        info.log_tail, info.damaged_heap = tail, exit_cause.has_damaged_heap(log.text())
         script_errors.explain_failure(info, seen, end.culprit)
         if end.culprit is not None:
             _note_culprit(launch, info, end.culprit, log, scratch)

@@ -166,6 +166,7 @@ def _kernel(op, operands, fault):
     calls = itertools.count()
 
     def compute(*tensors):
+        fake_faults.allocate()
         with np.errstate(all="ignore"):
             outputs = evaluate(op, [tensor.numpy() for tensor in tensors])
             if fault is not None and next(calls) % fault.every == 0:

@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+OVERRUNS = []
+
 
 @dataclass
 class Fault:
     """Without a ``seed``, it is in every kernel that fits. With one, it is in one of them."""
 
     # "scale", "shift", "tail", "nan" and "unwritten" spoil the last float output that is no constant.
-    # "uncleared" adds whatever fresh memory holds to it. "segfault" ends the process, "error" fails to
-    # compile the kernel, and "swap" exchanges two slices behind a merged matmul.
+    # "uncleared" adds whatever fresh memory holds to it. "segfault" ends the process, and "overrun" has the
+    # next kernel end it. "error" fails to compile the kernel, and "swap" exchanges two slices behind a
+    # merged matmul.
     kind: str
     phase: str = ""  # "forward" or "backward"; both if empty
     holding: list = field(default_factory=list)  # the kernel has all of these members, named without dialect
@@ -50,9 +53,18 @@ class Fault:
             flat += fresh_memory(flat) + ("FAKE_CINN_DIRTY" in os.environ)
         elif self.kind == "segfault":
             ctypes.string_at(0)
+        elif self.kind == "overrun":
+            OVERRUNS.append(self)
         else:
             assert self.kind == "unwritten", self.kind
             flat[:] = 0
+
+
+def allocate():
+    """The C library notices an overrun only when it next hands out memory."""
+    if OVERRUNS:
+        os.write(2, b"corrupted size vs. prev_size\n")
+        os.abort()
 
 
 def requested(phase):

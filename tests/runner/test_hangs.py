@@ -110,6 +110,7 @@ def test_a_heap_overrun_that_blocks_paddles_handler_is_a_crash_with_its_stack(tm
     result, line = report(tmp_path / "out"), line_of(tmp_path / "train.py", "memset")
     assert (result["verdict"], "SIGABRT" in result["reason"]) == ("crash", True)
     assert result["other"]["error_source"]["line"] == line
+    assert result["other"]["damaged_heap"]
     assert "blocked in Paddle's signal handler" in done.stdout
     assert f'train.py", line {line} in <module>' in done.stdout
 

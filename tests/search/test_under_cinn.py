@@ -121,6 +121,17 @@ def test_a_segfault_inside_a_kernel_gets_a_denial_that_cures(tmp_path):
 
 
 @slow
+def test_an_overrun_is_not_blamed_on_the_kernel_that_meets_it_and_still_gets_a_denial(tmp_path):
+    script, out = tmp_path / "two_kernels.py", tmp_path / "out"
+    script.write_text(
+        SCRIPT.read_text().replace("    return mixed -", "    mixed = gate(mixed)\n    return mixed -")
+    )
+    printed = job("run", script, "--out", out, env=fake_cinn({"kind": "overrun", "holding": ["tanh"]}))
+    assert (report(out)["other"]["failed_kernel"], "found the heap damaged" in printed) == ("", True)
+    assert "FLAGS_deny_cinn_ops='tanh' (tried: the runs then match)" in printed
+
+
+@slow
 def test_a_wrong_merge_of_matmuls_is_traced_to_the_rewrites_and_their_flag(tmp_path):
     env = fake_cinn({"kind": "swap"})
     job("bisect", SCRIPT, "--out", tmp_path, env=env)

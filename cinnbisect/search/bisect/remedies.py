@@ -129,17 +129,23 @@ def note_advice(result: Result, text: str) -> None:
 
 
 def advise(script: Script) -> None:
-    """For ``run``: search the guilty group's own op types on the saved call, and launch the script once."""
+    """For ``run``: search the guilty group's own op types on the saved call, and launch the script once.
+
+    A crash that names no kernel, as after a write past the end of a buffer, leaves all types to search.
+    """
     result, env = script.result, script.env
     remedies = denying(result, script.profile, script.base_run)
-    if not (script.profile.runs_cinn and remedies.likely):
+    if remedies.likely:
+        remedies.others = ()
+    elif (result.verdict, result.stage) != ("crash", "compiler") or result.other.ending == "timeout":
         return
     env.progress("looking for a setting that avoids the fault\n")
-    remedies.others = ()
     try:
         with saved_call(result, script.profile, script.python, script.journal, env.timeout) as saved:
             script.has_repeated, winner = True, search(remedies, saved.profile, saved.run)
     except ReplayError:
+        if not remedies.likely:
+            return
         script.has_repeated = result.verdict == "crash"  # naming its group took a launch that crashed too
         winner = Advice(tuple(remedies.likely), TrialOutcome("cannot tell"), len(remedies.likely) == 1)
     advice = winner and try_on_script(remedies, winner, script)
