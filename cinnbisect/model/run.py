@@ -49,6 +49,7 @@ class RunInfo(Struct):
     damaged_heap: bool = False  # malloc aborted, over memory that something had overwritten before
     activity: str = ""  # what it was doing then, such as "decomposing pd_op.stack"
     failed_kernel: str = ""  # the kernel that was running then
+    failed_functions: list[str] = []  # what CINN calls it; several if the log fits several programs
     failed_group: list[str] = []  # the ops of that kernel, or those that were being compiled or decomposed
     failed_group_sources: list[Source] = []
     longest_wait: float = 0.0  # the most seconds in a row for which it was idle, or in one compiled call

@@ -83,6 +83,7 @@ def _suspects(run: Path, started: list[str]) -> Iterator[tuple[Node, list[Node]]
 
 def _name_kernel(info: RunInfo, started: list[str], suspects: list[tuple[Node, list[Node]]]) -> None:
     info.failed_kernel = suspects[0][0].name if suspects else started[-1]
+    info.failed_functions = list(dict.fromkeys(kernel.function for kernel, _ in suspects if kernel.function))
     names = (list(kernel.members) or [op.name for op in ops] for kernel, ops in suspects)
     info.failed_group = max(names, key=len, default=[])
     info.failed_group_sources = list(

@@ -137,6 +137,7 @@ def _failure_rows(result: Result) -> Rows:
         ("error", _CPP_PLACE.sub("", result.reason).replace(".,", ",") * crashed),
         ("hint", _CPP_PLACE.sub("", info.advice)),
         ("kernel", info.failed_kernel),
+        ("function", listed(info.failed_functions, " or ")),
         ("ops", wording.op_chain(ops) * (len(ops) > 1 or not crashed)),
         ("source", _quoted(lines or call)),
         ("called", _quoted(call) if lines and call != lines else ""),

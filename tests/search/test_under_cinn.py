@@ -117,6 +117,7 @@ def test_a_flaky_kernel_gets_the_denial_that_holds_for_enough_calls(tmp_path):
 @slow
 def test_a_segfault_inside_a_kernel_gets_a_denial_that_cures(tmp_path):
     printed = job("run", SCRIPT, "--out", tmp_path, env=fake_cinn({"kind": "segfault", "holding": ["tanh"]}))
+    assert re.search(r"\n  function fn_\w*tanh", printed)
     assert "FLAGS_deny_cinn_ops='tanh' (tried: the runs then match)" in printed
 
 
