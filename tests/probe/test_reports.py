@@ -101,7 +101,7 @@ def test_with_avx512_the_predictor_gets_the_force_wrong_and_the_advice_cures_it(
     """oneDNN's `matmul_grad` then gives garbage, ahead of the ops that the label names."""
     found = on_model("probe", FORCE, tmp_path / "out")
     assert found.report["findings"][0]["kernels"] == ["onednn_op.matmul_grad"]
-    advice = printed_advice(found.done)
+    advice = set(printed_advice(found.done))  # it stands under each fault, and then together
     assert sorted(advice) == [f'config.delete_pass("{name}")' for name in truth(FORCE)["passes"]]
     assert gap(FORCE, *advice) < ROUNDING < gap(FORCE)
 

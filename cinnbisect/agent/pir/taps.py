@@ -19,6 +19,8 @@ import paddle
 from . import ir
 from .graph import Json, Point
 
+LONG_PROGRAM = 2000  # ops; from here on, copying every value costs Paddle several seconds
+
 Key = TypeVar("Key")
 
 _SHARING = re.compile(r"_$|\.(data|feed|fetch|while|if|pylayer|share_data|view_\w+|as_strided|shadow_feed)$")

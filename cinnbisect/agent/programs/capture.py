@@ -10,11 +10,9 @@ from ..pir import ir
 from ..pir.graph import GraphBuilder, Json
 from ..pir.origins import Origin, TracedProgram
 from ..pir.replay_copy import FlatProgram
-from ..pir.taps import Taps, worth_recording
+from ..pir.taps import LONG_PROGRAM, Taps, worth_recording
 from ..recording.captured import Captured
 from ..watch.given import only_computes
-
-LONG_PROGRAM = 2000  # ops; from here on, copying every value costs Paddle several seconds
 
 Labels = tuple[dict[str, str], dict[str, str]]  # Paddle's name for each input label, then each output label
 

@@ -14,6 +14,7 @@ from ..common.labels import EARLIER, GRAD, OUTPUT, STATE, describe_label
 from ..common.rounding import Difference, Experiments
 from ..common.watch import Overwrite, Symptom
 from ..pir import ir
+from ..pir.taps import LONG_PROGRAM
 from ..recording.recorder import Recorder
 from .call import WatchedCall
 from .execution import Results
@@ -179,8 +180,9 @@ class ResultJudge:
             self.failing.record()
             if symptom.call is None:  # the fault depends on what ran before, so the script must make the call
                 recorder.record_next_steps()
-            # The search copies every value twice, so in a large model it waits until the command asks.
-            is_put_off = recorder.settings.holds and recorder.was_too_large(captured)
+            # The search copies every value twice, so in a large or long program it waits until the command asks.
+            is_costly = recorder.was_too_large(captured) or len(call.program.graph["nodes"]) > LONG_PROGRAM
+            is_put_off = recorder.settings.holds and is_costly
             self.put_off = call if is_put_off else None
             if not (symptom.error or is_put_off):
                 self.look_for_overwrites(call)
