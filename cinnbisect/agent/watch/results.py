@@ -180,7 +180,7 @@ class ResultJudge:
             self.failing.record()
             if symptom.call is None:  # the fault depends on what ran before, so the script must make the call
                 recorder.record_next_steps()
-            # The search copies every value twice, so in a large or long program it waits until the command asks.
+            # The search copies every value twice, so in a big program it waits until the command asks.
             is_costly = recorder.was_too_large(captured) or len(call.program.graph["nodes"]) > LONG_PROGRAM
             is_put_off = recorder.settings.holds and is_costly
             self.put_off = call if is_put_off else None
