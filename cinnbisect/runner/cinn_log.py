@@ -18,6 +18,8 @@ LOG_EACH_GROUP = {"FLAGS_cinn_compile_thread_num": "1", "GLOG_vmodule": "*compil
 # As in "E0101 12:00:00.000000  1234 multi_threading.cc:101] ": a level, a thread, and a place in the source.
 _ENTRY = re.compile(r"^([IWEF])\d{4,8} [\d:.]+ +(\d+) ([\w.]+):\d+\] ", re.M)
 _PYTHONS_REPORT = re.compile(r"^(Traceback \(most recent|terminate called|\*\*\* Check failure)", re.M)
+# What follows a second colon is the instruction, which changes with every cut of the program.
+_LLVM_ERROR = re.compile(r"^LLVM ERROR: [^:\n]{1,200}", re.M)
 _OP = re.compile(r'= "?((?:pd_op|cinn_op)\.\w+)')
 _MARK = re.compile(rf'{SOURCE_MARK}:"([^"]+)%3A(\d{{1,9}})"')
 
@@ -29,11 +31,11 @@ def _entries(log: str) -> list[tuple[str, int, str, str]]:
 
 
 def cause(log: str) -> str:
-    """Return the error that CINN's thread pool caught and only logged, or else a failed check."""
+    """Return the error that CINN's thread pool caught and only logged, a failed check, or LLVM's error."""
     for level, _, file, text in reversed(_entries(log)):
         if level == "F" or (level, file) == ("E", "multi_threading.cc"):
             return error_line(_PYTHONS_REPORT.split(text)[0].removeprefix("Parallel compile error "))
-    return ""
+    return found[0] if (found := _LLVM_ERROR.search(log)) else ""
 
 
 def unfinished_group(log: str, pid: int) -> tuple[list[str], list[Source]]:

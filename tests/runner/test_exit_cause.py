@@ -141,6 +141,11 @@ def test_the_group_that_real_cinn_had_begun_is_read_from_its_log():
     )
 
 
+def test_llvms_last_words_are_the_cause_of_an_abort():
+    log = "LLVM ERROR: Cannot select: 0x7f77bc188c90: ch = store<(store 2 into %ir.556), trunc to bf16>\n"
+    assert cinn_log.cause(log) == "LLVM ERROR: Cannot select"
+
+
 @given(st.text(), st.integers(0, len(REAL_CINN_LOG)))
 def test_no_noise_in_a_log_breaks_its_readers(noise, place):
     log = REAL_CINN_LOG[:place] + noise + REAL_CINN_LOG[place:]
