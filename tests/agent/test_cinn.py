@@ -188,7 +188,7 @@ def test_doctor_on_real_cinn(real_cinn, tmp_path):
 @pytest.mark.parametrize("profile", ["cinn", "cinn-unfused"])
 def test_the_example_matches_on_real_cinn(real_cinn, tmp_path, profile):
     script = ROOT / "examples" / "run_bert.sh"
-    done = cinnbisect("run", script, "--profile", profile, "--out", tmp_path, timeout=3600)
+    done = cinnbisect("run", script, "--profile", profile, "--watch", "20", "--out", tmp_path, timeout=3600)
     assert done.returncode == 0, done.stdout
     assert bool(fused(report(tmp_path))) == (profile == "cinn")
 
