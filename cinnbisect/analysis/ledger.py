@@ -152,6 +152,7 @@ def merged_watch(watches: Sequence[Watch]) -> Watch | None:
         largest_rounding=max(watch.largest_rounding for watch in watches),
         unwatched=dict(sum((Counter(watch.unwatched) for watch in watches), Counter())),
         undecided=next((watch.undecided for watch in watches if watch.undecided), ""),
+        eager_error=next((watch.eager_error for watch in watches if watch.eager_error), ""),
         curve=[worst[step] for step in sorted(worst)],
     )
 

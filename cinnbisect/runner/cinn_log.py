@@ -16,7 +16,8 @@ from cinnbisect.runner.stacks import source_at
 LOG_EACH_GROUP = {"FLAGS_cinn_compile_thread_num": "1", "GLOG_vmodule": "*compil*=5"}
 
 # As in "E0101 12:00:00.000000  1234 multi_threading.cc:101] ": a level, a thread, and a place in the source.
-_ENTRY = re.compile(r"^([IWEF])\d{4,8} [\d:.]+ +(\d+) ([\w.]+):\d+\] ", re.M)
+# It may start in the middle of a line that LLVM left unfinished.
+_ENTRY = re.compile(r"([IWEF])\d{4,8} [\d:.]+ +(\d+) ([\w.]+):\d+\] ")
 _PYTHONS_REPORT = re.compile(r"^(Traceback \(most recent|terminate called|\*\*\* Check failure)", re.M)
 # What follows a second colon is the instruction, which changes with every cut of the program.
 _LLVM_ERROR = re.compile(r"^LLVM ERROR: [^:\n]{1,200}", re.M)

@@ -93,6 +93,8 @@ class Examine:
         # Where the default base fails, `run` goes down to eager mode before it gives up.
         if result.verdict == "inconclusive" and result.base.ending == "failed" and not self.request.base:
             case.verdict, case.reason = "broken", result.base.error or result.base.detail
+        elif result.verdict == "inconclusive" and result.eager_watch and result.eager_watch.eager_error:
+            case.verdict, case.reason = "broken", f"in eager mode, {result.eager_watch.eager_error}"
 
     def _find_faults(self, result: Result) -> Iterator[TaskAnswer]:
         case, request, directory = self.case, self.request, self.case.result

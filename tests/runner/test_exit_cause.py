@@ -141,9 +141,11 @@ def test_the_group_that_real_cinn_had_begun_is_read_from_its_log():
     )
 
 
-def test_llvms_last_words_are_the_cause_of_an_abort():
+def test_the_cause_of_an_abort_is_found_among_llvms_own_words():
     log = "LLVM ERROR: Cannot select: 0x7f77bc188c90: ch = store<(store 2 into %ir.556), trunc to bf16>\n"
     assert cinn_log.cause(log) == "LLVM ERROR: Cannot select"
+    log = " i1E1231 05:32:31.085614 11278 multi_threading.cc:101] InvalidArgumentError: Invalid module\n"
+    assert cinn_log.cause(log) == "InvalidArgumentError: Invalid module"
 
 
 @given(st.text(), st.integers(0, len(REAL_CINN_LOG)))

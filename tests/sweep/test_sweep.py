@@ -105,6 +105,23 @@ def test_the_case_of_a_lost_worker_runs_again(tmp_path, waiting):
     assert {case["verdict"] for case in cases_of(tmp_path / "out").values()} == {"broken"}
 
 
+STATIC_ONLY = """\
+import paddle
+@paddle.jit.to_static(full_graph=True)
+def f(x):
+    return x + x.get_defining_op().num_results()
+f(paddle.ones([4]))
+"""
+
+
+@pytest.mark.slow
+def test_a_case_that_runs_only_under_to_static_is_broken(tmp_path):
+    (tmp_path / "a.py").write_text(STATIC_ONLY)
+    assert cinnbisect("sweep", "a.py", "--out", "out", cwd=tmp_path).returncode == 125
+    case = cases_of(tmp_path / "out")["a.py"]
+    assert (case["verdict"], case["reason"].startswith("in eager mode, AttributeError")) == ("broken", True)
+
+
 def test_a_bad_option_is_refused_before_any_case_runs(command, tmp_path):
     for option in (["--steps", "x"], ["--memory", "much"], ["--baseline", tmp_path], ["--profile", "none"]):
         command("sweep", NIGHTLY, "--out", tmp_path / "out", *option, status=2)

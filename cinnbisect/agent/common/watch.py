@@ -75,6 +75,7 @@ class Watch:
     sampled_steps: int = 0  # further steps, on the way to a late one
     unwatched: dict[str, int] = field(default_factory=dict)  # by reason
     undecided: str = ""  # why some results could be neither blamed nor cleared; this rules out a match
+    eager_error: str = ""  # what a function raised in eager mode, where it ran under `to_static`
     curve: list[CurvePoint] = field(default_factory=list)
 
 

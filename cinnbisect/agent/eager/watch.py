@@ -164,7 +164,8 @@ class EagerWatch:
         eager, call.held, sandbox = call.held, None, call.sandbox
         assert eager is not None
         if eager.error is not None:
-            raise NotTwice(f"fails in eager mode: {_text_of(eager.error)}")
+            self._ledger.eager_error = _text_of(eager.error)
+            raise NotTwice(f"fails in eager mode: {self._ledger.eager_error}")
         got = sandbox.results(result)
         self._await_gradients(call, eager, got)
         try:
