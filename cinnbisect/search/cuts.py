@@ -133,8 +133,8 @@ class Site:
         if self.gradients is not None:
             seeded = [value for value in made if value in self.gradients]
             return tuple([value for value in seeded if value in own] or seeded)
-        if self.target is None:
-            return tuple(own)
+        if self.target is None:  # a cut may hold all readers of the suspects, where a crash needs them
+            return tuple(own or (leaving if self.crashes else ()))
         # If the wrong value is a float, compare only floats: mere rounding can flip an element of a mask.
         inexact = is_inexact(self.graph.values[self.target].dtype)
         return tuple(value for value in own if is_inexact(self.graph.values[value].dtype) or not inexact)
