@@ -223,6 +223,13 @@ def test_other_rounding_is_told_from_lost_precision(tmp_path, script, rounds, ve
     assert result["watch"]["rounded"] if verdict == "match" else result["symptom"]["within_tolerance"]
 
 
+@slow
+def test_a_top_k_whose_values_are_a_threshold_excuses_no_error(tmp_path):
+    words = ["--profile", TESTS / "plugins/plant.yaml", "--out", tmp_path, "--", "threshold"]
+    cinnbisect("run", SCRIPT, *words, env={"PLANT": "exp"})
+    assert (report(tmp_path)["symptom"]["result"], report(tmp_path)["watch"]["rounded"]) == ("output:0", 0)
+
+
 def test_a_loop_that_amplifies_rounding_matches_and_the_answer_says_why(tmp_path):
     result, text = run_case(tmp_path, "healthy_long_loop")
     assert result["watch"]["amplified"] > 0

@@ -5,7 +5,8 @@ the results that owe it nothing. That is far too little to change how a float32 
 to half precision, so the value is moved again there.
 
 Equal inputs stay equal, so scores that tie go on tying, while a correct kernel may break the tie by its
-rounding. So the operand of a top-k is moved by position.
+rounding. So a top-k takes its indices from an operand that is moved by position. Its values stay, since a
+script may compare them with the scores, and a test for equality would then fail in every row.
 
 A saturated tanh hardly moves with its input, while a correct kernel may still give its last bit otherwise.
 Its gradient, 1 - y * y, consists of that bit. So the result itself is moved, and that of a sigmoid too.
@@ -62,7 +63,7 @@ class InnerNoise:
                     if ir.is_dense(value) and ir.dtype_name(value.dtype) == "float32":
                         ir.pir.set_insertion_point(op)
                         if op.name() in self._ranking:
-                            op.operand(0).set_source(_moved_by_position(value, fed["share"]))
+                            _take_indices_from(op, _moved_by_position(value, fed["share"]))
                         elif target in _HALF:
                             op.operand(0).set_source(
                                 paddle._C_ops.multiply(value, fed[target + choose("+-")])
@@ -88,6 +89,14 @@ def _scale_result(op: Any, factor: Any) -> None:
     moved = paddle._C_ops.multiply(value, factor)
     value.replace_all_uses_with(moved)
     moved.get_defining_op().operand(0).set_source(value)
+
+
+def _take_indices_from(op: Any, moved: Any) -> None:
+    mapping = ir.pir.IrMapping()
+    for position, operand in enumerate(op.operands_source()):
+        mapping.add(operand, operand if position else moved)
+    twin = op.clone(mapping, ir.pir.CloneOptions(False, True, True))
+    op.results()[-1].replace_all_uses_with(twin.results()[-1])
 
 
 def _moved_by_position(value: Any, share: Any) -> Any:

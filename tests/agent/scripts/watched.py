@@ -111,6 +111,17 @@ def ranking():
     function(paddle.full([64], 0.3), paddle.randn([64, 4]))
 
 
+def threshold():
+    """A gate keeps the scores that reach the second best, so in each row one is compared with itself."""
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x):
+        kept = x * (x >= paddle.topk(x, 2)[0][:, 1:]).astype("float32")
+        return kept.sum() + paddle.exp(x.mean())
+
+    function(paddle.randn([32, 3]))
+
+
 def mixed_precision():
     """Its second layer's input passes through bfloat16, as under AMP."""
     first, last = nn.Linear(32, 32), nn.Linear(32, 4)
