@@ -111,33 +111,29 @@ def _masked(dropout: Any, mapping: Any) -> Any:
     return ir.dropout_with_mask(dropout, x, mapping.look_up(dropout.result(1)), rate)
 
 
-class Runner:
-    """Executes a cut as often as asked."""
+@functools.cache
+def _root_scope() -> Any:
+    """Paddle never frees a scope that has no parent, nor the tensors in it."""
+    return ir.core.Scope()
 
-    def __init__(self, program: Any, results: list[Any], place: Any) -> None:
-        self._place, self._scope = place, ir.core.Scope()
-        self._inputs = [
-            ir.attributes(op)["name"] for op in program.global_block().ops if op.name() == "pd_op.data"
-        ]
-        with ir.editing(program):
-            for number, value in enumerate(results):
-                # Fetching is not copying: a later op may write the value in place.
-                copy = copy_behind(Point(value, value.get_defining_op(), None, ""), place)
-                ir.pir.reset_insertion_point_to_end()
-                paddle._pir_ops.fetch(copy, f"fetch{number}", number).persistable = True
-        plan = ir.core.Plan([ir.core.Job("default")], {"default": program})
-        self._executor = paddle.base.executor._StandaloneExecutor(place, plan, self._scope)
 
-    def run(self, feeds: wire.Arrays) -> list[Any]:
-        for name in self._inputs:
-            tensor = ir.core.DenseTensor()
-            tensor.set(feeds[int(name)][0], self._place)
-            ir.core.set_feed_variable(self._scope, tensor, name, 0)
-        fetched = self._executor.run(self._inputs, False)
-        results = [ir.read_tensor(tensor) for tensor in fetched]
-        for number in range(len(results)):
-            self._scope.find_var(f"fetch{number}@fetch").get_tensor()._clear()
-        return results
+def _execute(program: Any, results: list[Any], feeds: wire.Arrays, place: Any) -> list[Any]:
+    _root_scope().drop_kids()
+    scope, ops = _root_scope().new_scope(), program.global_block().ops
+    names = [ir.attributes(op)["name"] for op in ops if op.name() == "pd_op.data"]
+    with ir.editing(program):
+        for number, value in enumerate(results):
+            # Fetching is not copying: a later op may write the value in place.
+            copy = copy_behind(Point(value, value.get_defining_op(), None, ""), place)
+            ir.pir.reset_insertion_point_to_end()
+            paddle._pir_ops.fetch(copy, f"fetch{number}", number).persistable = True
+    plan = ir.core.Plan([ir.core.Job("default")], {"default": program})
+    executor = paddle.base.executor._StandaloneExecutor(place, plan, scope)
+    for name in names:
+        tensor = ir.core.DenseTensor()
+        tensor.set(feeds[int(name)][0], place)
+        ir.core.set_feed_variable(scope, tensor, name, 0)
+    return [ir.read_tensor(tensor) for tensor in executor.run(names, False)]
 
 
 @functools.lru_cache(maxsize=64)
@@ -147,7 +143,7 @@ def _recorded(path: str, wide: bool) -> RecordedProgram:
 
 def _answer(request: Json, feeds: wire.Arrays, say: Say) -> None:
     program, results = _recorded(request["program"], request["wide"]).cut(feeds, request["wanted"])
-    found = Runner(program, results, paddle.device._convert_to_place(paddle.get_device())).run(feeds)
+    found = _execute(program, results, feeds, paddle.device._convert_to_place(paddle.get_device()))
     say({}, {number: tensor for number, tensor in zip(request["wanted"], found) if tensor is not None})
 
 
