@@ -277,6 +277,18 @@ def test_the_compiler_is_not_blamed_where_only_the_uncompiled_program_overwrites
     assert (done.returncode, "overwrites input 0, which is a fault of to_static" in done.stdout) == (0, True)
 
 
+@slow
+def test_a_batch_norm_that_updates_its_arguments_is_known_to_write_them(tmp_path):
+    done = cinnbisect("run", SCRIPT, "--out", tmp_path, "--profile", "prim", "--", "statistics_as_arguments")
+    assert done.returncode == 0, done.stdout
+    options = ["--out", tmp_path, "--force", "--profile", TESTS / "plugins/plant.yaml"]
+    done = cinnbisect("run", SCRIPT, *options, "--", "statistics_as_arguments", env={"PLANT_STATISTICS": "1"})
+    assert (report(tmp_path)["symptom"]["result"], "fault of to_static" in done.stdout) == (
+        "state:input:1",
+        False,
+    )
+
+
 def test_a_network_in_which_every_layer_is_wrong_gets_one_finding_and_one_cure(tmp_path):
     """Paddle folds a batch norm that uses the batch's statistics as if it used the running ones."""
     cinnbisect("run", SCRIPT, "--profile", "onednn", "--out", tmp_path, "--", "folded_batch_norms")

@@ -3,6 +3,7 @@
 ``PLANT=OP[:N],...`` names the N-th such op of each program that has one, or ``all``;
 without it nothing changes.
 ``PLANT_KIND`` is ``scale`` (the default), ``nan`` or ``zero``. ``PLANT_RANK`` limits it to one rank.
+``PLANT_STATISTICS`` loses the updates of a batch norm's statistics.
 """
 
 import os
@@ -27,7 +28,17 @@ def spoil(value):
     return paddle._C_ops.scale(value, factor, bias, True)
 
 
+def lose_statistics(program):
+    """Each batch norm updates copies of its running statistics."""
+    for op in (op for op in program.global_block().ops if op.name() == "pd_op.batch_norm"):
+        paddle.pir.set_insertion_point(op)
+        for position in (1, 2):
+            op.operand(position).set_source(paddle._C_ops.assign(op.operand_source(position)))
+
+
 def compile_program(program):
+    if "PLANT_STATISTICS" in os.environ:
+        lose_statistics(program)
     if os.environ.get("PLANT_RANK", "") in ("", os.environ.get("PADDLE_TRAINER_ID")):
         for request in os.environ.get("PLANT", "").split(","):
             plant(program, *request.split(":"))

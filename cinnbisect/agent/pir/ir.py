@@ -119,6 +119,8 @@ def attribute_text(op: Any) -> str:
 def written_operands(op: Any) -> dict[int, int]:
     """Map each result that is written in place to the operand that it overwrites."""
     name = op.name()
+    if name == "pd_op.batch_norm":  # Paddle declares its new statistics as views of the old ones
+        return {1: 1, 2: 2}
     return dict(pir.get_op_inplace_info(op)) if name.startswith("pd_op.") and name.endswith("_") else {}
 
 

@@ -93,7 +93,7 @@ def _writer_of(content: ir.Copy, graph: Json, tapped: dict[int, ir.Copy], after:
 def _is_meant(node: Json, program: WatchedProgram) -> bool:
     """The script's own write in place changes all views of its tensor, and rightly."""
     is_the_scripts = "op" in node or program.captured.kernels is None
-    return is_the_scripts and bool(node["name"].endswith("_"))
+    return is_the_scripts and bool(node["name"].endswith(("_", ".batch_norm")))
 
 
 def _lifetimes(program: WatchedProgram, copy: EditableCopy, half: str) -> list[_Span]:

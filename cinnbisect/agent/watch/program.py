@@ -154,6 +154,11 @@ class Rerun:
                 self.tapped.update(variant.taps[half].read(self._scope))
 
 
+def _detached_inputs(ops: Json) -> set[str]:
+    detached = {node["inputs"][0] for node in ops["nodes"] if node["name"].startswith("pd_op.share_data")}
+    return {label for label, value in ops["inputs"].items() if value in detached}
+
+
 class WatchedProgram:
     def __init__(self, captured: Captured, loader: CopyLoader, undecomposed: bool, given: Given) -> None:
         """With ``undecomposed``, the reference lacks the decomposition as well as the compiler."""
@@ -162,6 +167,7 @@ class WatchedProgram:
         self.written = {
             label.removeprefix(STATE) for label in captured.ops["outputs"] if label.startswith(STATE)
         }
+        self.only_detached = _detached_inputs(captured.ops) - self.written
         self.why_incomparable = given.obstacle and f"{given.obstacle} in a loop or in a kernel"
         if undecomposed and given.decomposed_a_draw:
             self.why_incomparable = "the decomposed ops draw other random numbers than the whole ones"

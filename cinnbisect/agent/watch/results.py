@@ -87,7 +87,7 @@ class ResultJudge:
     def _only_the_reference_wrote(self, call: WatchedCall, label: str, actual: Results) -> bool:
         """Without the compiler, Paddle may reuse the buffer of a detached input, which no op is to write."""
         name = label.removeprefix(STATE)
-        if name == label or name in call.program.written or name not in call.snapshot.inputs:
+        if name == label or name not in call.program.only_detached or name not in call.snapshot.inputs:
             return False
         before = ir.read_eager(call.snapshot.inputs[name])
         if is_intact := bool(before and identical(before, actual[label])):

@@ -166,6 +166,19 @@ def detached():
         function(paddle.rand([9, 4]))
 
 
+def statistics_as_arguments():
+    """This op's name has no underscore, and yet it updates the running statistics in place."""
+
+    @paddle.jit.to_static(full_graph=True)
+    def function(x, mean, variance):
+        return paddle._C_ops.batch_norm(
+            x, mean, variance, None, None, False, 0.9, 1e-5, "NCHW", False, False
+        )[0]
+
+    with paddle.no_grad():
+        function(paddle.randn([2, 4, 3, 3]) + 1, paddle.zeros([4]), paddle.ones([4]))
+
+
 def saturated():
     """Most of its gradient comes in where the tanh is flat."""
     layer = nn.Linear(8, 8)
