@@ -60,6 +60,7 @@ class ResultJudge:
         program, log = call.program, self._log
         expected, actual = _completed(expected, actual)
         experiments = program.experiments(call.snapshot, expected, self.tolerance)
+        experiments.thrifty |= self._recorder.was_too_large(program.captured)  # by its activations
         differences = experiments.differences(actual)
         for label in [label for label in differences if self._only_the_reference_wrote(call, label, actual)]:
             del differences[label], experiments.gaps[label]
