@@ -1,7 +1,7 @@
 """One call of a small detector's backbone: 16 blocks of two convolutions, on images of 224 x 224.
 
 With `wrong`, its batch norms use the batch's own statistics, which oneDNN's kernel gets wrong.
-With `kept`, two of its convolutions are called 1,000 times with gradients on, and the script keeps the outputs.
+With `kept`, a small head is called 1,000 times with gradients on, and the script keeps the outputs.
 """
 
 import sys
@@ -27,8 +27,9 @@ def stage(before, width):
 paddle.seed(0)
 net = nn.Sequential(*stage(3, 24), *stage(24, 48), *stage(48, 96), *stage(96, 96))
 if "kept" in sys.argv:
-    block = paddle.jit.to_static(nn.Sequential(net[1].wide, net[1].deep).eval(), full_graph=True)
-    outputs = [block(paddle.randn([1, 24, 16, 16])) for _ in range(1000)]
+    head = nn.Sequential(nn.Linear(96, 384), nn.GELU(), nn.Linear(384, 96))
+    head = paddle.jit.to_static(head, full_graph=True)
+    outputs = [head(paddle.randn([49, 96])) for _ in range(1000)]
 else:
     for layer in net.sublayers():
         layer.training = "wrong" in sys.argv
