@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from cinnbisect.agent.common.compare import Tolerance
+from cinnbisect.agent.common.error_text import is_lack_of_memory
 from cinnbisect.agent.common.watch import ALL_NAN, CurvePoint, Symptom, Watch
 from cinnbisect.analysis.unit_tests import judge_tests
 from cinnbisect.analysis.verdict import Assessment
 from cinnbisect.model.run import Run, RunInfo
 
 _COUNTS = ("calls", "unchanged", "watched", "repeated", "rounded", "amplified")
+_BY_HAND = "Compare the script's losses with and without the compiler by hand"
+_SMALLER_BATCH = "The uncompiled program runs beside the script's call, so give the script a smaller batch"
 
 
 def account(seen: Assessment, base: Run, other: Run, base_is_eager: bool) -> None:
@@ -33,9 +36,7 @@ def account(seen: Assessment, base: Run, other: Run, base_is_eager: bool) -> Non
     elif seen.watch is not None and one_build:
         seen.watched_calls = {index for index, call in enumerate(other.calls) if call.watched}
     undecided = (watch.undecided for watch in (seen.watch, seen.eager_watch) if watch and watch.undecided)
-    gaps = [
-        f"{text}. Compare the script's losses with and without the compiler by hand" for text in undecided
-    ]
+    gaps = [f"{text}. {_SMALLER_BATCH if is_lack_of_memory(text) else _BY_HAND}" for text in undecided]
     if other.lacks_a_watch:
         gaps.append(
             "the compiled run has lost its watch.json, which held the verdict on its calls. Run it again"

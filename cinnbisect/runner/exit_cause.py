@@ -6,7 +6,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from cinnbisect.agent.common.error_text import error_line
+from cinnbisect.agent.common.error_text import error_line, is_lack_of_memory
 from cinnbisect.agent.common.status import COMPILING_WITH_CINN
 from cinnbisect.model.run import Ending
 from cinnbisect.runner import cinn_log
@@ -17,10 +17,6 @@ _SHELL_SIGNAL_BASE = 128  # a shell exits with this plus the number of the signa
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 # Paddle raises CUDA's errors as OSError too, but without a number. NumPy's short write has none either.
 _SYSTEM_ERROR = re.compile(r"\w+: (\[Errno \d+\]|\d+ requested and \d+ written)")
-_NO_MEMORY = re.compile(
-    r"MemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b|std::bad_alloc"
-    r"|[Cc]annot allocate memory|Memory allocation still failed|failed to map segment"
-)
 # From Python, the C++ library, OpenMP and OpenBLAS. The tool adds threads, so it may be what reaches a limit.
 _NO_THREADS = re.compile(
     r"can't start new thread|Resource temporarily unavailable|Thread creation failed|pthread_create failed"
@@ -132,7 +128,7 @@ def _shortage(text: str) -> str:
     """Say what the machine lacked, if an error is about that."""
     if _NO_THREADS.search(text):
         return _NEEDS_THREADS
-    return _NEEDS_LESS_MEMORY if _NO_MEMORY.search(text) and not _ABSURD_SIZE.search(text) else ""
+    return _NEEDS_LESS_MEMORY if is_lack_of_memory(text) and not _ABSURD_SIZE.search(text) else ""
 
 
 def ending_of(seen: Exit, statuses: list[ProcessStatus]) -> End:

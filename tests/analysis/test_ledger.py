@@ -43,6 +43,7 @@ def result_of(watch=None, due=1, base_info=(), info=(), **fields):
             "8 calls",
         ),
         ({"watch": Watch(1, covered=1, undecided="its copy raised")}, "inconclusive", "its copy raised"),
+        ({"watch": Watch(1, covered=1, undecided="it raised MemoryError")}, "inconclusive", "smaller batch"),
         ({"due": 2}, "inconclusive", "1 call was not compared"),
         ({"lacks_a_watch": True}, "inconclusive", "watch.json"),
         ({"info": {"ending": "stopped", "bounded": True}}, "match", ""),

@@ -7,6 +7,10 @@ import re
 # As in "ValueError: (InvalidArgument) The shapes differ" or "NotFoundError: No such kernel".
 _NAMES_ITS_CLASS = re.compile(r"(\w+: )?(\(\w+\)|\w+Error:) \S")
 _DEVICE_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUSOLVER|CURAND|CU|Hip) error\b|\bcudaError\w+", re.I)
+_NO_MEMORY = re.compile(
+    r"MemoryError\b|\bResourceExhausted|Out of memory error on|\bout of memory\b|std::bad_alloc"
+    r"|[Cc]annot allocate memory|Memory allocation still failed|failed to map segment"
+)
 _OPERATOR_TAG = re.compile(r"(\[operator < \S+ > error\]\s*)+")  # it follows every error of an op
 _LINE_CHARACTERS = 1000  # Paddle's longest messages of one line, which end with the advice, have about 500
 _ADVICE_LINES = 12
@@ -34,6 +38,10 @@ def error_class(error: str) -> str:
     line = error_line(error)
     found = re.search(r"\([A-Z]\w+\)", line) or re.search(r"\w+:", line)
     return found[0] if found else ""
+
+
+def is_lack_of_memory(error: str) -> bool:
+    return bool(_NO_MEMORY.search(error))
 
 
 def is_device_fault(error: str) -> bool:
