@@ -267,6 +267,7 @@ def _move_to_forward_ops(site: Site) -> None:
     """
     graph = site.graph
     origins = {graph.nodes[index].origin.partition(".")[0] for index in site.suspects} - {""}
+    origins |= _origins_of_terms(graph, site.suspects)
     forward = [i for i, node in enumerate(graph.nodes) if node.origin in origins and node.kind != "constant"]
     if not forward:
         raise ReplayError("the forward op of its gradient is unknown")
@@ -276,6 +277,14 @@ def _move_to_forward_ops(site: Site) -> None:
         by_origin[node.origin].append(node)
     for origin in origins:
         site.gradients |= _incoming_gradients(site, by_origin[origin], by_origin[f"{origin}.grad"])
+
+
+def _origins_of_terms(graph: Graph, suspects: Choice) -> set[str]:
+    """Any reader of a value may add a term to its gradient, even one that adds none in the base."""
+    summed = {graph.nodes[i].origin.removesuffix(".sum") for i in suspects if ".sum" in graph.nodes[i].origin}
+    values = (value for node in graph.nodes if node.origin in summed for value in node.outputs)
+    readers = {graph.nodes[index].origin for value in values for index in graph.consumers.get(value, ())}
+    return readers & {node.origin.removesuffix(".grad") for node in graph.nodes if ".grad" in node.origin}
 
 
 def _incoming_gradients(site: Site, forward: list[Node], backward: list[Node]) -> dict[int, int]:

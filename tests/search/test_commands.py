@@ -119,9 +119,12 @@ def test_the_reproducer_is_one_editable_op_that_tracks_the_bug(resumed):
 
 
 @slow
-def test_a_gradient_that_only_prim_computes_is_reduced(tmp_path):
-    job("run", tmp_path / "out", "prim", "lerp train")
-    assert "the gradient of lerp with prim decomposition" in reduced(tmp_path / "out")[1]
+@pytest.mark.parametrize(
+    ("model", "op"), [("lerp", "lerp"), ("soft_labels", "sigmoid_cross_entropy_with_logits")]
+)
+def test_a_gradient_that_only_prim_computes_is_reduced(tmp_path, model, op):
+    job("run", tmp_path / "out", "prim", f"{model} train")
+    assert f"the gradient of {op} with prim decomposition" in reduced(tmp_path / "out")[1]
 
 
 @slow

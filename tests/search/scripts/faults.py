@@ -34,6 +34,12 @@ class Net(nn.Layer):
         """Only the decomposition gives the weight a gradient."""
         return paddle.lerp(x, paddle.tanh(self.first(x)), F.sigmoid(self.second(x)))
 
+    def soft_labels(self, x):
+        """Only the decomposition adds the loss's own term to the gradient of its labels."""
+        logits, labels = self.first(x), F.sigmoid(self.second(x))
+        loss = paddle._C_ops.sigmoid_cross_entropy_with_logits(logits, labels, None, False, -100)
+        return loss * labels + paddle.sin(labels)
+
     def overwritten(self, x):
         """The decomposed gelu overwrites a fused matmul's result in place."""
         return self.second(F.gelu(self.first(x)))
