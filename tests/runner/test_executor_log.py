@@ -41,6 +41,12 @@ def chain(*nodes):
     )
 
 
+def test_a_forward_kernel_is_no_suspect_once_a_gradient_op_has_run():
+    kernel, forward, backward = "cinn_runtime.jit_kernel", {"block": "forward"}, {"block": "backward"}
+    kernels = chain((kernel, forward), ("pd_op.conv2d_grad", backward), (kernel, backward))
+    assert kernels_at(kernels, ["pd_op.conv2d_grad", "cinn_jit"]) == [2]
+
+
 def test_a_generated_kernel_gets_the_ops_of_its_own_place():
     ops = chain(*((f"pd_op.{name}", {}) for name in ("exp", "matmul", "exp", "sum", "tanh")))
     bodies = ("pd_op.exp",), ("pd_op.exp", "cinn_op.reduce_sum"), ("pd_op.tanh",)

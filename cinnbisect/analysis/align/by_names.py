@@ -17,7 +17,7 @@ def _bare(name: str) -> str:
 
 
 def kernels_at(kernels: Graph, started: Sequence[str]) -> list[int]:
-    """Return the last of the ``started`` kernels, in each block that begins with them."""
+    """Return the last of the ``started`` kernels, in each block that begins with as many of them as any."""
     found, logged = [], [name for name in map(_bare, started) if name not in _TAPS]
     if not logged or _bare(started[-1]) in _TAPS:
         return []
@@ -28,8 +28,9 @@ def kernels_at(kernels: Graph, started: Sequence[str]) -> list[int]:
         ran = [name for name in logged if name in shared]
         own = [index for index, name in names.items() if name in shared][: len(ran)]
         if logged[-1] in shared and [names[index] for index in own] == ran:
-            found.append(own[-1])
-    return found
+            found.append(own)
+    # All of CINN's kernels have one name, so any block fits a log once the other names are left out.
+    return [own[-1] for own in found if len(own) == max(map(len, found))]
 
 
 def _closure(first: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
