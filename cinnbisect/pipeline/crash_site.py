@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cinnbisect.agent.common.error_source import DECOMPOSING
 from cinnbisect.agent.common.error_text import is_device_fault
-from cinnbisect.agent.common.status import COMPILING
+from cinnbisect.agent.common.status import COMPILING, RUNNING_BACKWARD
 from cinnbisect.analysis.align.by_names import kernels_at, ops_behind
 from cinnbisect.analysis.verdict import has_crashed
 from cinnbisect.formats import run_files
@@ -61,7 +61,8 @@ def _repeat(launch: Launch, info: RunInfo, out: OutDir) -> None:
                 "at a time. That points to a race, or to memory that was damaged earlier"
             )
         elif again.activity and (started := log.up_to_failure()):
-            _name_kernel(info, started, list(_suspects(launch.directory, started)))
+            suspects = list(_suspects(launch.directory, started))
+            _name_kernel(info, started, [s for s in suspects if _was_running(s[0], again)] or suspects)
     finally:
         out.remove(launch.directory)
 
@@ -79,6 +80,12 @@ def _suspects(run: Path, started: list[str]) -> Iterator[tuple[Node, list[Node]]
         kernels = program.kernels or program.ops
         for index in kernels_at(kernels, started):
             yield kernels.nodes[index], ops_behind(program.ops, kernels, index)
+
+
+def _was_running(kernel: Node, info: RunInfo) -> bool:
+    """The log does not tell a program's halves apart, and both may begin with a generated kernel."""
+    is_known = info.activity.startswith("running")
+    return not is_known or kernel.block.startswith("backward") == (info.activity == RUNNING_BACKWARD)
 
 
 def _name_kernel(info: RunInfo, started: list[str], suspects: list[tuple[Node, list[Node]]]) -> None:

@@ -121,6 +121,25 @@ def test_a_segfault_inside_a_kernel_gets_a_denial_that_cures(tmp_path):
     assert "FLAGS_deny_cinn_ops='tanh' (tried: the runs then match)" in printed
 
 
+TRAINING = """\
+import paddle
+x = paddle.randn([4, 8])
+x.stop_gradient = False
+def f(x):
+    return paddle.sin(x * 2)
+paddle.jit.to_static(f, full_graph=True)(x).sum().backward()
+"""
+
+
+@slow
+def test_a_segfault_in_the_first_backward_kernel_is_not_laid_on_the_first_forward_one(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING)
+    env = fake_cinn({"kind": "segfault", "phase": "backward"})
+    job("run", tmp_path / "train.py", "--profile", "cinn", "--out", tmp_path / "out", env=env)
+    (function,) = report(tmp_path / "out")["other"]["failed_functions"]
+    assert "cos" in function
+
+
 @slow
 def test_an_overrun_is_not_blamed_on_the_kernel_that_meets_it_and_still_gets_a_denial(tmp_path):
     script, out = tmp_path / "two_kernels.py", tmp_path / "out"

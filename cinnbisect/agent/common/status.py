@@ -23,6 +23,7 @@ from .stacks import keep_stacks
 # An empty file of the runner's. A process that cannot write adds the error's number to its name.
 ALARM = "alarm"
 COMPILING, COMPILING_WITH_CINN = "compiling", "compiling with CINN"  # activities that the runner knows
+RUNNING_BACKWARD = "running the backward pass"
 ACTIVITY_BYTES = 400  # the size of PID.activity: the step, what is running, and spaces
 REQUEST = "request"  # PID.request is what the command asks of a process that holds a failing call
 

@@ -10,6 +10,7 @@ import paddle
 from paddle.jit.dy2static import program_translator
 
 from ..common.frames import AGENT
+from ..common.status import RUNNING_BACKWARD
 from ..pir import ir
 from ..pir.patching import untraced, wrap
 from .recorder import Recorder
@@ -70,7 +71,7 @@ class Steps:
             return original(*args, **kwargs)
         recorder = self._recorder
         try:
-            with recorder.allowance.running(), recorder.status.doing("running the backward pass"):
+            with recorder.allowance.running(), recorder.status.doing(RUNNING_BACKWARD):
                 result = original(*args, **kwargs)
         except Exception as error:
             with recorder.status.own_work():
