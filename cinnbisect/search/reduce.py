@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -68,7 +69,7 @@ def reduce_subject(subject: Subject, directory: Path, progress: Callable[[str], 
 def _candidates(subject: Subject) -> Iterator[Reproducer]:
     """Yield what failed in a trial, the best first. A fresh process, with another heap, may disagree."""
     forms = subject.shrink()
-    for form in forms:
+    for form in itertools.chain(forms, subject.larger()):
         if not subject.shows(form, "the smallest case"):
             continue
         too_long = form.script(subject.check, inline=False).count("\n") > MAX_LINES

@@ -109,6 +109,7 @@ class ReplayTrials(Subject):
         self._flags: dict[str, str] = {}
         self._trainable: frozenset[int] = frozenset()
         self._plugin: dict[str, bytes] = {}
+        self._larger: list[Candidate] = []
 
     def reproduce(self, profile: Profile) -> Candidate:
         """Return the first of the growing cuts that fails. Raise ``ReplayError`` if none does."""
@@ -223,7 +224,7 @@ class ReplayTrials(Subject):
 
     def shrink(self) -> list[Reproducer]:
         assert self._profile is not None
-        best = self.reproduce(self._profile)
+        best = first = self.reproduce(self._profile)
         self.flaky = self._answer(best) != "bad"
         best = self._with_fewer_ops(best)
         if len(best.profile.active_passes) > 1:
@@ -233,7 +234,11 @@ class ReplayTrials(Subject):
         best = next((case for case in shorter if all(self._answer(case) == "bad" for _ in times)), best)
         if not best.lean and self._answer(best.replace(lean=True)) == "bad":
             best = self._with_fewer_ops(best.replace(lean=True))
+        self._larger = [case for case in (best.replace(calls=first.calls), first) if case != best]
         return [self._reproducer(best, in_python=True), self._reproducer(best)]
+
+    def larger(self) -> Iterator[Reproducer]:
+        return (self._reproducer(case, in_python) for case in self._larger for in_python in (True, False))
 
     def _answer(self, candidate: Candidate) -> Answer:
         return self.run(candidate, plural(len(candidate.ops), "op")).answer

@@ -10,7 +10,7 @@ import re
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,10 @@ class Subject(ABC):
         """Each of these is run anew: the journal only counts and shows them."""
         key = str(len(self.journal.file.trials))
         return self.journal.run("replay", key, label, lambda: self.run_script(reproducer))
+
+    def larger(self) -> Iterator[Reproducer]:
+        """Yield cases that were less reduced. The smallest may fail only with the heap of the trials."""
+        return iter(())
 
     def run_script(self, reproducer: Reproducer) -> TrialOutcome:
         reproducer.write(self.scratch, FaultCheck())
